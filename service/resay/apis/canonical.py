@@ -1,0 +1,149 @@
+"""The rules from which each API builds its canonical body."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+
+from resay import jsontext
+from resay.jsontext import Json, as_object, as_text
+
+Rule = Callable[[Any], Any]
+
+STREAM = "one stored answer serves streamed and plain callers"
+BOOKKEEPING = "bookkeeping; the model never sees it"
+PROMPT_CACHE = "a hint for the provider's prompt cache; it changes price and speed only"
+TIER = "it changes price and speed only"
+
+_LARGEST_REMEMBERED_TOOLS = 128 * 1024
+
+
+def unchanged(value: Any) -> Any:
+    return value
+
+
+def keep_property_order(value: Any) -> Any:
+    """Number the `properties` of each schema in a value, so that sorting keeps their order.
+
+    Models write fields in that order, so it changes the answer.
+    """
+    if type(value) is list:
+        return [each if type(each) is str else keep_property_order(each) for each in value]
+    if type(value) is not dict:
+        return value
+    kept = value.copy()
+    for name, member in value.items():
+        if name == "properties" and type(member) is dict:
+            kept[name] = {
+                f"{position}:{field}": keep_property_order(schema)
+                for position, (field, schema) in enumerate(member.items())
+            }
+        elif type(member) is not str:
+            kept[name] = keep_property_order(member)
+    return kept
+
+
+class Shape:
+    """How one kind of object is keyed.
+
+    A member that is not named here counts as it stands, even if it is null.
+    """
+
+    def __init__(
+        self,
+        known: str = "",
+        *,
+        ignore: Iterable[str] = (),
+        defaults: Mapping[str, Any] = {},
+        **inner: Rule,
+    ) -> None:
+        """`known` lists the members for which null, an empty list and absence are the same."""
+        self._ignored = frozenset(ignore)
+        self._defaults = dict(defaults)
+        self._rules = dict.fromkeys([*known.split(), *defaults], keep_property_order) | inner
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is not dict:
+            return keep_property_order(value)
+        kept = {}
+        for name, member in value.items():
+            if name in self._ignored:
+                continue
+            rule = self._rules.get(name)
+            if rule is None:
+                kept[name] = keep_property_order(member)
+                continue
+            if member is None or member == []:
+                continue
+            if rule is not keep_property_order or type(member) is not str:
+                member = rule(member)
+            default = self._defaults.get(name)
+            if type(member) is not type(default) or member != default:  # `true` is not `1`
+                kept[name] = member
+        return kept
+
+
+def top_level(not_in_key: Mapping[str, str]) -> list[str]:
+    return [path for path in not_in_key if path.isidentifier()]
+
+
+def each(rule: Rule) -> Rule:
+    return lambda value: [rule(item) for item in value] if type(value) is list else value
+
+
+def by_type(shapes: Mapping[str, Rule], other: Rule = keep_property_order) -> Rule:
+    """Choose a rule by an object's `type`. The entry "" is for one that has none."""
+    return lambda value: shapes.get(as_text(as_object(value).get("type")), other)(value)
+
+
+def text_or_parts(part: Rule, text_type: str = "text") -> Rule:
+    """Content, in which a single text part is the same as its text."""
+
+    def rule(content: Any) -> Any:
+        if type(content) is not list:
+            return content
+        parts = [part(item) for item in content]
+        if len(parts) == 1 and len(only := as_object(parts[0])) == 2:
+            text = only.get("text")
+            if only.get("type") == text_type and type(text) is str:
+                return text
+        return parts
+
+    return rule
+
+
+def stop_sequences(value: Any) -> Any:
+    if type(value) is str:
+        return [value]
+    is_texts = type(value) is list and all(type(item) is str for item in value)
+    return sorted(value) if is_texts else value
+
+
+def tool_name(tool: Json) -> str:
+    """The name of a tool, flat or inside the member that its type names."""
+    return as_text(as_object(tool.get(as_text(tool.get("type")), tool)).get("name"))
+
+
+def tool_set(tool: Rule) -> Rule:
+    """Tools in any order. Two of one name keep theirs, since a server may take either."""
+
+    def encode(tools: list[Any]) -> msgspec.Raw:
+        encoded = [jsontext.encode_sorted(tool(item)) for item in tools]
+        names = [name for item in tools if (name := tool_name(as_object(item)))]
+        if len(set(names)) == len(names):
+            encoded.sort()
+        return msgspec.Raw(b"[" + b",".join(encoded) + b"]")
+
+    # An agent sends the same tools on every turn, and walking their schemas is the costly part.
+    @functools.lru_cache(maxsize=128)
+    def remembered(written: bytes) -> msgspec.Raw:
+        return encode(jsontext.decode(written))
+
+    def rule(tools: Any) -> Any:
+        if type(tools) is not list:
+            return keep_property_order(tools)
+        written = jsontext.encode(tools)
+        return remembered(written) if len(written) < _LARGEST_REMEMBERED_TOOLS else encode(tools)
+
+    return rule

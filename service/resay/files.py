@@ -1,0 +1,114 @@
+"""Read text and JSON files as people save them: any BOM, any line ending, UTF-16."""
+
+import codecs
+import io
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from resay.errors import InputError
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
+_BLOCK = 1 << 16
+_PADDING = " \t\n\ufeff\x1a"  # with the BOM of a joined file, and the end mark of old Windows tools
+
+
+class Record(NamedTuple):
+    """One JSON value of a file, not yet parsed, and the line on which it starts."""
+
+    line: int
+    raw: bytes
+
+
+def _encoding(head: bytes) -> str:
+    for bom, name in _BOMS:
+        if head.startswith(bom):
+            return name
+    if head[1:2] == b"\0":
+        return "utf-16-le"
+    return "utf-16-be" if head[:1] == b"\0" else "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: str | Path) -> Iterator[TextIO]:
+    """Open a file, or standard input for `-`. Bytes that are not UTF-8 stay as they are."""
+    source = sys.stdin.fileno() if path == "-" else path
+    try:
+        binary = open(source, "rb", closefd=path != "-")  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}") from None
+    encoding = _encoding(binary.peek(4))
+    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+    with io.TextIOWrapper(binary, encoding, errors) as text:
+        try:
+            yield text
+        except UnicodeDecodeError:
+            raise InputError(f"{path} begins as {encoding}, but is cut or damaged") from None
+
+
+def read_records(path: str | Path) -> Iterator[Record]:
+    """Each value of a file of JSON lines, a JSON array, or JSON documents, in flat memory."""
+    with open_text(path) as text:
+        line, first = 1, ""
+        while (first := text.read(1)) and first in _PADDING:
+            line += first == "\n"
+        blocks = iter(lambda: text.read(_BLOCK), "")
+        if first == "[":
+            yield from _split(blocks, line, in_array=True)
+            return
+        head = [first + text.readline(), text.readline()]
+        if _opens_document(*head):
+            yield from _split(itertools.chain(head, blocks), line, in_array=False)
+            return
+        for number, each in enumerate(itertools.chain(head, text), line):
+            yield from _record(each, number)
+
+
+def _opens_document(first: str, second: str) -> bool:
+    """Whether a first line begins an object that goes on, and is not just a broken line."""
+    tokens = _TOKEN.findall(first)
+    is_open = tokens.count("{") > tokens.count("}")
+    return is_open and '"' not in tokens and (first.strip() == "{" or not second.startswith("{"))
+
+
+def _record(text: str, line: int) -> Iterator[Record]:
+    if value := text.strip(_PADDING):
+        blank_lines = text[: len(text) - len(text.lstrip(_PADDING))].count("\n")
+        yield Record(line + blank_lines, value.encode("utf-8", "surrogateescape"))
+
+
+def _split(blocks: Iterable[str], line: int, *, in_array: bool) -> Iterator[Record]:
+    """Cut text after each outermost object, or at the commas of the array that it is inside."""
+    held, depth, scanned = "", 0, 0
+    for block in blocks:
+        held, start = held + block, 0
+        for token in _TOKEN.finditer(held, scanned):
+            mark = token[0]
+            if mark == '"':  # a string that ends in a later block
+                break
+            scanned = token.end()
+            if depth == 0 and mark in ",]":
+                in_array = in_array and mark == ","
+                end = token.start()
+            else:
+                depth += (mark in "[{") - (mark in "]}")
+                if depth or mark != "}" or in_array:
+                    continue
+                end = scanned
+            yield from _record(held[start:end], line)
+            line += held.count("\n", start, scanned)
+            start = scanned
+        held, scanned = held[start:], scanned - start
+    yield from _record(held, line)
+    if in_array and not held.strip(_PADDING):
+        raise InputError(f"line {line}: the file ends inside its JSON array; is it cut?")

@@ -1,0 +1,243 @@
+"""The messages on the queues. docs/messages.md describes them."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from resay import jsontext
+from resay.errors import CODES, Refused, ResayError
+from resay.jsontext import Json
+
+MAX_ID_BYTES = 255  # an id is the default AMQP correlation id
+MAX_TTL_S = 10 * 365 * 86400
+
+# The only headers that a message may carry. Each changes the answer, so each is in the key.
+ANSWER_HEADERS = (
+    "anthropic-beta",
+    "anthropic-user-profile-id",
+    "anthropic-version",
+    "anthropic-workspace-id",
+    "openai-beta",
+)
+_HEADER_VALUE = re.compile(r"[ -~]{0,2048}")
+
+Mode = Literal["use", "refresh", "off", "only"]
+Outcome = Literal["hit", "miss", "shared", "bypass", "degraded"]
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
+RunPart = Annotated[str, Meta(min_length=1, max_length=1024)]
+
+
+class RunRef(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Where a request stands in an agent's run."""
+
+    id: RunPart
+    turn: RunPart | None = None
+    attempt: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+
+
+class CachePolicy(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How a request uses the cache."""
+
+    mode: Mode = "use"
+    ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_S)] | None = None
+    max_age_s: Annotated[float, Meta(ge=0)] | None = None
+    sample: Annotated[int, Meta(ge=0, le=2**31)] = 0
+
+
+class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """What a publisher sends."""
+
+    id: Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
+    body: Json
+    api: Name = "openai.chat"
+    provider: Name | None = None
+    namespace: Name = "default"
+    run: RunRef | None = None
+    cache: CachePolicy = CachePolicy()
+    headers: dict[str, str] = field(default_factory=dict)
+    deadline: Annotated[datetime, Meta(tz=True)] | None = None
+    publish_tool_calls: bool = False
+    version: Literal[1] = 1
+
+
+class ToolCall(Struct):
+    """One call of a result. `arguments` is the model's own text where that is not JSON."""
+
+    name: str
+    arguments: Any
+    index: int
+
+
+class CacheInfo(Struct):
+    """What the cache did for a request."""
+
+    outcome: Outcome
+    key: str
+    age_s: float | None = None
+    reason: str | None = None
+
+
+class Usage(Struct, frozen=True):
+    """What an answer cost when it was made. An unknown price is null."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = None
+
+
+class Error(Struct, frozen=True):
+    """Why a request has no answer. `http_status` is the provider's, where it gave one."""
+
+    code: str
+    message: str
+    retryable: bool
+    http_status: int | None = None
+
+    @classmethod
+    def of(cls, code: str, message: str, http_status: int | None = None) -> "Error":
+        return cls(code, message, CODES[code].retryable, http_status)
+
+
+class Result(Struct):
+    """The answer to a request, or the reason why it has none."""
+
+    id: str
+    status: Literal["ok", "error"]
+    body: Any = None
+    tool_calls: dict[str, ToolCall] = field(default_factory=dict)
+    cache: CacheInfo | None = None
+    usage: Usage | None = None
+    warnings: list[str] = field(default_factory=list)
+    error: Error | None = None
+    api: str | None = None
+    version: int = 1
+
+
+class Chunk(Struct, kw_only=True):
+    """Some events of a streamed answer. A new `answer` means that the stream began again."""
+
+    id: str
+    status: Literal["chunk"] = "chunk"
+    answer: str
+    seq: int
+    events: list[Json]
+    last: bool = False
+    cache: CacheInfo | None = None
+    version: int = 1
+
+
+class PublishedToolCall(Struct):
+    """One tool call, as tool runners get it from the exchange."""
+
+    tool_call_id: str
+    name: str
+    arguments: Any
+    index: int
+    namespace: str
+    request_id: str
+    run: RunRef | None = None
+    version: int = 1
+
+
+class RequestFailed(ResayError):
+    """A request got an error result."""
+
+    def __init__(self, result: Result) -> None:
+        assert result.error is not None
+        super().__init__(f"{result.error.code}: {result.error.message}")
+        self.result = result
+        self.error = result.error
+
+
+class StreamBroken(ResayError):
+    """A stream's events stop short of its answer. `result` has the whole answer."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class _Id(Struct):
+    id: Annotated[str, Meta(max_length=MAX_ID_BYTES)]
+
+
+class _Status(Struct):
+    status: str
+
+
+_decode_request = msgspec.json.Decoder(Request, float_hook=jsontext.plain_number).decode
+_decode_status = msgspec.json.Decoder(_Status).decode
+_decode_result = msgspec.json.Decoder(Result).decode
+_decode_chunk = msgspec.json.Decoder(Chunk).decode
+
+
+def invalid(why: str) -> Refused:
+    return Refused("invalid_request", f"The request is not valid: {why}")
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The request is {size:,} bytes, over the limit of {limit:,} (max_request_bytes)"
+        raise Refused("too_large", message)
+
+
+def decode_request(raw: bytes) -> Request:
+    """Read a request, with whole floats as integers, or raise Refused."""
+    try:
+        request = _decode_request(jsontext.without_bom(raw))
+    except jsontext.UNREADABLE as error:
+        raise invalid(jsontext.why_unreadable(error, raw)) from None
+    if jsontext.too_deep(request.body):
+        raise invalid(jsontext.TOO_DEEP)
+    if len(request.id.encode()) > MAX_ID_BYTES:
+        raise invalid(f"`id` is longer than {MAX_ID_BYTES} bytes")
+    if request.headers:
+        request.headers = _checked_headers(request.headers)
+    return request
+
+
+def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
+    checked = {name.lower(): value for name, value in headers.items()}
+    if len(checked) < len(headers):
+        raise invalid("`headers` has one name twice")
+    for name, value in checked.items():
+        if name not in ANSWER_HEADERS:
+            allowed = ", ".join(ANSWER_HEADERS)
+            raise invalid(f"the header {name[:80]!r} is not allowed; only these are: {allowed}")
+        if not _HEADER_VALUE.fullmatch(value):
+            raise invalid(f"the header {name} must be at most 2048 printable ASCII characters")
+    return checked
+
+
+_LEADING_ID = re.compile(rb'\s*\{\s*"id"\s*:\s*"(?:[^"\\]|\\.){1,1530}"')
+
+
+def salvage_id(raw: bytes) -> str | None:
+    """The id of a message that is not a valid request, if one can be made out."""
+    raw = jsontext.without_bom(raw)
+    leading = _LEADING_ID.match(raw)
+    try:
+        found = msgspec.json.decode(leading[0] + b"}" if leading else raw, type=_Id).id
+    except jsontext.UNREADABLE:
+        return None
+    return found if 0 < len(found.encode()) <= MAX_ID_BYTES else None
+
+
+def decode_reply(raw: bytes) -> Result | Chunk:
+    return _decode_chunk(raw) if _decode_status(raw).status == "chunk" else _decode_result(raw)
+
+
+def json_schema() -> Json:
+    """The JSON Schema of the messages, as committed in docs/messages.schema.json."""
+    shapes, definitions = msgspec.json.schema_components(
+        (Request, Result, Chunk, PublishedToolCall)
+    )
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "resay messages",
+        "anyOf": list(shapes),
+        "$defs": definitions,
+    }

@@ -1,0 +1,39 @@
+"""The routes that a worker and a gateway both serve, and how they listen."""
+
+from collections.abc import Callable
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from resay.errors import ConfigError
+from resay.metrics import Metrics
+
+
+def add_routes(app: web.Application, metrics: Metrics, not_ready: Callable[[], str | None]) -> None:
+    """`not_ready` gives the reason why the process cannot do its work, if there is one."""
+
+    async def scrape(_request: web.Request) -> web.Response:
+        headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
+        return web.Response(body=generate_latest(metrics.registry), headers=headers)
+
+    async def alive(_request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def ready(_request: web.Request) -> web.Response:
+        reason = not_ready()
+        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+
+    app.router.add_get("/metrics", scrape)
+    app.router.add_get("/healthz", alive)
+    app.router.add_get("/readyz", ready)
+
+
+async def listen(runner: web.BaseRunner, host: str, port: int, setting: str) -> int:
+    """Start listening, and give the port. `setting` is the one to name if that fails."""
+    try:
+        await web.TCPSite(runner, host, port, backlog=1024).start()
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot listen on {host} port {port} ({error.strerror}). Set {setting} to a free port"
+        ) from None
+    return int(runner.addresses[0][1])

@@ -1,0 +1,169 @@
+"""Tool call ids that never collide, and the way back to the provider's. See docs/ids.md."""
+
+import base64
+import hashlib
+import re
+import string
+from typing import NamedTuple
+from urllib.parse import quote
+
+from resay import jsontext
+from resay.jsontext import Json
+from resay.messages import RunRef
+
+MAX_PATH_BYTES = 255  # an id may become an AMQP correlation id
+
+_DIGITS = string.digits + string.ascii_letters
+_PAIRS = [first + second for first in _DIGITS for second in _DIGITS]
+_SAFE = re.compile(r"[A-Za-z0-9_-]+")
+_PATH = re.compile(r"[\w.~%-]+/[\w.~%-]+/attempt-[1-9][0-9]*/[\w.~%-]+/[0-9]+", re.ASCII)
+_TAGGED = re.compile(r"r[ctpxn]-[A-Za-z0-9]{13}[A-Za-z0-9_-]*")
+_BODY = 16  # where the provider's part starts: after a marker of 3 and a tag of 13
+
+# The marker's letter says how to read the rest. `x` is base64, and `n` is no id at all.
+_PREFIXES = {"c": "call_", "t": "toolu_", "p": ""}
+
+
+class Origin(NamedTuple):
+    """What makes the ids of one result differ from those of every other."""
+
+    namespace: str
+    request_id: str
+    answer_id: str
+
+
+def tagged_id(origin: Origin, choice: int, index: int, provider_id: str) -> str:
+    # Derived, not random: a redelivery must publish the same ids.
+    digest = hashlib.sha256(jsontext.encode((*origin, choice, index))).digest()
+    marker, rest = _pack(provider_id)
+    return f"r{marker}-{_base62(digest)}{rest}"
+
+
+def _base62(digest: bytes) -> str:
+    """Thirteen digits, which hold 77 bits."""
+    number, last = divmod(int.from_bytes(digest[:16]), 62)
+    text = _DIGITS[last]
+    for _ in range(6):
+        number, pair = divmod(number, 62 * 62)
+        text += _PAIRS[pair]
+    return text
+
+
+def _pack(provider_id: str) -> tuple[str, str]:
+    if not provider_id:
+        return "n", ""
+    if _SAFE.fullmatch(provider_id):
+        for marker, prefix in _PREFIXES.items():
+            if provider_id.startswith(prefix):
+                return marker, provider_id[len(prefix) :]
+    return "x", base64.urlsafe_b64encode(provider_id.encode()).decode().rstrip("=")
+
+
+def path_id(run: RunRef, tool: str, index: int) -> str | None:
+    """The readable id of a call, or None if it cannot have one."""
+    if not (tool and run.turn and run.attempt):
+        return None
+    segments = (run.id, run.turn, f"attempt-{run.attempt}", tool, str(index))
+    path = "/".join(quote(segment, safe="") for segment in segments)
+    return path if len(path) <= MAX_PATH_BYTES else None
+
+
+def provider_id(given: str) -> str | None:
+    """The provider's id inside one of ours: "" if it gave none, None if the id is not ours."""
+    if not _TAGGED.fullmatch(given):
+        return "" if "/" in given and _PATH.fullmatch(given) else None
+    marker, rest = given[1], given[_BODY:]
+    if marker in _PREFIXES:
+        return _PREFIXES[marker] + rest
+    if marker == "n":
+        return None if rest else ""
+    try:
+        return base64.urlsafe_b64decode(rest + "==").decode()
+    except ValueError:
+        return None
+
+
+# A result's place among its batch: held calls by id, then the request's own by position.
+Rank = tuple[int, str]
+
+
+class History:
+    """Rewrites the ids in one request's history, which an API's module walks in order.
+
+    Each id becomes the one that the provider is sent, or, if `numbered`, its call's position.
+    """
+
+    __slots__ = ("_batch", "_open", "_ours", "_used", "held", "numbered", "sent")
+
+    def __init__(self, *, numbered: bool) -> None:
+        self.numbered = numbered
+        self.sent: list[str] = []  # by position, the id that the provider is sent
+        self.held: list[str] = []  # ids of results whose calls are not in the request
+        self._used: set[str] = set()
+        self._ours: set[str] = set()
+        self._open: dict[str, list[int]] = {}  # an id as given, and the calls that it may answer
+        self._batch = 0  # the position of the latest batch's first call
+
+    def start_batch(self) -> None:
+        self._batch = len(self.sent)
+
+    def call(self, holder: Json, member: str) -> None:
+        given = holder.get(member)
+        if type(given) is not str:
+            self._set_apart(holder, member)
+            return
+        position = len(self.sent)
+        sent = provider_id(given)
+        if sent is None:
+            sent = given
+        else:
+            self._ours.add(given)
+            if not sent or sent in self._used:
+                sent = self._stand_in(position)
+        self.sent.append(sent)
+        self._used.add(sent)
+        waiting = self._open.get(given)
+        if waiting and waiting[0] >= self._batch:
+            waiting.append(position)
+        else:
+            self._open[given] = [position]
+        holder[member] = position if self.numbered else sent
+
+    def result(self, holder: Json, member: str) -> Rank | None:
+        """Rewrite a result's id, and give its rank if it has one."""
+        given = holder.get(member)
+        if type(given) is not str:
+            self._set_apart(holder, member)
+            return None
+        waiting = self._open.get(given)
+        if waiting is None:
+            restored = provider_id(given)
+            holder[member] = sent = given if restored is None else restored
+            self.held.append(sent)
+            return -1, sent
+        position = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+        holder[member] = position if self.numbered else self.sent[position]
+        return position, ""
+
+    def is_ours(self, given: object) -> bool:
+        return type(given) is str and given in self._ours
+
+    def _stand_in(self, position: int) -> str:
+        """Nine alphanumerics, the one form that every provider takes."""
+        while (made := f"rs{position:07d}") in self._used:
+            position += 1
+        return made
+
+    def _set_apart(self, holder: Json, member: str) -> None:
+        """Keep an id that is not text from looking like a position."""
+        if self.numbered and member in holder:
+            holder[member] = [holder[member]]
+
+
+def put_in_order(items: list[Json], end: int, ranks: list[Rank]) -> None:
+    """Sort the results that end before `items[end]` by their ranks, and forget the ranks."""
+    if len(ranks) > 1 and ranks != sorted(ranks):
+        start = end - len(ranks)
+        order = sorted(range(len(ranks)), key=ranks.__getitem__)
+        items[start:end] = [items[start + index] for index in order]
+    ranks.clear()
