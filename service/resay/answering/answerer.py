@@ -1,0 +1,140 @@
+"""Answers a request from Redis if it can, and builds every result."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from resay import jsontext
+from resay.answering import lookup
+from resay.answering.events import Answered, Recorder
+from resay.answering.ids import IdMaker
+from resay.answering.plan import Plan
+from resay.errors import Refused
+from resay.jsontext import Json
+from resay.messages import CacheInfo, Error, Outcome, Result, ToolCall
+from resay.metrics import Metrics
+from resay.settings import Settings
+from resay.store.entries import Entry, Failure
+from resay.store.link import RedisLink
+from resay.tracing import Tracer
+
+
+class Answerer:
+    """Shared by worker and gateway. `arrived_at` is when resay first saw a request."""
+
+    def __init__(self, settings: Settings, tracer: Tracer) -> None:
+        self.settings = settings
+        self.tracer = tracer
+        self.metrics = Metrics()
+        self.link = RedisLink(settings)
+        self.recorder = Recorder(settings, self.metrics, tracer)
+        self.metrics.cache_up.set_function(lambda: self.link.healthy)
+
+    async def start(self) -> None:
+        await self.link.check()
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    async def without_provider(self, plan: Plan, arrived_at: float) -> Result | None:
+        """The result of a request that needs no call, or None if it needs one. Raises CacheDown."""
+        if plan.refusal:
+            return self.refused(plan, plan.refusal, arrived_at)
+        receipt, entry = await lookup.read(self.link, self.metrics, plan)
+        if receipt:
+            outcome: Outcome = "bypass" if plan.bypass else "hit"
+            return await self.answered(plan, receipt, outcome, arrived_at)
+        now = time.time()
+        if plan.time_left_s(now) <= 0:
+            return self.expired(plan, arrived_at)
+        miss = lookup.why_not(entry, plan, arrived_at, now)
+        if entry and not miss:
+            return await self.answered(plan, entry, "hit", arrived_at)
+        if plan.request.cache.mode == "only":
+            message = (
+                f"No stored answer fits ({miss}), and cache mode `only` never calls the provider"
+            )
+            return self.refused(plan, Refused("not_cached", message), arrived_at)
+        return None
+
+    def id_maker(self, plan: Plan, answer_id: str) -> IdMaker:
+        return IdMaker(plan, answer_id, self.link, self.metrics)
+
+    async def answered(
+        self,
+        plan: Plan,
+        entry: Entry,
+        outcome: Outcome,
+        arrived_at: float,
+        *,
+        paid_with: IdMaker | None = None,
+    ) -> Result:
+        """A result with ids of its own. The request that made the call passes its IdMaker."""
+        now = time.time()
+        reason = plan.bypass or entry.flaw or ("cache_down" if outcome == "degraded" else None)
+        age_s = 0 if paid_with else round(max(now - entry.stored_at, 0), 3)
+        cache = CacheInfo(outcome, plan.key, age_s, reason)
+        result = Result(plan.request.id, "ok", msgspec.Raw(entry.body), {}, cache, entry.usage)
+        echo = echo_of(plan)
+        if entry.has_calls or echo != entry.echo or plan.dialect or plan.streams:
+            body = jsontext.decode(entry.body)
+            if entry.has_calls:
+                ids = paid_with or self.id_maker(plan, entry.answer_id)
+                result.tool_calls = await _with_our_ids(plan, body, ids)
+                result.warnings = ids.warnings
+            if echo != entry.echo:
+                _show_present_caller(plan, body, jsontext.decode(entry.echo or b"{}"))
+            result.body = plan.dialect.answer(body) if plan.dialect else body
+        return self._recorded(plan, result, arrived_at, paid=paid_with is not None)
+
+    def failed(self, plan: Plan, failure: Failure, outcome: Outcome, arrived_at: float) -> Result:
+        cache = CacheInfo(outcome, plan.key, None, plan.bypass or failure.error.code)
+        body = jsontext.decode(failure.body)
+        result = Result(plan.request.id, "error", body, cache=cache, error=failure.error)
+        return self._recorded(plan, result, arrived_at)
+
+    def refused(self, plan: Plan, refusal: Refused, arrived_at: float) -> Result:
+        failure = Failure(Error.of(refusal.code, str(refusal)), arrived_at)
+        outcome: Outcome = "bypass" if plan.bypass or plan.refusal else "miss"
+        return self.failed(
+            plan, failure, "degraded" if refusal.code == "cache_down" else outcome, arrived_at
+        )
+
+    def expired(self, plan: Plan, arrived_at: float) -> Result:
+        refusal = Refused("expired", "The request's deadline passed before it could be answered")
+        return self.refused(plan, refusal, arrived_at)
+
+    def rejected(self, request_id: str, refusal: Refused) -> Result:
+        """The result of a message that has no plan."""
+        result = Result(request_id, "error", error=Error.of(refusal.code, str(refusal)))
+        return self._recorded(None, result, time.time())
+
+    def _recorded(
+        self, plan: Plan | None, result: Result, arrived_at: float, *, paid: bool = False
+    ) -> Result:
+        result.api = plan.request.api if plan else None
+        self.recorder.record(Answered(plan, result, paid, max(time.time() - arrived_at, 0)))
+        return result
+
+
+def echo_of(plan: Plan) -> bytes:
+    """A request's values of the members that its API repeats in the answer."""
+    body = plan.request.body
+    given = {name: body[name] for name in plan.api.echoed if body.get(name) is not None}
+    return jsontext.encode_sorted(given) if given else b""
+
+
+def _show_present_caller(plan: Plan, answer: Json, first_caller: Json) -> None:
+    for name in plan.api.echoed:
+        mine: Any = plan.request.body.get(name)
+        if name in answer and mine != first_caller.get(name):
+            answer[name] = {} if mine is None and name == "metadata" else mine
+
+
+async def _with_our_ids(plan: Plan, body: Json, ids: IdMaker) -> dict[str, ToolCall]:
+    calls = plan.api.calls(body)
+    made = await ids.assign(calls, whole=True)
+    return {
+        made[index]: ToolCall(call.name, call.arguments, index) for index, call in enumerate(calls)
+    }

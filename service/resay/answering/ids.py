@@ -1,0 +1,69 @@
+"""Puts our ids on the calls of one answer, for one request."""
+
+from collections.abc import Sequence
+
+from resay.answering.plan import Plan
+from resay.apis.base import Call
+from resay.errors import CacheDown
+from resay.metrics import Metrics
+from resay.store.claims import claim_attempt
+from resay.store.link import RedisLink
+from resay.tool_ids import MAX_PATH_BYTES, Origin, path_id, tagged_id
+
+_TAGGED_INSTEAD = "Tool calls got tagged ids, not path ids: "
+
+
+class IdMaker:
+    """A stream and its result share one, so that they agree on whether ids are paths."""
+
+    def __init__(self, plan: Plan, answer_id: str, link: RedisLink, metrics: Metrics) -> None:
+        self.origin = Origin(plan.request.namespace, plan.request.id, answer_id)
+        self.warnings: list[str] = []
+        self._plan = plan
+        self._link = link
+        self._metrics = metrics
+        self._has_attempt: bool | None = None
+
+    async def assign(self, calls: Sequence[Call], *, whole: bool) -> list[str]:
+        """Write each call's id in its place. `whole` says that these are all the answer's calls."""
+        made = []
+        for index, call in enumerate(calls):
+            given = call.provider_id
+            path = None if given else await self._path(call, index if whole else call.position)
+            made.append(path or tagged_id(self.origin, call.choice, call.position, given))
+            call.holder[call.member] = made[-1]
+        return made
+
+    async def _path(self, call: Call, index: int) -> str | None:
+        run = self._plan.request.run
+        if run is None or run.turn is None or run.attempt is None:
+            return None
+        if (path := path_id(run, call.name, index)) is None:
+            self._warn(f"the tool has no name, or the path would be over {MAX_PATH_BYTES} bytes")
+            return None
+        if self._has_attempt is None:
+            self._has_attempt = await self._claim()
+        return path if self._has_attempt else None
+
+    async def _claim(self) -> bool:
+        plan, run = self._plan, self._plan.request.run
+        assert run is not None
+        if plan.streams and plan.api.several_choices(plan.request.body):
+            self._warn("a stream of several choices does not know its calls' indexes in time")
+            return False
+        try:
+            if await claim_attempt(self._link, run, self.origin):
+                return True
+        except CacheDown:
+            self._warn("Redis is away, so the attempt could not be claimed")
+            return False
+        self._metrics.attempt_conflicts.inc()
+        self._warn(
+            f"attempt {run.attempt} of this run and turn belongs to another answer. "
+            "Raise run.attempt by one for each model call"
+        )
+        return False
+
+    def _warn(self, why: str) -> None:
+        if _TAGGED_INSTEAD + why not in self.warnings:
+            self.warnings.append(_TAGGED_INSTEAD + why)

@@ -1,0 +1,93 @@
+"""Consuming a queue, through restarts of the broker and deletion of the queue."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
+
+from resay.broker.delivery import Delivery, Settler
+from resay.broker.link import Link, pause_before_retry
+from resay.broker.queues import Queue
+from resay.errors import BrokerDown
+
+
+class Consumer:
+    """Calls `receive` with each message. That must not block, and sees to it being settled."""
+
+    def __init__(
+        self, link: Link, queue: Queue, prefetch: int, receive: Callable[[Delivery], None]
+    ) -> None:
+        self.queue = queue
+        self.attached = asyncio.Event()  # set while the broker has the consumers that are wanted
+        self._link = link
+        self._receive = receive
+        self._wanted = [prefetch]
+        self._changed = asyncio.Event()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._settler: Settler | None = None
+
+    def want(self, prefetches: list[int]) -> None:
+        """Have one AMQP consumer for each prefetch. With none, no more messages come.
+
+        A consumer's prefetch is fixed, so the way to take more at once is to add a consumer.
+        """
+        if prefetches != self._wanted:
+            self._wanted = prefetches
+            self._changed.set()
+
+    async def run(self) -> None:
+        """Runs until it is cancelled. Raises ConfigError if the broker refuses it."""
+        while True:
+            try:
+                async with self._link.own_channel() as channel:
+                    try:
+                        await self._consume(channel)
+                    finally:
+                        self.attached.clear()
+                        self._idle.set()
+            except BrokerDown:
+                pass
+            await pause_before_retry()
+
+    async def idle(self) -> None:
+        """After `want([])`, wait until the broker has stopped delivering."""
+        await self._idle.wait()
+
+    async def flush(self) -> None:
+        """Wait until the acks so far are on their way."""
+        if self._settler:
+            await self._settler.flush()
+
+    async def _consume(self, channel: Channel) -> None:
+        await self.queue.declare(channel)
+        self._settler = settler = Settler(channel)
+        lost = False
+
+        async def deliver(message: DeliveredMessage) -> None:
+            self._receive(Delivery(message, settler))
+
+        def end(_cause: object) -> None:
+            nonlocal lost
+            lost = True
+            self._changed.set()
+
+        channel.closing.add_done_callback(end)
+        channel.on_consumer_cancel_callbacks.add(end)  # the queue was deleted
+        tags: list[str] = []
+        while not lost:
+            if len(tags) < len(self._wanted):
+                self._idle.clear()
+                await channel.basic_qos(prefetch_count=self._wanted[len(tags)])
+                tags.append(
+                    (await channel.basic_consume(self.queue.name, deliver)).consumer_tag or ""
+                )
+            elif len(tags) > len(self._wanted):
+                await channel.basic_cancel(tags.pop())
+            else:
+                self.attached.set()
+                if not tags:
+                    self._idle.set()
+                self._changed.clear()
+                await self._changed.wait()

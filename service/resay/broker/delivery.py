@@ -1,0 +1,91 @@
+"""A message from a queue, and how it is settled."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+from aiormq import Channel
+from aiormq.abc import DeliveredMessage
+
+from resay.broker.link import broker_errors
+from resay.errors import BrokerDown
+from resay.jsontext import as_count
+
+
+class Settler:
+    """Sends one channel's acks, many in one frame where it can."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._latest = 0
+        self._unsettled: dict[int, None] = {}  # in order of delivery
+        self._acks: list[int] = []
+        self._returns: list[int] = []
+        self._sending: asyncio.Task[None] | None = None
+
+    def received(self, tag: int) -> None:
+        # aiormq drops a delivery to a cancelled consumer, and a later ack must not cover that.
+        for dropped in range(self._latest + 1, tag):
+            self.settle(dropped, requeue=True)
+        self._latest = tag
+        self._unsettled[tag] = None
+
+    def settle(self, tag: int, *, requeue: bool) -> None:
+        self._unsettled.pop(tag, None)
+        (self._returns if requeue else self._acks).append(tag)
+        if self._sending is None:
+            self._sending = asyncio.create_task(self._send_all())
+
+    async def flush(self) -> None:
+        if self._sending:
+            await asyncio.shield(self._sending)
+
+    async def _send_all(self) -> None:
+        # Without its channel a message is redelivered, and there is nothing left to settle.
+        with suppress(BrokerDown), broker_errors():
+            while self._acks or self._returns:
+                await self._send()
+        self._sending = None
+
+    async def _send(self) -> None:
+        acks, returns, self._acks, self._returns = self._acks, self._returns, [], []
+        oldest = next(iter(self._unsettled), self._latest + 1)
+        for tag in returns:
+            await self.channel.basic_nack(tag, requeue=True, wait=False)
+        for tag in acks:
+            if tag > oldest:
+                await self.channel.basic_ack(tag, wait=False)
+        if together := max((tag for tag in acks if tag < oldest), default=0):
+            await self.channel.basic_ack(together, multiple=True, wait=False)
+
+
+class Delivery:
+    __slots__ = (
+        *("_settler", "_tag", "body", "correlation_id"),
+        *("headers", "priority", "redeliveries", "reply_to"),
+    )
+
+    def __init__(self, message: DeliveredMessage, settler: Settler) -> None:
+        properties = message.header.properties
+        self.body = message.body
+        self.reply_to = properties.reply_to or None
+        self.correlation_id = properties.correlation_id or None
+        self.priority = properties.priority
+        self.headers: dict[str, Any] = properties.headers or {}
+        # On a first delivery the header is not the broker's, but a publisher's stale copy.
+        counted = self.headers and message.redelivered
+        self.redeliveries = as_count(self.headers.get("x-delivery-count")) if counted else 0
+        self._tag = message.delivery_tag or 0
+        self._settler = settler
+        settler.received(self._tag)
+
+    @property
+    def held(self) -> bool:
+        """False once the channel is lost: the broker has then taken the message back."""
+        return not self._settler.channel.is_closed
+
+    def ack(self) -> None:
+        self._settler.settle(self._tag, requeue=False)
+
+    def requeue(self) -> None:
+        self._settler.settle(self._tag, requeue=True)

@@ -1,0 +1,67 @@
+"""What is stored for an answer, and its bytes.
+
+Format 1: the byte 1, a byte that says whether the rest is compressed, a CRC-32 of the rest, then
+MessagePack with named members. A member that is added needs a default.
+"""
+
+import zlib
+
+import msgspec
+import zstandard
+from msgspec import Struct
+
+from resay.messages import Error, Usage
+
+_PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
+_COMPRESS_FROM = 2048
+
+
+class Entry(Struct, tag="entry", omit_defaults=True):
+    """A paid answer, with the provider's own ids in it."""
+
+    answer_id: str
+    api: str
+    model: str
+    body: bytes  # JSON
+    begun_at: float
+    stored_at: float
+    usage: Usage | None = None
+    has_calls: bool = False
+    echo: bytes = b""  # JSON: the first caller's values of the members that the API echoes
+    flaw: str | None = None
+
+
+class Failure(Struct, tag="failure", omit_defaults=True):
+    """A call that gave no answer, as its twins are told of it."""
+
+    error: Error
+    begun_at: float
+    body: bytes = b"null"  # JSON
+
+
+class Corrupt(ValueError):
+    """Bytes that are no entry of any known format."""
+
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Entry | Failure).decode
+_compress = zstandard.ZstdCompressor(level=3).compress
+_decompress = zstandard.ZstdDecompressor().decompress
+
+
+def pack(outcome: Entry | Failure) -> bytes:
+    form, payload = _PLAIN, _encode(outcome)
+    if len(payload) >= _COMPRESS_FROM:
+        form, payload = _ZSTD, _compress(payload)
+    return form + zlib.crc32(payload).to_bytes(4) + payload
+
+
+def unpack(raw: bytes) -> Entry | Failure:
+    form, checksum, payload = raw[:2], raw[2:6], memoryview(raw)[6:]
+    if form not in (_PLAIN, _ZSTD) or zlib.crc32(payload) != int.from_bytes(checksum):
+        raise Corrupt
+    try:
+        outcome: Entry | Failure = _decode(_decompress(payload) if form == _ZSTD else payload)
+    except (msgspec.DecodeError, zstandard.ZstdError):
+        raise Corrupt from None
+    return outcome

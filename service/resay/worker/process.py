@@ -1,0 +1,127 @@
+"""A worker's life: start, consume, drain."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+
+from aiohttp import web
+
+from resay import monitoring
+from resay.answering.answerer import Answerer
+from resay.broker.link import Link
+from resay.broker.publisher import Publisher
+from resay.broker.queues import Queues
+from resay.errors import BrokerDown, ConfigError
+from resay.logs import get_logger
+from resay.provider import prices
+from resay.settings import Settings
+from resay.tasks import until_first
+from resay.tracing import Tracer
+from resay.worker.dispatch import Dispatch
+from resay.worker.intake import Intake
+from resay.worker.outbox import Outbox
+from resay.worker.stage import Shared
+from resay.worker.suspects import Suspects
+from resay.worker.waiting import WaitingRoom
+
+log = get_logger(__name__)
+
+_DEFAULT_METRICS_PORT = 9464
+_QUEUE_POLL_S = 5
+
+
+class Worker:
+    """Make it inside a running event loop."""
+
+    def __init__(self, settings: Settings, tracer: Tracer | None = None) -> None:
+        self._settings = settings
+        self._answerer = answerer = Answerer(settings, tracer or Tracer())
+        self.metrics = answerer.metrics
+        self.metrics_port = 0  # once it listens
+        self._queues = queues = Queues(settings.prefix)
+        self._publisher = Publisher(Link(settings.amqp_url, "worker publishing"))
+        self._shared = shared = Shared(
+            answerer,
+            Link(settings.amqp_url, "worker consuming"),
+            queues,
+            Outbox(self._publisher, queues, answerer.metrics),
+            Suspects(answerer.link),
+            WaitingRoom(),
+        )
+        self._intake = Intake(shared)
+        self._dispatches = [Dispatch(shared, name) for name in settings.providers]
+        self._stages = [self._intake.stage, *(each.stage for each in self._dispatches)]
+
+    def not_ready(self) -> str | None:
+        if self._shared.until_drain.closed:
+            return "draining"
+        for stage in self._stages:
+            if not (stage.consumer.attached.is_set() and self._shared.link.connected):
+                return self._shared.link.problem or f"not consuming {stage.consumer.queue.name}"
+        return None
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Work until `stop` is set, then drain. Raises ConfigError for a bad setting."""
+        async with AsyncExitStack() as stack:
+            for close in (
+                self._answerer.close,
+                self._publisher.link.close,
+                self._shared.link.close,
+            ):
+                stack.push_async_callback(close)
+            for dispatch in self._dispatches:
+                stack.push_async_callback(dispatch.caller.close)
+            self.metrics_port = port = await self._serve_metrics(stack)
+            await self._answerer.start()
+            prices.warm_up()
+            log.info("worker started", metrics_port=port, providers=list(self._settings.providers))
+            for stage in self._stages:
+                stack.push_async_callback(stage.tasks.cancel)
+            await until_first(self._consume(), self._drain_on(stop))
+        log.info("worker stopped")
+
+    async def _serve_metrics(self, stack: AsyncExitStack) -> int:
+        app = web.Application()
+        monitoring.add_routes(app, self._answerer.metrics, self.not_ready)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        host, port = self._settings.metrics_host, self._settings.metrics_port
+        if port is None:  # a second worker on one machine takes the next port
+            for port in range(_DEFAULT_METRICS_PORT, _DEFAULT_METRICS_PORT + 64):
+                with suppress(ConfigError):
+                    return await monitoring.listen(runner, host, port, "RESAY_METRICS_PORT")
+        return await monitoring.listen(runner, host, port or 0, "RESAY_METRICS_PORT")
+
+    async def _consume(self) -> None:
+        queues = self._queues
+        await self._publisher.declare(queues.results, queues.dead, queues.tool_calls_exchange)
+        await until_first(self._watch_queues(), *(stage.consumer.run() for stage in self._stages))
+
+    async def _watch_queues(self) -> None:
+        """Export the queues' depths, so that dashboards need no plugin on the broker."""
+        metrics, queues = self._answerer.metrics, self._queues
+        watched = [*(stage.consumer.queue for stage in self._stages), queues.results, queues.dead]
+        await self._intake.stage.consumer.attached.wait()
+        while True:
+            with suppress(BrokerDown):
+                for queue in watched:
+                    if state := await self._shared.link.queue_state(queue.name):
+                        metrics.queue_messages.labels(queue.name).set(state.messages)
+                        metrics.queue_consumers.labels(queue.name).set(state.consumers)
+            await asyncio.sleep(_QUEUE_POLL_S)
+
+    async def _drain_on(self, stop: asyncio.Event) -> None:
+        await stop.wait()
+        log.info("draining")
+        self._shared.until_drain.close()
+        self._intake.stage.consumer.want([])
+        for dispatch in self._dispatches:
+            dispatch.throttle.adjust()
+        try:
+            async with asyncio.timeout(self._settings.drain_s):
+                for stage in self._stages:
+                    await stage.consumer.idle()
+                    await stage.tasks.wait()
+                    await stage.consumer.flush()
+        except TimeoutError:
+            log.warning("drain_s is over; unfinished requests go back to their queues")

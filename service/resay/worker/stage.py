@@ -1,0 +1,125 @@
+"""What intake and dispatch share: take a message, decide, publish what follows, and then ack."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, assert_never
+
+from resay.answering.answerer import Answerer
+from resay.answering.plan import Plan
+from resay.broker.consumer import Consumer
+from resay.broker.delivery import Delivery
+from resay.broker.link import Link
+from resay.broker.queues import Queue, Queues
+from resay.errors import Refused
+from resay.logs import get_logger
+from resay.messages import Result, salvage_id
+from resay.tasks import Tasks
+from resay.worker.outbox import Outbox
+from resay.worker.suspects import SUSPECT_FROM, Door, Suspects
+from resay.worker.waiting import HandBack, WaitingRoom
+
+log = get_logger(__name__)
+
+
+class Shared(NamedTuple):
+    """What all stages of one worker use."""
+
+    answerer: Answerer
+    link: Link
+    queues: Queues
+    outbox: Outbox
+    suspects: Suspects
+    until_drain: WaitingRoom  # closed when the worker begins to drain
+
+
+class Reply(NamedTuple):
+    plan: Plan | None
+    result: Result
+    streamed: bool = False  # whether its events have been relayed already
+
+
+class Forward(NamedTuple):
+    provider: str
+    arrived_at: float
+
+
+Decide = Callable[[Delivery], Awaitable[Reply | Forward]]
+
+
+class Stage:
+    def __init__(self, shared: Shared, queue: Queue, prefetch: int, decide: Decide) -> None:
+        self.consumer = Consumer(shared.link, queue, prefetch, self._receive)
+        self.tasks = Tasks()
+        self._shared = shared
+        self._decide = decide
+        self._door = Door()
+        self._span_name = f"process {queue.name}"
+
+    def _receive(self, delivery: Delivery) -> None:
+        # A task of our own: aiormq cancels its callbacks with their channel, paid call and all.
+        self.tasks.start(self._take(delivery))
+
+    async def _take(self, delivery: Delivery) -> None:
+        try:
+            with self._shared.answerer.tracer.span(self._span_name, "CONSUMER", delivery.headers):
+                if delivery.redeliveries >= SUSPECT_FROM:
+                    return await self._take_alone(delivery)
+                while not self._door.open.is_set():
+                    await self._door.open.wait()
+                self._door.enter()
+                try:
+                    await self._handle(delivery)
+                finally:
+                    self._door.leave()
+        except Exception:  # a task's edge: even the error result could not be published
+            log.exception("cannot settle a message")
+            await asyncio.sleep(1)
+            delivery.requeue()
+
+    async def _take_alone(self, delivery: Delivery) -> None:
+        async with self._shared.suspects.alone(self._door, delivery.body) as refusal:
+            if refusal:
+                await self._settle(delivery, self._rejection(delivery, refusal))
+            else:
+                await self._handle(delivery)
+
+    async def _handle(self, delivery: Delivery) -> None:
+        try:
+            action = await self._decide(delivery)
+        except HandBack:
+            return await self._hand_back(delivery)
+        except Refused as refusal:
+            action = self._rejection(delivery, refusal)
+        except Exception as error:  # a bug must cost one request, and not loop
+            log.exception("internal error")
+            message = f"resay failed on this request ({type(error).__name__}); see the worker's log"
+            action = self._rejection(delivery, Refused("internal", message))
+        return await self._settle(delivery, action)
+
+    async def _settle(self, delivery: Delivery, action: Reply | Forward) -> None:
+        shared = self._shared
+        match action:
+            case Reply(plan, result, streamed):
+                if plan and plan.streams and not streamed and not result.error:
+                    await shared.outbox.replay(delivery, plan, result)
+                await shared.outbox.reply(delivery, plan, result)
+            case Forward(provider, arrived_at):
+                queue, trace = shared.queues.dispatch(provider), shared.answerer.tracer.headers()
+                await shared.outbox.forward(delivery, queue, arrived_at, trace)
+            case other:
+                assert_never(other)
+        delivery.ack()
+
+    async def _hand_back(self, delivery: Delivery) -> None:
+        # A requeue keeps the message's place but raises its delivery count. In a long outage
+        # that would make suspects of them all, so one that is half way there is published anew.
+        if delivery.held and delivery.redeliveries >= SUSPECT_FROM // 2:
+            await self._shared.outbox.forward(delivery, self.consumer.queue, None, {})
+            delivery.ack()
+        else:
+            delivery.requeue()
+
+    def _rejection(self, delivery: Delivery, refusal: Refused) -> Reply:
+        request_id = salvage_id(delivery.body) or delivery.correlation_id or ""
+        printable = request_id.encode(errors="replace").decode()
+        return Reply(None, self._shared.answerer.rejected(printable, refusal))
