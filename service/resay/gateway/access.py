@@ -1,0 +1,106 @@
+"""Who may use the gateway, and in which namespaces. No I/O."""
+
+import hashlib
+import hmac
+import ipaddress
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from resay.errors import ConfigError
+from resay.settings import Settings
+
+ANY = "*"
+ONE_KEY = "RESAY_GATEWAY_KEY"  # a key for all namespaces, for those who need no more
+
+
+class Denied(Exception):
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class Grant(NamedTuple):
+    namespaces: tuple[str, ...]
+
+    def namespace(self, asked: str | None) -> str:
+        """The namespace to use: the one asked for, or else the key's first."""
+        if asked is None:
+            return "default" if self.namespaces[0] == ANY else self.namespaces[0]
+        if ANY in self.namespaces or asked in self.namespaces:
+            return asked
+        raise Denied(403, "forbidden", f"This key may not use the namespace {asked[:128]!r}")
+
+
+_EVERYTHING = Grant((ANY,))
+
+
+class Access:
+    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+        self._keys: dict[bytes, Grant] = {}
+        if key := environ.get(ONE_KEY, "").strip():
+            self._keys[_digest(key)] = _EVERYTHING
+        for name, entry in settings.gateway_keys.items():
+            if not (key := environ.get(entry.key_env, "").strip()):
+                raise ConfigError(f"The variable that gateway_keys.{name}.key_env names is not set")
+            if _digest(key) in self._keys:
+                raise ConfigError(
+                    f"gateway_keys.{name} has the same key as another; give it its own"
+                )
+            self._keys[_digest(key)] = Grant(entry.namespaces)
+        self._only_loopback = not settings.gateway_allow_anyone
+        if not self._keys and self._only_loopback and not _is_loopback(settings.gateway_host):
+            raise ConfigError(
+                f"The gateway has no keys, so anyone who reaches {settings.gateway_host!r} could "
+                f"spend your money. Set {ONE_KEY}, or if you mean it, "
+                "RESAY_GATEWAY_ALLOW_ANYONE=true"
+            )
+
+    def grant(self, headers: Mapping[str, str], method: str) -> Grant:
+        """Raises Denied."""
+        if not self._keys:
+            self._keep_browsers_out(headers, method)
+            return _EVERYTHING
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        found = None
+        # Digests are of one length, and every key is compared, so time tells nothing.
+        for digest in [_digest(each.strip()) for each in offered if each]:
+            for known, grant in self._keys.items():
+                if hmac.compare_digest(digest, known):
+                    found = grant
+        if found is None:
+            message = "Give a gateway key as `Authorization: Bearer <key>` or as `x-api-key`"
+            raise Denied(401, "invalid_api_key", message)
+        return found
+
+    def _keep_browsers_out(self, headers: Mapping[str, str], method: str) -> None:
+        """Any web page can post to loopback, or have its own name resolve to it."""
+        if "origin" in headers:
+            raise Denied(
+                403, "forbidden", "A gateway without keys takes no requests from web pages"
+            )
+        if self._only_loopback and not _names_loopback(headers.get("host", "")):
+            raise Denied(403, "forbidden", "A gateway without keys answers only as localhost")
+        content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if method == "POST" and content_type != "application/json":
+            raise Denied(415, "invalid_request", "Send the header `Content-Type: application/json`")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
+
+
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: str) -> bool:
+    if host_header.startswith("["):
+        return _is_loopback(host_header[1:].partition("]")[0])
+    return _is_loopback(host_header.partition(":")[0])
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,70 @@
+"""A gateway's life: listen, serve, drain."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+
+from resay import monitoring
+from resay.answering.answerer import Answerer
+from resay.apis import APIS
+from resay.client.line import Line
+from resay.gateway.access import Access
+from resay.gateway.routes import Routes
+from resay.logs import get_logger
+from resay.settings import Settings
+from resay.tasks import until_first
+from resay.tracing import Tracer
+
+log = get_logger(__name__)
+
+
+class Gateway:
+    """Make it inside a running event loop."""
+
+    def __init__(self, settings: Settings, tracer: Tracer | None = None) -> None:
+        self.port: int | None = None  # once it listens
+        self._settings = settings
+        self._access = Access(settings, os.environ)
+        self._answerer = Answerer(settings, tracer or Tracer())
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Serve until `stop` is set, then finish what has begun. Raises ConfigError."""
+        settings = self._settings
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._answerer.close)
+            await self._answerer.start()
+            line = Line(settings.amqp_url, settings.prefix, self._answerer.tracer)
+            stack.push_async_callback(line.close)
+            runner = web.AppRunner(
+                self._application(line),
+                access_log=None,
+                handler_cancellation=True,  # a caller who hangs up is forgotten at once
+                shutdown_timeout=settings.drain_s,
+            )
+            await runner.setup()
+            stack.push_async_callback(runner.cleanup)
+            address = (settings.gateway_host, settings.gateway_port)
+            self.port = await monitoring.listen(runner, *address, "RESAY_GATEWAY_PORT")
+            log.info("gateway started", host=settings.gateway_host, port=self.port)
+            await until_first(stop.wait(), _refusal_by_broker(line))
+        log.info("gateway stopped")
+
+    def _application(self, line: Line) -> web.Application:
+        def not_ready() -> str | None:
+            # With either, it can still answer: hits from Redis, or all through the queue.
+            usable = line.connected or self._answerer.link.healthy
+            return None if usable else "neither RabbitMQ nor Redis can be reached"
+
+        app = web.Application(client_max_size=self._settings.max_request_bytes)
+        monitoring.add_routes(app, self._answerer.metrics, not_ready)
+        routes = Routes(self._answerer, line, self._access)
+        for api in APIS.values():  # a fixed route is found faster
+            app.router.add_route("*", api.route, routes.serve)
+        app.router.add_route("*", "/{path:.*}", routes.serve)
+        return app
+
+
+async def _refusal_by_broker(line: Line) -> None:
+    await asyncio.shield(line.consuming)
