@@ -1,0 +1,39 @@
+# Each target makes its own virtual environment. Only Python 3.11+ and make are needed.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo up test lint schema
+
+demo: .venv/.run  ## Show misses, hits and twins on temporary servers
+	@$(BIN)/resay demo $(ARGS)
+
+up: .venv/.run  ## Run RabbitMQ, Redis, a worker and a gateway until Ctrl-C
+	@$(BIN)/resay up $(ARGS)
+
+test: .venv/.dev  ## The tests, on real RabbitMQ and Redis
+	$(PYTEST) $(ARGS)
+
+lint: .venv/.dev  ## Style, types, and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict service
+	$(BIN)/lint-imports
+
+schema: .venv/.run  ## Write docs/messages.schema.json from the structs
+	$(BIN)/python -c 'import json, resay.messages as m; print(json.dumps(m.json_schema(), indent=2))' > docs/messages.schema.json
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "resay needs Python 3.11+: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv || { rm -rf .venv; exit 1; }
+
+.venv/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[local]'
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[local,sdk,otel,test,lint]'
+	@touch $@ .venv/.run
+
+# The suites that need more than Python packages each bring their own targets.
+-include tests/*/targets.mk benchmarks/targets.mk

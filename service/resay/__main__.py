@@ -1,0 +1,3 @@
+from resay.cli import main
+
+main()

@@ -1,0 +1,27 @@
+"""The `resay` command."""
+
+import click
+
+from resay.cli import demo, requests, serve, up
+from resay.cli.shell import Commands
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="resay")
+def main() -> None:
+    """A queue and a cache in front of LLM providers.
+
+    Settings come from RESAY_* variables and resay.toml. To see it work, run `resay demo`.
+    """
+
+
+for _command in (
+    demo.demo,
+    up.up,
+    serve.worker,
+    serve.gateway,
+    serve.scripted_provider,
+    requests.send,
+    requests.key,
+):
+    main.add_command(_command)

@@ -1,0 +1,96 @@
+"""The commands that take request messages from a file."""
+
+import sys
+import uuid
+
+import click
+
+from resay import jsontext
+from resay.answering.plan import make_plan
+from resay.cli.shell import complain, print_json, run
+from resay.client import connect
+from resay.client.line import INTERACTIVE
+from resay.errors import InputError, Refused
+from resay.files import read_records
+from resay.messages import check_size, decode_request
+from resay.settings import load_settings
+
+
+@click.command()
+@click.argument("file")
+def key(file: str) -> None:
+    """Print the cache key of each request in FILE, offline.
+
+    FILE holds one request message a line, or one JSON document; - is standard input. A bad request
+    is reported with its line, and leaves an empty line in the output.
+
+    \b
+    Example:
+      echo '{"id": "1", "body": {"model": "gpt-4o-mini", "messages": []}}' | resay key -
+    """
+    settings, count, failed = load_settings(), 0, False
+    for count, record in enumerate(read_records(file), 1):  # noqa: B007
+        try:
+            click.echo(make_plan(record.raw, settings).key)
+        except Refused as refusal:
+            click.echo()
+            complain(f"line {record.line}: {refusal}")
+            failed = True
+    if not count:
+        raise InputError(f"{file} holds no request")
+    sys.exit(failed)
+
+
+@click.command()
+@click.argument("file", required=False)
+@click.option("--prompt", "-p", help="Send this as a chat request, in place of FILE.")
+@click.option("--model", "-m", default="gpt-4o-mini", show_default=True, help="For --prompt.")
+@click.option("--timeout", type=click.FloatRange(0, min_open=True), default=120, show_default=True)
+def send(file: str | None, prompt: str | None, model: str, timeout: float) -> None:
+    """Publish the requests in FILE one by one, and print each result as JSON.
+
+    FILE is as for `resay key`, and is standard input by default. The exit code is 1 if any result
+    is an error.
+
+    \b
+    Examples:
+      resay send request.json
+      resay send --prompt ping
+    """
+    if prompt is not None and file is not None:
+        raise click.UsageError("Give FILE or --prompt, not both.")
+    if prompt is not None:
+        body = {"model": model, "messages": [{"role": "user", "content": prompt}]}
+        requests = [jsontext.encode({"id": uuid.uuid4().hex, "body": body})]
+    elif file is None and sys.stdin.isatty():
+        raise click.UsageError("Give FILE or --prompt.")
+    else:
+        requests = _checked_requests(file or "-")
+    sys.exit(run(_send(requests, timeout)))
+
+
+def _checked_requests(file: str) -> list[bytes]:
+    limit, requests = load_settings().max_request_bytes, []
+    for record in read_records(file):
+        try:
+            check_size(len(record.raw), limit)
+            decode_request(record.raw)
+        except Refused as refusal:
+            raise InputError(f"line {record.line}: {refusal}") from None
+        requests.append(record.raw)
+    if not requests:
+        raise InputError(f"{file} holds no request")
+    return requests
+
+
+async def _send(requests: list[bytes], timeout_s: float) -> bool:
+    failed = False
+    async with connect(connect_timeout=min(timeout_s, 5)) as client:
+        if problem := await client.line.why_no_worker():
+            complain(f"{problem}. Waiting up to {timeout_s:g} s.")
+        for request in requests:
+            async with client.line.send(request, INTERACTIVE, timeout_s) as replies:
+                result = await replies.result()
+            print_json(result, indent=sys.stdout.isatty())
+            failed = failed or result.error is not None
+    return failed

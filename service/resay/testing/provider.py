@@ -1,0 +1,140 @@
+"""The scripted provider's HTTP server."""
+
+import asyncio
+import functools
+import inspect
+from collections import deque
+from collections.abc import AsyncIterable, Callable
+from contextlib import suppress
+from typing import Self
+
+from aiohttp import web
+
+from resay import jsontext, monitoring
+from resay.apis import APIS, sse
+from resay.apis.base import Api
+from resay.jsontext import Json
+from resay.testing.model import MakeId, Model, Rejected, random_id
+from resay.testing.script import Asked, Drop, Events, Http, Reply, Say, Script, default_script
+
+_Reader = Callable[[Asked], Callable[[Say], Json]]
+
+
+class ScriptedProvider:
+    """Use it as `async with ScriptedProvider() as provider`.
+
+    `url` is the base URL for Anthropic's API, and `openai_url` the one for OpenAI's. `script`
+    decides each reply, and `make_id` each tool call's id; both can be changed while it runs.
+    """
+
+    def __init__(
+        self,
+        script: Script = default_script,
+        *,
+        make_id: MakeId = random_id,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        remember: int = 1000,
+    ) -> None:
+        self.script = script
+        self.make_id = make_id
+        self.calls = 0
+        self.requests: deque[Asked] = deque(maxlen=remember)  # the latest ones
+        self.url = self.openai_url = ""
+        self._address = (host, port)
+        self._next: deque[Reply] = deque()
+        self._open = asyncio.Event()
+        self._open.set()
+        self._called = asyncio.Event()
+        self._runner = web.AppRunner(self._application(), access_log=None, shutdown_timeout=0.1)
+
+    async def __aenter__(self) -> Self:
+        await self._runner.setup()
+        port = await monitoring.listen(self._runner, *self._address, "the provider's port")
+        self.url = f"http://{self._address[0]}:{port}"
+        self.openai_url = f"{self.url}/v1"
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        self.release()
+        await self._runner.cleanup()
+
+    def then(self, *replies: Reply) -> None:
+        """Give these replies to the next requests, and then go back to the script."""
+        self._next.extend(replies)
+
+    def hold(self) -> None:
+        """Count requests, but answer none until `release`."""
+        self._open.clear()
+
+    def release(self) -> None:
+        self._open.set()
+
+    async def wait_for_calls(self, count: int, timeout: float = 30) -> None:
+        async with asyncio.timeout(timeout):
+            while self.calls < count:
+                self._called.clear()
+                await self._called.wait()
+
+    def _application(self) -> web.Application:
+        model = Model(lambda prefix, position: self.make_id(prefix, position))
+        readers = {
+            "openai.chat": model.chat,
+            "openai.responses": model.responses,
+            "openai.embeddings": model.embeddings,
+            "anthropic.messages": model.messages,
+        }
+        app = web.Application(client_max_size=1 << 30)
+        for name, read in readers.items():
+            app.router.add_post(APIS[name].route, functools.partial(self._serve, APIS[name], read))
+        return app
+
+    async def _serve(self, api: Api, read: _Reader, request: web.Request) -> web.StreamResponse:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        asked = Asked(request.path, headers, jsontext.decode(await request.read()))
+        self.requests.append(asked)
+        self.calls += 1
+        self._called.set()
+        await self._open.wait()
+        try:
+            write = read(asked)
+        except Rejected as why:
+            return await _send(request, Http(api.error_body(400, "rejected", str(why)), 400))
+        decided = self._next.popleft() if self._next else self.script(asked)
+        reply = await decided if inspect.isawaitable(decided) else decided
+        if not isinstance(reply, Say):
+            return await _send(request, reply)
+        if not api.streams(asked.body):
+            return await _send(request, Http(write(reply)))
+        events = api.replay(asked.body, write(reply), _in_pieces)
+        return await _send(request, Events([*events, api.end_of_stream]))
+
+
+def _in_pieces(text: str) -> list[str]:
+    size = max(8, len(text) // 50)
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+async def _send(request: web.Request, reply: Http | Events | Drop) -> web.StreamResponse:
+    if isinstance(reply, Http):
+        body = reply.body if isinstance(reply.body, bytes) else jsontext.encode(reply.body)
+        headers = {"content-type": "application/json", **reply.headers}
+        return web.Response(status=reply.status, body=body, headers=headers)
+    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    if isinstance(reply, Drop):
+        if request.transport:
+            request.transport.abort()
+        return response
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        if isinstance(reply.events, AsyncIterable):
+            async for event in reply.events:
+                await response.write(_as_bytes(event))
+        else:
+            for event in reply.events:
+                await response.write(_as_bytes(event))
+    return response
+
+
+def _as_bytes(event: Json | bytes) -> bytes:
+    return event if isinstance(event, bytes) else sse.write(event)

@@ -1,0 +1,71 @@
+"""Request bodies, and one tool loop for all three conversational APIs."""
+
+from resay.apis import APIS
+from resay.apis.base import ToolOutput
+
+CHAT, RESPONSES, MESSAGES = "openai.chat", "openai.responses", "anthropic.messages"
+EMBEDDINGS = "openai.embeddings"
+CONVERSATIONAL = [CHAT, RESPONSES, MESSAGES]
+
+PORT = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
+
+
+def tool(name="get_tide", description="The next high tide", api=CHAT):
+    return APIS[api].tool_definition(name, description, PORT)
+
+
+def ask(text="ping", api=CHAT, **more):
+    messages = [{"role": "user", "content": text}]
+    body = {
+        CHAT: {"model": "gpt-4o-mini", "messages": messages},
+        RESPONSES: {"model": "gpt-4o-mini", "input": messages},
+        MESSAGES: {"model": "claude-sonnet-4-5", "max_tokens": 100, "messages": messages},
+        EMBEDDINGS: {"model": "text-embedding-3-small", "input": text},
+    }[api]
+    return body | more
+
+
+def with_tool(text="ping", api=CHAT, **more):
+    return ask(text, api, tools=[tool(api=api)], **more)
+
+
+def completion(message, finish_reason="stop", **more):
+    """A chat answer with one choice."""
+    choice = {"index": 0, "message": {"role": "assistant", **message}}
+    return {
+        "object": "chat.completion",
+        "choices": [choice | {"finish_reason": finish_reason}],
+    } | more
+
+
+def function_call(name="get_tide", arguments="{}", **more):
+    return {"type": "function", "function": {"name": name, "arguments": arguments}, **more}
+
+
+def text_of(result):
+    return APIS[result.api].text(result.body)
+
+
+def continued(body, result, output=lambda call: "14:10", reverse=False):
+    """The next request of a tool loop."""
+    api = APIS[result.api]
+    outputs = [ToolOutput(id, output(call)) for id, call in result.tool_calls.items()]
+    added = api.follow_up(result.body, outputs[::-1] if reverse else outputs)
+    return body | {api.history_member: body[api.history_member] + added}
+
+
+async def tool_loop(sender, body, api=CHAT, **how):
+    """Run to the model's last word, and give every step's result."""
+    results = [await sender.request(body, api=api)]
+    while results[-1].tool_calls:
+        body = continued(body, results[-1], **how)
+        results.append(await sender.request(body, api=api))
+    return results
+
+
+def outcomes(results):
+    return [result.cache.outcome for result in results]
+
+
+def all_ids(results):
+    return [id for result in results for id in result.tool_calls]

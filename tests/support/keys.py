@@ -1,0 +1,17 @@
+import json
+import os
+
+from resay.answering.plan import make_plan
+from resay.settings import load_settings
+
+DEFAULTS = load_settings({"RESAY_CONFIG": os.devnull})
+
+
+def plan_of(body, api="openai.chat", settings=DEFAULTS, **members):
+    return make_plan(
+        json.dumps({"id": "1", "api": api, "body": body, **members}).encode(), settings
+    )
+
+
+def key_of(body, api="openai.chat", **members):
+    return plan_of(body, api, **members).key

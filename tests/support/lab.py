@@ -1,0 +1,238 @@
+"""One test's own corner of the shared servers: a prefix, a provider, and its processes."""
+
+import asyncio
+import json
+import os
+import secrets
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from typing import NamedTuple
+
+import aio_pika
+import aiohttp
+import redis.asyncio
+from prometheus_client.parser import text_string_to_metric_families
+
+import resay
+from resay.gateway import Gateway
+from resay.local import free_port
+from resay.local.process import Process
+from resay.settings import load_settings
+from resay.testing import ScriptedProvider
+from resay.worker import Worker
+
+RESAY = [sys.executable, "-m", "resay"]
+
+
+async def eventually(check, timeout=30):
+    """Wait until `check`, plain or async, gives something true, and give that."""
+    deadline = time.monotonic() + timeout
+    while True:
+        value = check()
+        if value := (await value if asyncio.iscoroutine(value) else value):
+            return value
+        assert time.monotonic() < deadline, f"still not so after {timeout} s"
+        await asyncio.sleep(0.02)
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+async def run_program(*command, env=None, cwd=None, stdin=b"", timeout=120):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
+    child = await asyncio.create_subprocess_exec(*map(str, command), env=env, cwd=cwd, **pipes)
+    try:
+        out, err = await asyncio.wait_for(child.communicate(stdin), timeout)
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+    return Ran(child.returncode, out.decode(), err.decode())
+
+
+class Service:
+    """A worker or a gateway. `process` is None for one that runs inside the test's process."""
+
+    def __init__(self, http, port, process=None):
+        self.url = f"http://127.0.0.1:{port}"
+        self.process = process
+        self._http = http
+
+    async def status(self, path="/readyz"):
+        with suppress(aiohttp.ClientError):
+            async with self._http.get(self.url + path) as response:
+                return response.status
+        return None
+
+    async def ready(self):
+        assert self.process is None or self.process.exit_code is None, self.logs()
+        return await self.status() == 200
+
+    async def samples(self):
+        async with self._http.get(self.url + "/metrics") as response:
+            families = text_string_to_metric_families(await response.text())
+        return [sample for family in families for sample in family.samples]
+
+    async def metric(self, name, **labels):
+        """The sum of a metric's series that have these labels."""
+        found = [each for each in await self.samples() if each.name == name]
+        return sum(each.value for each in found if labels.items() <= each.labels.items())
+
+    async def until(self, name, value, **labels):
+        async def reached():
+            return await self.metric(name, **labels) == value
+
+        await eventually(reached)
+
+    def logs(self):
+        return self.process.log.read_text()
+
+
+class Lab:
+    def __init__(self, amqp_url, redis_url, folder):
+        self.prefix = f"t{secrets.token_hex(4)}"
+        self.folder = folder
+        self.provider = ScriptedProvider()
+        self.stack = AsyncExitStack()
+        self.env = {
+            "RESAY_AMQP_URL": amqp_url,
+            "RESAY_REDIS_URL": redis_url,
+            "RESAY_PREFIX": self.prefix,
+            "RESAY_CONFIG": str(folder / "resay.toml"),
+        }
+        self.configure()
+        self._amqp_url = amqp_url
+        self._providers = set()
+
+    async def __aenter__(self):
+        await self.stack.enter_async_context(self.provider)
+        self.env["RESAY_OPENAI_BASE_URL"] = self.provider.openai_url
+        self.env["RESAY_ANTHROPIC_BASE_URL"] = self.provider.url
+        self.http = await self.stack.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        )
+        self.redis = redis.asyncio.from_url(self.env["RESAY_REDIS_URL"])
+        self.stack.push_async_callback(self.redis.aclose)
+        self.stack.push_async_callback(self._delete_queues)
+        return self
+
+    async def __aexit__(self, *error):
+        self.provider.release()
+        await self.stack.aclose()
+
+    def configure(self, toml="", **settings):
+        """Write resay.toml, and set RESAY_* variables, for what is started from now on."""
+        (self.folder / "resay.toml").write_text(toml)
+        self.env |= {f"RESAY_{name.upper()}": str(value) for name, value in settings.items()}
+
+    def settings(self, **env):
+        settings = load_settings(self.env | env)
+        self._providers |= settings.providers.keys()
+        return settings
+
+    async def worker(self, **env):
+        """Start a worker in this process, which is quick."""
+        port = free_port()
+        return await self._run(Worker(self.settings(RESAY_METRICS_PORT=str(port), **env)), port)
+
+    async def gateway(self, **env):
+        port = free_port()
+        return await self._run(Gateway(self.settings(RESAY_GATEWAY_PORT=str(port), **env)), port)
+
+    async def _run(self, server, port):
+        task = asyncio.create_task(server.run(asyncio.Event()))
+
+        async def stop():
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+        self.stack.push_async_callback(stop)
+        service = Service(self.http, port)
+        service.stop = stop
+        await eventually(lambda: task.result() if task.done() else service.ready())
+        return service
+
+    async def spawn(self, command="worker", *, wait=True, **env):
+        """Start `resay worker` or `resay gateway` as a process of its own."""
+        port = free_port()
+        self.settings(**env)
+        ports = dict.fromkeys(("RESAY_METRICS_PORT", "RESAY_GATEWAY_PORT"), str(port))
+        log = self.folder / f"{command}-{port}.log"
+        process = Process([*RESAY, command], log, os.environ | self.env | ports | env)
+        self.stack.push_async_callback(process.stop, 0)
+        service = Service(self.http, port, process)
+        if wait:
+            await eventually(service.ready, 60)
+        return service
+
+    async def client(self, **options):
+        options = {"prefix": self.prefix, "timeout": 60, **options}
+        connecting = resay.connect(self.env["RESAY_AMQP_URL"], **options)
+        return await self.stack.enter_async_context(connecting)
+
+    async def cli(self, *arguments, stdin=b"", **env):
+        env = os.environ | self.env | env
+        return await run_program(*RESAY, *arguments, env=env, cwd=self.folder, stdin=stdin)
+
+    # What a publisher in another language would do, with plain aio-pika.
+
+    async def channel(self):
+        connection = getattr(self, "_connection", None)
+        if connection is None or connection.is_closed or not connection.connected.is_set():
+            self._connection = connection = await aio_pika.connect(self._amqp_url)
+            self._channel = None
+        if self._channel is None or self._channel.is_closed:
+            self._channel = await connection.channel(on_return_raises=True)
+        return self._channel
+
+    async def declare(self, queue):
+        arguments = {"x-queue-type": "quorum", "x-delivery-limit": -1}
+        channel = await self.channel()
+        return await channel.declare_queue(self.name(queue), durable=True, arguments=arguments)
+
+    def name(self, queue):
+        return f"{self.prefix}.{queue}"
+
+    async def publish(self, message, queue="requests", **properties):
+        body = message if isinstance(message, bytes) else json.dumps(message).encode()
+        exchange = (await self.channel()).default_exchange
+        await exchange.publish(aio_pika.Message(body, **properties), self.name(queue))
+
+    async def take(self, queue="results"):
+        """Remove the next message of a queue, waiting for one."""
+        source = await (await self.channel()).get_queue(self.name(queue), ensure=False)
+        message = await eventually(lambda: source.get(fail=False))
+        await message.ack()
+        return message
+
+    async def result(self):
+        return json.loads((await self.take()).body)
+
+    async def state(self, queue):
+        found = await (await self.channel()).declare_queue(self.name(queue), passive=True)
+        return found.declaration_result
+
+    async def depth(self, queue):
+        return (await self.state(queue)).message_count
+
+    async def until_depth(self, queue, count):
+        async def reached():
+            return await self.depth(queue) == count
+
+        await eventually(reached)
+
+    async def keys(self, kind):
+        return [key async for key in self.redis.scan_iter(f"{self.prefix}:{kind}:*", count=1000)]
+
+    async def _delete_queues(self):
+        dispatch = [f"dispatch.{name}" for name in self._providers]
+        with suppress(aio_pika.AMQPException, OSError):  # the test may have stopped the broker
+            channel = await self.channel()
+            for queue in ("requests", "results", "dead", *dispatch):
+                await channel.queue_delete(self.name(queue))
+            await self._connection.close()
