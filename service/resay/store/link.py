@@ -1,7 +1,7 @@
 """The connection to Redis: bounded waits, gathered reads, and one notion of being down."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast
 
 from redis.asyncio import Redis, RedisCluster
@@ -22,6 +22,8 @@ from resay.tasks import Tasks
 log = get_logger(__name__)
 
 _CONNECTIONS = 32
+_SCAN_STEP = 1000
+_SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
 _PROBE_EVERY_S = 0.25
 _SLOWEST_BYTES_PER_S = 10e6
 _FAILURES = (RedisError, RedisClusterException, OSError)  # TimeoutError is an OSError
@@ -80,6 +82,20 @@ class RedisLink:
         if lua not in self._scripts:
             self._scripts[lua] = self._redis.register_script(lua)
         return await self.run(lambda _: self._scripts[lua](keys, args), size)
+
+    async def scan(self, pattern: str) -> AsyncIterator[list[bytes]]:
+        """The keys that match, a batch at a time, from every node. A key may come twice."""
+        keys = aiter(self._redis.scan_iter(pattern, count=_SCAN_STEP))
+        timeout_s = self._timeout_s + _SCAN_TIMEOUT_S
+        while True:
+            try:
+                async with asyncio.timeout(timeout_s):
+                    batch = await _take(keys, _SCAN_STEP)
+            except _FAILURES as error:
+                raise CacheDown(self._note_down(error)) from error
+            if not batch:
+                return
+            yield batch
 
     def read(self, *names: str) -> Awaitable[Values]:
         """Get some keys. All reads of one turn of the event loop share one round trip."""
@@ -161,3 +177,10 @@ class RedisLink:
     async def close(self) -> None:
         await self._tasks.cancel()
         await self._reconnect()
+
+
+async def _take(items: AsyncIterator[bytes], count: int) -> list[bytes]:
+    taken: list[bytes] = []
+    while len(taken) < count and (item := await anext(items, None)) is not None:
+        taken.append(item)
+    return taken

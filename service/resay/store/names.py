@@ -40,6 +40,21 @@ class Names:
         parts = (namespace, run.id, run.turn or "", str(run.attempt))
         return f"{self.prefix}:attempt:{':'.join(map(escape, parts))}"
 
+    def tool_outcome(self, namespace: str, tool_call_id: str) -> str:
+        return f"{self.prefix}:outcome:{escape(namespace)}:{{{escape(tool_call_id)}}}"
+
+    def tool_runner(self, namespace: str, tool_call_id: str) -> str:
+        """Who is running a call now."""
+        return f"{self.prefix}:runner:{escape(namespace)}:{{{escape(tool_call_id)}}}"
+
+    def cached_tool(self, namespace: str, tool: str, digest: str) -> str:
+        """`digest` is of the tool's version and arguments. Give "*" for a pattern of them all."""
+        return f"{self.prefix}:tool:{escape(namespace)}:{escape(tool)}:{digest}"
+
+    def tool_stats(self, namespace: str) -> str:
+        """A hash with the fields `<escaped tool>:hits`, `:misses` and `:saved_s`."""
+        return f"{self.prefix}:toolstats:{escape(namespace)}"
+
     def limits(self, provider: str) -> str:
         return f"{self.prefix}:limits:{provider}"
 
