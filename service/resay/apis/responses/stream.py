@@ -1,11 +1,15 @@
 """Responses streams: from events to an answer, and back."""
 
 import copy
+import itertools
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import itemgetter
 
 from resay.apis.base import Call, Cut, Step
 from resay.apis.responses import items
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.jsontext import Json, as_count, as_object, as_text, objects
 
 _ENDINGS = ("response.completed", "response.incomplete")
 
@@ -26,43 +30,81 @@ _PART_LISTS = (
     ("summary", "summary_index", "reasoning_summary_part"),
     ("content", "content_index", "content_part"),
 )
+# The events that belong to a part, and the index that says to which.
+_PART_INDEX = {
+    **dict.fromkeys(("content_part", "output_text", "refusal", "reasoning_text"), "content_index"),
+    **dict.fromkeys(("reasoning_summary_part", "reasoning_summary_text"), "summary_index"),
+}
+
+
+@dataclass
+class _OpenItem:
+    index: object
+    name: object
+    call_position: int
+    parts: Counter[str] = field(default_factory=Counter)  # how many have begun, by index name
+
+    def place(self, event: Json) -> None:
+        """Say where an event belongs, if the server did not."""
+        event.setdefault("output_index", self.index)
+        family, _, phase = as_text(event.get("type")).removeprefix("response.").partition(".")
+        if index_name := _PART_INDEX.get(family):
+            self.parts[index_name] += phase == "added"
+            event.setdefault(index_name, max(self.parts[index_name] - 1, 0))
 
 
 class ResponsesAssembler:
-    """The last event holds the whole answer. The others matter for the ids that they repeat."""
+    """The last event holds the whole answer. The others matter for the ids that they repeat.
+
+    Some servers leave out the indexes that SDKs need. They are filled in, as a replay has them.
+    """
 
     def __init__(self) -> None:
-        self._opened: list[object] = []  # what names each call that has begun
-        self._done: list[Json] = []
+        self._numbers = itertools.count()
+        self._indexes = itertools.count()
+        self._calls = 0
+        self._open: list[_OpenItem] = []
+        self._done: list[tuple[int, Json]] = []
         self._answer: Json | None = None
 
     def feed(self, event: Json) -> Step:
-        kind, item = event.get("type"), as_object(event.get("item"))
-        if kind == "response.output_item.done":
-            self._done.append(copy.deepcopy(item))
-        if items.is_call(item):
-            return Step([event], [self._call(event, item)])
+        event.setdefault("sequence_number", next(self._numbers))
+        if item := as_object(event.get("item")):
+            return Step([event], self._take_item(event, item))
+        if "item_id" in event and (owner := self._owner(event, event["item_id"])):
+            owner.place(event)
         response = as_object(event.get("response"))
-        if kind in _ENDINGS:
+        if event.get("type") in _ENDINGS:
             if not response.get("output") and self._done:
-                response["output"] = self._done
+                response["output"] = [item for _, item in sorted(self._done, key=itemgetter(0))]
             self._answer = copy.deepcopy(response)
         return Step([event], items.calls(objects(response.get("output"))))
 
-    def _call(self, event: Json, item: Json) -> Call:
-        # Some servers send no output_index, and some no item id.
-        name = event.get("output_index", item.get("id") or item.get("call_id"))
-        if event.get("type") == "response.output_item.added" or name not in self._opened:
-            index = len(self._opened)
-            self._opened.append(name)
-        else:
-            index = self._opened.index(name)
-        if event.get("type") == "response.output_item.done":
-            self._opened[index] = self  # equal to no name, so that a repeated name is a new call
-        return items.call(item, index)
+    def _take_item(self, event: Json, item: Json) -> list[Call]:
+        kind, is_call = event.get("type"), items.is_call(item)
+        owner = None if kind == "response.output_item.added" else self._owner(event, _name(item))
+        if owner is None:
+            index = event.get("output_index", next(self._indexes))
+            self._open.append(owner := _OpenItem(index, _name(item), self._calls))
+            self._calls += is_call
+        owner.place(event)
+        if kind == "response.output_item.done":
+            self._open.remove(owner)
+            self._done.append((as_count(owner.index), copy.deepcopy(item)))
+        return [items.call(item, owner.call_position)] if is_call else []
+
+    def _owner(self, event: Json, name: object) -> _OpenItem | None:
+        if "output_index" in event:
+            return next((each for each in self._open if each.index == event["output_index"]), None)
+        return next((each for each in self._open if each.name == name), None)
 
     def answer(self, *, saw_done: bool) -> Json | None:
         return self._answer
+
+
+def _name(item: Json) -> object:
+    """What an item's events give as `item_id`. Some servers give a call no id of its own."""
+    return item.get("id") or item.get("call_id")
 
 
 def replay(answer: Json, cut: Cut) -> list[Json]:
@@ -78,7 +120,7 @@ def replay(answer: Json, cut: Cut) -> list[Json]:
 
 
 def _item_events(item: Json, index: int, cut: Cut) -> Iterator[Json]:
-    at = {"output_index": index, "item_id": item.get("id")}
+    at = {"output_index": index, "item_id": _name(item)}
     kind, opening = as_text(item.get("type")), dict(item)
     middle: list[Json] = []
     if "status" in item:
