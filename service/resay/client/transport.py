@@ -1,32 +1,122 @@
 """httpx2 transports that take an SDK's requests to the queue. They need the `sdk` extra."""
 
 import asyncio
+import atexit
+import os
 import threading
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from concurrent.futures import Future
-from contextlib import AsyncExitStack
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeVar
 
 import httpx2
 
 from resay import tracing
 from resay.apis import api_of_caller
+from resay.apis.base import Api
 from resay.client import http_in, http_out
 from resay.client.http_out import HttpReply
 from resay.client.line import Line
-from resay.errors import Refused
+from resay.errors import BrokerDown, ConfigError, Refused
 from resay.messages import Mode, check_size
 from resay.settings import check_url, load_settings
 
 _T = TypeVar("_T")
 
+_FIRST_CONNECT_S = 3
+_EXIT_S = 5  # after that, the reply queue is left to expire
+_CLOSED = "The resay transport was closed"
 
-class _Relay:
-    """Owns the connection, on a thread of its own.
+
+class _Connection:
+    """A line to the workers, on a thread of its own.
 
     Frameworks use one HTTP client from several threads and event loops, and block those loops.
     """
 
+    def __init__(self, url: str, prefix: str) -> None:
+        self._url, self._prefix = url, prefix
+        self._line: Line | None = None
+        self._working: set[asyncio.Task[Any] | None] = set()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()  # the collector may call `close` at any point
+        self._closing = False
+        self._closed: Future[None] = Future()
+        self._closed.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self._loop = asyncio.new_event_loop()
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._run, name="resay", daemon=True).start()
+
+    @property
+    def usable(self) -> bool:
+        """A forked process has its parent's sockets, but not the thread."""
+        return not self._closing and self._pid == os.getpid()
+
+    def submit(self, work: Callable[[], Awaitable[_T]]) -> Future[_T]:
+        with self._lock:
+            if not self.usable:
+                raise httpx2.ReadError(_CLOSED)
+            return asyncio.run_coroutine_threadsafe(self._until_closed(work), self._loop)
+
+    async def line(self) -> Line:
+        """Only for work that was submitted."""
+        if self._line is None:
+            self._line = Line(self._url, self._prefix, tracing.for_library())
+            with suppress(BrokerDown):  # the request goes on to say so in its API's shape
+                await self._line.wait_connected(_FIRST_CONNECT_S)
+        return self._line
+
+    def close(self) -> Future[None]:
+        with self._lock:
+            if self.usable:
+                self._closing = True
+                asyncio.run_coroutine_threadsafe(self._close(), self._loop)
+        return self._closed
+
+    def _run(self) -> None:
+        try:
+            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+                runner.get_loop().run_forever()
+        finally:
+            atexit.unregister(self._at_exit)
+            self._closed.set_result(None)
+
+    async def _until_closed(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        self._working.add(task := asyncio.current_task())
+        try:
+            return await work()
+        except asyncio.CancelledError:
+            if self._closing:  # a caller's own task must not seem to have been cancelled
+                raise httpx2.ReadError(_CLOSED) from None
+            raise
+        finally:
+            self._working.remove(task)
+
+    async def _close(self) -> None:
+        try:
+            working = list(filter(None, self._working))
+            for task in working:
+                task.cancel()
+            await asyncio.gather(*working, return_exceptions=True)
+            if self._line:
+                await self._line.close()
+        finally:
+            self._loop.stop()
+
+    def _at_exit(self) -> None:
+        if self._pid == os.getpid():
+            wait([self.close()], _EXIT_S)
+
+
+def _result(future: Future[_T]) -> _T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # on Ctrl-C
+
+
+class _Relay:
     def __init__(
         self,
         url: str | None = None,
@@ -42,86 +132,88 @@ class _Relay:
         self._prefix = prefix or self._settings.prefix
         self._namespace, self._mode = namespace, mode
         self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._line: Line | None = None
+        self._connection: _Connection | None = None
 
-    def _submit(self, work: Coroutine[Any, Any, _T]) -> Future[_T]:
+    def _submit(self, request: httpx2.Request) -> Future[httpx2.Response]:
         with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=_run, args=[self._loop], name="resay", daemon=True).start()
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
+            if not (self._connection and self._connection.usable):
+                self._connection = _Connection(self._url, self._prefix)
+                # Frameworks drop their HTTP clients without closing them.
+                weakref.finalize(self, self._connection.close).atexit = False
+            connection = self._connection
+        return connection.submit(lambda: self._exchange(connection, request))
 
-    async def _answer(self, request: httpx2.Request, cleanup: AsyncExitStack) -> HttpReply:
+    def _shut_down(self) -> Future[None] | None:
+        with self._lock:
+            connection, self._connection = self._connection, None
+        return connection.close() if connection and connection.usable else None
+
+    async def _exchange(self, connection: _Connection, request: httpx2.Request) -> httpx2.Response:
+        async with AsyncExitStack() as cleanup:
+            status, headers, body = await self._answer(connection, request, cleanup)
+            if isinstance(body, bytes):
+                return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body))
+            events = _Events(self, connection, body, cleanup.pop_all())
+        return httpx2.Response(status, headers=headers, stream=events)
+
+    async def _answer(
+        self, connection: _Connection, request: httpx2.Request, cleanup: AsyncExitStack
+    ) -> HttpReply:
         path = request.url.raw_path.partition(b"?")[0].decode()
         target = http_in.read_path(path)
         if (api := target.api) is None or request.method != "POST":
             why = http_in.no_such_route(request.method, path)
             return http_out.error_reply(api_of_caller(request.headers), 404, "unsupported", why)
-        namespace, mode = target.namespace or self._namespace, target.mode or self._mode
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         try:
-            target = target._replace(namespace=namespace, mode=mode)
-            members = http_in.read_controls(target, request.headers.multi_items())
-            message = http_in.to_message(api, members, request.content, timeout_s)
-            check_size(len(message), self._settings.max_request_bytes)
+            message = self._message(api, target, request, timeout_s)
+            line, body = await connection.line(), http_in.small_members(request.content)
+            return await http_out.through_queue(line, api, body, message, timeout_s, cleanup)
         except Refused as refusal:
             return http_out.refusal_reply(api, refusal)
-        if self._line is None:
-            self._line = Line(self._url, self._prefix, tracing.for_library())
-        body = http_in.small_members(request.content)
-        return await http_out.through_queue(self._line, api, body, message, timeout_s, cleanup)
+        except ConfigError as error:  # raised, an SDK would report only "Connection error"
+            return http_out.error_reply(api, 503, "no_broker", str(error))
 
-    async def _exchange(self, request: httpx2.Request) -> httpx2.Response:
-        async with AsyncExitStack() as cleanup:
-            reply = await self._answer(request, cleanup)
-            body = _Body(self, reply.body, cleanup.pop_all())
-        return httpx2.Response(reply.status, headers=reply.headers, stream=body)
-
-    def _shut_down(self) -> Future[None]:
-        async def close() -> None:
-            line, self._line = self._line, None
-            if line:
-                await line.close()
-
-        closed = self._submit(close())
-        with self._lock:
-            loop, self._loop = self._loop, None
-        if loop:
-            closed.add_done_callback(lambda _: loop.call_soon_threadsafe(loop.stop))
-        return closed
+    def _message(
+        self, api: Api, target: http_in.Target, request: httpx2.Request, timeout_s: float
+    ) -> bytes:
+        namespace, mode = target.namespace or self._namespace, target.mode or self._mode
+        target = target._replace(namespace=namespace, mode=mode)
+        members = http_in.read_controls(target, request.headers.multi_items())
+        message = http_in.to_message(api, members, request.content, timeout_s)
+        check_size(len(message), self._settings.max_request_bytes)
+        return message
 
 
-def _run(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()
+class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    """The body of a live stream."""
 
-
-class _Body(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(
-        self, relay: _Relay, body: bytes | AsyncIterator[bytes], cleanup: AsyncExitStack
+        self,
+        relay: _Relay,
+        connection: _Connection,
+        blocks: AsyncIterator[bytes],
+        cleanup: AsyncExitStack,
     ) -> None:
-        self._relay = relay
-        self._body = body
+        self._relay = relay  # the connection closes once nothing refers to this
+        self._connection = connection
+        self._blocks = blocks
         self._cleanup = cleanup
 
-    async def _next(self) -> bytes:
-        if isinstance(self._body, bytes):
-            whole, self._body = self._body, b""
-            return whole
-        return await anext(self._body, b"")
+    def _next(self) -> Future[bytes]:
+        return self._connection.submit(lambda: anext(self._blocks, b""))
 
     def __iter__(self) -> Iterator[bytes]:
-        while block := self._relay._submit(self._next()).result():
+        while block := _result(self._next()):
             yield block
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        while block := await asyncio.wrap_future(self._relay._submit(self._next())):
+        while block := await asyncio.wrap_future(self._next()):
             yield block
 
     def close(self) -> None:
-        if loop := self._relay._loop:
-            asyncio.run_coroutine_threadsafe(self._cleanup.aclose(), loop)
+        with suppress(httpx2.ReadError):
+            self._connection.submit(self._cleanup.aclose)
 
     async def aclose(self) -> None:
         self.close()
@@ -132,10 +224,11 @@ class Transport(_Relay, httpx2.BaseTransport):
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.read()
-        return self._submit(self._exchange(request)).result()
+        return _result(self._submit(request))
 
     def close(self) -> None:
-        self._shut_down().result()
+        if closed := self._shut_down():
+            closed.result()
 
 
 class AsyncTransport(_Relay, httpx2.AsyncBaseTransport):
@@ -143,7 +236,8 @@ class AsyncTransport(_Relay, httpx2.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()
-        return await asyncio.wrap_future(self._submit(self._exchange(request)))
+        return await asyncio.wrap_future(self._submit(request))
 
     async def aclose(self) -> None:
-        await asyncio.wrap_future(self._shut_down())
+        if closed := self._shut_down():
+            await asyncio.wrap_future(closed)
