@@ -52,7 +52,9 @@ def why_unreadable(error: Exception, raw: bytes) -> str:
         return TOO_DEEP
     if isinstance(error, msgspec.ValidationError):
         return str(error)[:300]
-    if isinstance(error, UnicodeError) or raw.startswith((b"\xff\xfe", b"\xfe\xff")):
+    try:
+        raw.decode()
+    except UnicodeError:
         return "it is not UTF-8"
     if not raw.strip():
         return "it is empty"

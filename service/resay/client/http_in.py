@@ -51,7 +51,9 @@ def read_path(raw_path: str) -> Target:
     if not (parts := _PATH.fullmatch(raw_path)):
         return Target(raw_path, None, None, None)
     namespace = parts["namespace"] and unquote(parts["namespace"], errors="surrogateescape")
-    return Target(parts["route"], _BY_ROUTE.get(parts["route"]), namespace, parts["mode"])
+    # Some SDKs expect the /v1 in their base URL, and others add it.
+    api = _BY_ROUTE.get(parts["route"]) or _BY_ROUTE.get("/v1" + parts["route"])
+    return Target(parts["route"], api, namespace, parts["mode"])
 
 
 def no_such_route(method: str, path: str) -> str:

@@ -1,0 +1,60 @@
+import pytest
+
+from resay.errors import ConfigError
+from resay.settings import load_settings
+
+LOCAL = '[providers.local]\nbase_url = "http://127.0.0.1:1/v1/"\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(toml="", encoding="utf-8", **environ):
+        (tmp_path / "resay.toml").write_text(toml, encoding)
+        return load_settings({"RESAY_CONFIG": str(tmp_path / "resay.toml"), **environ})
+
+    return load
+
+
+def test_the_environment_wins_over_the_file_and_the_file_over_defaults(load):
+    settings = load(
+        'prefix = "file"\nttl_s = 5', RESAY_PREFIX="env", OPENAI_BASE_URL="http://gateway"
+    )
+    assert (settings.prefix, settings.ttl_s, settings.gateway_port) == ("env", 5, 8080)
+    assert settings.providers["openai"].base_url == "https://api.openai.com/v1"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_however_it_was_saved(load, encoding):
+    settings = load((LOCAL + '\nmodels = ["llama*"]').replace("\n", "\r\n"), encoding)
+    assert settings.providers["local"].base_url == "http://127.0.0.1:1/v1"
+    assert [settings.provider_for(m, "openai") for m in ("llama3", "gpt")] == ["local", "openai"]
+
+
+@pytest.mark.parametrize(
+    ("toml", "environ", "message"),
+    [
+        (
+            LOCAL + "concurrency = 0",
+            {},
+            "providers.local.concurrency is 0; use a whole number from 1",
+        ),
+        (LOCAL + "concurency = 2", {}, "concurency is not a setting; did you mean concurrency"),
+        (LOCAL + 'models = "llama"', {}, "providers.local.models is 'llama'; use a list"),
+        (LOCAL + 'api_key_env = "sk-secret"', {}, "api_key_env must name a variable"),
+        (LOCAL + "deadline_s = 5000", {}, "deadline_s is 5000; use a number above 0 up to 1140"),
+        ("[providers.local]", {}, "providers.local.base_url is missing"),
+        ("providers = 3", {}, "providers must be a table"),
+        ("prefix = ", {}, "is not valid TOML"),
+        ("", {"RESAY_METRICS_PORT": "http"}, "RESAY_METRICS_PORT is 'http'; use a whole number"),
+        ("", {"RESAY_ON_CACHE_DOWN": "panic"}, "use one of call, wait"),
+        ("", {"RESAY_PREFIX": "a*"}, "RESAY_PREFIX is 'a"),
+        ("", {"RESAY_AMQP_URL": "me:secret@host"}, "RESAY_AMQP_URL is not a valid URL"),
+        ("", {"RESAY_REDIS_URL": "redis://:sec/ret@host"}, "RESAY_REDIS_URL is not a valid URL"),
+        ("", {"RESAY_OPENAI_BASE_URL": "localhost:80"}, "RESAY_OPENAI_BASE_URL is not a valid URL"),
+        ("", {"RESAY_CONFIG": "/no/such/file"}, "Check RESAY_CONFIG"),
+    ],
+)
+def test_a_bad_setting_is_named_with_the_way_out(load, toml, environ, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        load(toml, **environ)
+    assert "secret" not in str(raised.value)
