@@ -19,7 +19,9 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
+_LINE = re.compile(r".*\n|.+")
 _BLOCK = 1 << 16
+_PEEK = 256
 _PADDING = " \t\n\ufeff\x1a"  # with the BOM of a joined file, and the end mark of old Windows tools
 
 
@@ -56,8 +58,11 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
             raise InputError(f"{path} begins as {encoding}, but is cut or damaged") from None
 
 
-def read_records(path: str | Path) -> Iterator[Record]:
-    """Each value of a file of JSON lines, a JSON array, or JSON documents, in flat memory."""
+def read_records(path: str | Path, wrapper: str | None = None) -> Iterator[Record]:
+    """Each value of a file of JSON lines, a JSON array, or JSON documents, in flat memory.
+
+    `wrapper` names a member. A file that is `{"<wrapper>": [...]}` is then read as that array.
+    """
     with open_text(path) as text:
         line, first = 1, ""
         while (first := text.read(1)) and first in _PADDING:
@@ -66,19 +71,27 @@ def read_records(path: str | Path) -> Iterator[Record]:
         if first == "[":
             yield from _split(blocks, line, in_array=True)
             return
-        head = [first + text.readline(), text.readline()]
-        if _opens_document(*head):
+        start = first + text.read(_PEEK)
+        if wrapper and (opening := re.match(rf'\{{\s*"{wrapper}"\s*:\s*\[', start)):
+            rest = itertools.chain([start[opening.end() :]], blocks)
+            records = _split(rest, line + opening[0].count("\n"), in_array=True)
+            yield from (record for record in records if record.raw != b"}")
+            return
+        head = [*_LINE.findall(start + text.readline()), *itertools.islice(text, 2)]
+        if _opens_document(head):
             yield from _split(itertools.chain(head, blocks), line, in_array=False)
             return
         for number, each in enumerate(itertools.chain(head, text), line):
             yield from _record(each, number)
 
 
-def _opens_document(first: str, second: str) -> bool:
+def _opens_document(head: list[str]) -> bool:
     """Whether a first line begins an object that goes on, and is not just a broken line."""
+    first, second, *_ = [*filter(str.strip, head), "", ""]
     tokens = _TOKEN.findall(first)
     is_open = tokens.count("{") > tokens.count("}")
-    return is_open and '"' not in tokens and (first.strip() == "{" or not second.startswith("{"))
+    goes_on = second[:1] != "{" and second.lstrip().startswith(tuple('"{}[],'))
+    return is_open and '"' not in tokens and goes_on
 
 
 def _record(text: str, line: int) -> Iterator[Record]:
@@ -109,6 +122,10 @@ def _split(blocks: Iterable[str], line: int, *, in_array: bool) -> Iterator[Reco
             line += held.count("\n", start, scanned)
             start = scanned
         held, scanned = held[start:], scanned - start
+    if in_array:
+        line += held[: len(held) - len(held.lstrip(_PADDING))].count("\n")
+        raise InputError(
+            f"line {line}: the file's JSON array is not closed. Is the file cut, or a quote or "
+            "bracket missing from here on?"
+        )
     yield from _record(held, line)
-    if in_array and not held.strip(_PADDING):
-        raise InputError(f"line {line}: the file ends inside its JSON array; is it cut?")

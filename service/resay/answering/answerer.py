@@ -7,6 +7,7 @@ import msgspec
 
 from resay import jsontext
 from resay.answering import lookup
+from resay.answering.bookkeeper import Bookkeeper
 from resay.answering.events import Answered, Recorder
 from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
@@ -29,12 +30,16 @@ class Answerer:
         self.metrics = Metrics()
         self.link = RedisLink(settings)
         self.recorder = Recorder(settings, self.metrics, tracer)
+        self._bookkeeper = Bookkeeper(settings, self.link)
+        self.recorder.listeners.append(self._bookkeeper.note)
         self.metrics.cache_up.set_function(lambda: self.link.healthy)
 
     async def start(self) -> None:
         await self.link.check()
+        self._bookkeeper.start()
 
     async def close(self) -> None:
+        await self._bookkeeper.close()
         await self.link.close()
 
     async def without_provider(self, plan: Plan, arrived_at: float) -> Result | None:

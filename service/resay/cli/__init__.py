@@ -2,7 +2,8 @@
 
 import click
 
-from resay.cli import demo, requests, serve, up
+from resay.cli import demo, diff, explain, purge, requests, serve, stats, transfer, up
+from resay.cli.batch.command import batch
 from resay.cli.shell import Commands
 
 
@@ -23,5 +24,12 @@ for _command in (
     serve.scripted_provider,
     requests.send,
     requests.key,
+    batch,
+    diff.diff,
+    explain.explain,
+    stats.stats,
+    purge.purge,
+    transfer.export,
+    transfer.import_,
 ):
     main.add_command(_command)

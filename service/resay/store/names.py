@@ -5,7 +5,8 @@ script touches shares a `{hash tag}`, and so a Cluster slot.
 """
 
 import re
-from urllib.parse import quote
+from typing import NamedTuple
+from urllib.parse import quote, unquote
 
 from resay.messages import RunRef
 
@@ -14,6 +15,25 @@ _PLAIN = re.compile(r"[A-Za-z0-9_.~-]*")
 
 def escape(text: str) -> str:
     return text if _PLAIN.fullmatch(text) else quote(text, safe="")
+
+
+class Parsed(NamedTuple):
+    """The name of a key that belongs to a namespace, taken apart."""
+
+    kind: str
+    namespace: str
+    rest: str  # still escaped
+
+    @property
+    def key(self) -> str:
+        """The cache key of an answer or a receipt."""
+        return self.rest[1:].partition("}")[0]
+
+    @property
+    def tool(self) -> tuple[str, str]:
+        """The tool and the digest of a cached tool result."""
+        tool, _, digest = self.rest.partition(":")
+        return unquote(tool), digest
 
 
 class Names:
@@ -55,6 +75,17 @@ class Names:
         """A hash with the fields `<escaped tool>:hits`, `:misses` and `:saved_s`."""
         return f"{self.prefix}:toolstats:{escape(namespace)}"
 
+    def recent(self, namespace: str) -> str:
+        """Digests of the parts of the namespace's latest entries."""
+        return f"{self.prefix}:recent:{escape(namespace)}:v1"
+
+    def stats(self) -> str:
+        return f"{self.prefix}:stats:{{v1}}"
+
+    def stats_writer(self, token: str) -> str:
+        """The number of the last write that one process added to the stats."""
+        return f"{self.stats()}:{token}"
+
     def limits(self, provider: str) -> str:
         return f"{self.prefix}:limits:{provider}"
 
@@ -63,3 +94,12 @@ class Names:
 
     def probe(self) -> str:
         return f"{self.prefix}:probe"
+
+    def pattern(self, kind: str = "*", namespace: str | None = None) -> str:
+        """For SCAN. A `*` also matches colons, so check what it finds with `parse`."""
+        return f"{self.prefix}:{kind}:{'' if namespace is None else escape(namespace)}*"
+
+    def parse(self, name: str) -> Parsed:
+        kind, _, rest = name.removeprefix(f"{self.prefix}:").partition(":")
+        namespace, _, rest = rest.partition(":")
+        return Parsed(kind, unquote(namespace), rest)

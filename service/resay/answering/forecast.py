@@ -1,0 +1,34 @@
+"""What the cache would do for a request, found without answering it."""
+
+import time
+from typing import NamedTuple
+
+from resay.answering import lookup
+from resay.answering.plan import Plan
+from resay.metrics import Metrics
+from resay.store.entries import Entry
+from resay.store.link import RedisLink
+
+
+class Forecast(NamedTuple):
+    miss: str | None  # why it would not hit
+    entry: Entry | None
+    calls: bool  # whether the provider would be called
+    repeat: bool = False  # whether it is answered as a redelivery of a request with its id
+
+
+async def forecast(link: RedisLink, metrics: Metrics, plan: Plan) -> Forecast:
+    """Raises CacheDown."""
+    return judge(plan, await lookup.read(link, metrics, plan), time.time())
+
+
+def judge(plan: Plan, stored: lookup.Stored, now: float) -> Forecast:
+    """The steps of `Answerer.without_provider`, in its order."""
+    if plan.refusal:
+        return Forecast("refused", None, calls=False)
+    if stored.receipt:
+        return Forecast(None, stored.receipt, calls=False, repeat=True)
+    if plan.time_left_s(now) <= 0:
+        return Forecast("expired", stored.entry, calls=False)
+    miss = lookup.why_not(stored.entry, plan, now, now)
+    return Forecast(miss, stored.entry, calls=bool(miss) and plan.request.cache.mode != "only")

@@ -1,0 +1,104 @@
+"""The three kinds of input line, and the output line that goes with each. No I/O."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+from resay import apis, jsontext
+from resay.errors import CODES
+from resay.jsontext import Json, as_object
+from resay.messages import Request, Result, decode_request, invalid
+
+_MESSAGES = apis.APIS["anthropic.messages"]
+_API_AT = {url: api.name for api in apis.APIS.values() for url in (api.route, api.path)}
+
+# Gives the output line for a result. The first argument is the id that the user gave.
+Writer = Callable[[str, Result], object]
+
+
+class Parsed(NamedTuple):
+    request: Request
+    write: Writer
+
+
+class _OpenAiLine(Struct, forbid_unknown_fields=True):
+    custom_id: str
+    url: str
+    body: Raw
+    method: Literal["POST", "post"] = "POST"
+
+
+class _AnthropicLine(Struct, forbid_unknown_fields=True):
+    custom_id: str
+    params: Raw
+
+
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_openai_line = msgspec.json.Decoder(_OpenAiLine).decode
+_anthropic_line = msgspec.json.Decoder(_AnthropicLine).decode
+
+
+def parse(raw: bytes) -> Parsed:
+    """Raises Refused."""
+    try:
+        members = _members(raw)
+        if "params" in members:
+            given = _anthropic_line(raw)
+            return Parsed(_request(given.custom_id, _MESSAGES.name, given.params), _anthropic)
+        if "custom_id" in members or "url" in members:
+            line = _openai_line(raw)
+            return Parsed(_request(line.custom_id, _api_at(line.url), line.body), _openai)
+    except jsontext.UNREADABLE as error:
+        raise invalid(jsontext.why_unreadable(error, raw)) from None
+    if "body" not in members:
+        raise invalid("it needs custom_id, url and body; or custom_id and params; or id and body")
+    request = decode_request(raw)
+    apis.find(request.api)
+    return Parsed(request, _envelope)
+
+
+def _api_at(url: str) -> str:
+    if url not in _API_AT:
+        known = ", ".join(api.route for api in apis.APIS.values())
+        raise invalid(f"the url {url[:80]!r} is unknown; use one of {known}")
+    return _API_AT[url]
+
+
+def _request(custom_id: str, api: str, body: Raw) -> Request:
+    if not custom_id:
+        raise invalid("its custom_id is empty")
+    # A custom_id may be longer than a message's id, so it goes in after the checks.
+    request = decode_request(jsontext.encode({"id": "-", "api": api, "body": body}))
+    request.id = custom_id
+    return request
+
+
+def _envelope(name: str, result: Result) -> Result:
+    return msgspec.structs.replace(result, id=name)
+
+
+def _openai(name: str, result: Result) -> Json:
+    line: Json = {"id": f"batch_req_{result.id}", "custom_id": name}
+    error = result.error
+    if error and (result.body is None or (error.http_status or 0) < 400):
+        return line | {"response": None, "error": {"code": error.code, "message": error.message}}
+    status = error.http_status if error else 200
+    response = {"status_code": status, "request_id": result.id, "body": result.body}
+    return line | {"response": response, "error": None}
+
+
+def _anthropic(name: str, result: Result) -> Json:
+    outcome: dict[str, Any]
+    if (error := result.error) is None:
+        outcome = {"type": "succeeded", "message": result.body}
+    elif error.code == "expired":
+        outcome = {"type": "expired"}
+    elif as_object(result.body).get("type") == "error":
+        outcome = {"type": "errored", "error": result.body}
+    else:
+        status = error.http_status or CODES[error.code].http_status
+        body = _MESSAGES.error_body(status, error.code, error.message)
+        outcome = {"type": "errored", "error": body}
+    return {"custom_id": name, "result": outcome}

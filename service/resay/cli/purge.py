@@ -1,0 +1,107 @@
+"""`resay purge`: count, ask, remove."""
+
+import re
+from collections import Counter
+
+import click
+
+from resay.cli.cache import checked_name, open_cache
+from resay.cli.scratch import NameSet, names_on_disk
+from resay.cli.shell import complain, print_json, run
+from resay.cli.words import counted
+from resay.errors import ResayError
+from resay.settings import Settings, load_settings
+from resay.store import sweep
+from resay.store.sweep import Selection
+
+_KEY = re.compile(r"v[0-9]+:[0-9a-f]{64}")
+_KINDS = {  # each kind's name in JSON, and in words
+    "answer": ("answers", "answer"),
+    "receipt": ("receipts", "redelivery receipt"),
+    "tool": ("tool_results", "cached tool result"),
+    "outcome": ("tool_outcomes", "tool call outcome"),
+    "recent": ("digest_lists", "digest list"),
+}
+
+
+@click.command()
+@click.option("--namespace", "-n", callback=checked_name, help="Alone: all of this namespace.")
+@click.option("--key", "keys", multiple=True, help="The answer with this key. Can be repeated.")
+@click.option("--model", callback=checked_name, help="Answers to requests for this model.")
+@click.option("--tool", callback=checked_name, help="The cached results of this tool.")
+@click.option("--dry-run", is_flag=True, help="Count, and remove nothing.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+def purge(
+    namespace: str | None,
+    keys: tuple[str, ...],
+    model: str | None,
+    tool: str | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Remove stored answers or tool results.
+
+    It counts what matches all the options, and asks before it removes that. Names are exact, never
+    patterns. Without --namespace, it looks in every namespace.
+
+    \b
+    Examples:
+      resay purge --namespace evals
+      resay purge --model gpt-4o-mini --yes
+      resay purge --key "$(resay key request.json)"
+    """
+    selection, settings = Selection(namespace, frozenset(keys), model, tool), load_settings()
+    _check(selection)
+    with names_on_disk() as names:
+        found, removed = run(_count(settings, selection, names)), 0
+        click.echo(_found_text(found), err=as_json)
+        if found and not dry_run:
+            if not yes:
+                _confirm()
+            removed = run(_remove(settings, names))
+            click.echo("Removed.", err=as_json)
+    if as_json:
+        counts = {name: found[kind] for kind, (name, _) in _KINDS.items()}
+        print_json({"found": counts, "removed": removed})
+
+
+def _check(selection: Selection) -> None:
+    if selection == Selection():
+        raise click.UsageError("Say what to remove: --namespace, --key, --model or --tool.")
+    if selection.tool and (selection.keys or selection.model):
+        raise click.UsageError("A tool's results have no key or model. Purge them separately.")
+    for key in selection.keys:
+        if not _KEY.fullmatch(key):
+            raise click.UsageError(f"{key!r} is not a key. Give all of what `resay key` prints.")
+
+
+async def _count(settings: Settings, selection: Selection, names: NameSet) -> Counter[str]:
+    found: Counter[str] = Counter()
+    async with open_cache(settings) as link:
+        async for name in sweep.find(link, selection):
+            if names.add(name):
+                found[link.names.parse(name).kind] += 1
+    return found
+
+
+def _found_text(found: Counter[str]) -> str:
+    counts = [counted(found[kind], noun) for kind, (_, noun) in _KINDS.items() if found[kind]]
+    return f"Found {', '.join(counts)}." if counts else "Nothing stored matches."
+
+
+def _confirm() -> None:
+    try:
+        if click.confirm("Remove them?", err=True):
+            return
+    except click.Abort as abort:
+        complain("")
+        if isinstance(abort.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+    raise ResayError("Nothing was removed. Answer y, or give --yes")
+
+
+async def _remove(settings: Settings, names: NameSet) -> int:
+    async with open_cache(settings) as link:
+        return sum([await sweep.remove(link, step) for step in names.in_steps()])

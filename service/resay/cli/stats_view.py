@@ -1,0 +1,85 @@
+"""The report of `resay stats`, as tables."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from resay.cli.shell import printable
+from resay.cli.words import counted, dollars, duration, percent, share
+from resay.jsontext import Json
+from resay.store.stats import Counts
+
+
+def render(report: Json) -> RenderableType:
+    return Group(*_sections(report))
+
+
+def _sections(report: Json) -> Iterator[RenderableType]:
+    if models := report["models"]:
+        yield Text(f"Since {report['since']:%Y-%m-%d %H:%M} UTC")
+        yield _models(models)
+        if unpriced := sum(row["unpriced"] for row in models):
+            yield Text(f"The dollars leave out {counted(unpriced, 'answer')} of unknown price.")
+    elif not report["problems"]:
+        yield Text("No request has been counted yet.")
+    if tools := report["tools"]:
+        yield from (Text(), _tools(tools))
+    if queues := report["queues"]:
+        rows = [(each["name"], f"{each['messages']:,}", str(each["consumers"])) for each in queues]
+        yield from (Text(), _table(["Queue"], ["Waiting", "Consumers"], rows))
+    for problem in report["problems"]:
+        yield Text(printable(problem), style="red")
+
+
+def _models(models: list[Json]) -> Table:
+    if len(models) > 1:
+        sums = {name: sum(row[name] for row in models) for name in Counts.__struct_fields__}
+        models = [*models, {"namespace": "Total", "model": "", **sums}]
+    rows = [
+        (
+            row["namespace"] or "(others)",
+            row["model"] or "",
+            _short(row["requests"]),
+            percent(share(row["hits"], row["requests"])),
+            _short(row["errors"]),
+            _short(row["tokens_spent"]),
+            _short(row["tokens_saved"]),
+            dollars(row["dollars_spent"]),
+            dollars(row["dollars_saved"]),
+        )
+        for row in models
+    ]
+    numbers = ["Requests", "Hits", "Errors", "Tokens\nspent", "Tokens\nsaved", "Spent", "Saved"]
+    return _table(["Namespace", "Model"], numbers, rows)
+
+
+def _tools(tools: list[Json]) -> Table:
+    rows = [
+        (
+            row["namespace"],
+            row["tool"],
+            _short(row["hits"] + row["misses"]),
+            percent(row["hit_share"]),
+            duration(row["saved_s"]),
+        )
+        for row in tools
+    ]
+    return _table(["Namespace", "Cached tool"], ["Calls", "Hits", "Time saved"], rows)
+
+
+def _short(count: int) -> str:
+    for size, unit in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
+        if count >= 100 * size or (size > 1000 and count >= size):
+            return f"{count / size:.1f}{unit}"
+    return f"{count:,}"
+
+
+def _table(names: list[str], numbers: list[str], rows: Sequence[Sequence[str]]) -> Table:
+    columns = [Column(name, overflow="fold") for name in names]
+    columns += [Column(name, justify="right", no_wrap=True) for name in numbers]
+    table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))  # as Text, it is never markup
+    return table

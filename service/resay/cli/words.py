@@ -1,0 +1,31 @@
+"""Numbers as people read them."""
+
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dollars(amount: float) -> str:
+    """With enough decimals that a small amount is not shown as nothing."""
+    decimals = 2 if amount >= 1 or not amount else 4 if amount >= 0.001 else 6
+    return f"${amount:,.{decimals}f}"
+
+
+def share(part: int, whole: int) -> float | None:
+    return part / whole if whole else None
+
+
+def percent(fraction: float | None) -> str:
+    """Only all is 100%, and only none is 0%."""
+    if fraction is None:
+        return "-"
+    return f"{fraction if fraction in (0, 1) else min(max(fraction, 0.01), 0.99):.0%}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit in _UNITS:
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.{int(seconds < 10)}f} s"

@@ -1,0 +1,29 @@
+"""Writes that no request waits for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from redis.asyncio import Redis
+from redis.exceptions import ResponseError
+
+from resay.errors import CacheDown
+from resay.store.link import RedisLink
+
+
+async def write_aside(link: RedisLink, lua: str, keys: Sequence[str], *args: Any) -> bool:
+    """Run a script, and say whether it is known to have run.
+
+    A Redis that refuses the write is not marked as down: it may still serve hits.
+    """
+
+    async def attempt(redis: Redis) -> bool:
+        try:
+            await redis.eval(lua, len(keys), *keys, *args)
+        except ResponseError:
+            return False
+        return True
+
+    try:
+        return await link.run(attempt)
+    except CacheDown:
+        return False
