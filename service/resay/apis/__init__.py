@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from resay.adapters import ai_sdk
 from resay.apis.anthropic import Messages
 from resay.apis.base import Api, Dialect
 from resay.apis.chat import Chat
@@ -10,7 +11,9 @@ from resay.apis.responses import Responses
 from resay.messages import invalid
 
 APIS: dict[str, Api] = {api.name: api for api in (Chat(), Responses(), Embeddings(), Messages())}
-DIALECTS: dict[str, Dialect] = {}
+DIALECTS: dict[str, Dialect] = {
+    "ai-sdk": Dialect(APIS[Chat.name], ai_sdk.chat_request, ai_sdk.generate_result),
+}
 
 
 def find(name: str) -> tuple[Api, Dialect | None]:

@@ -1,0 +1,173 @@
+"""The call options that have a form in chat. Any other member or `type` is refused by name."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from resay import jsontext
+from resay.errors import Refused
+from resay.jsontext import Json
+from resay.messages import invalid
+
+Number = int | float  # `float` alone would turn 0 into 0.0, which has another key
+
+
+class Shape(Struct, rename="camel", forbid_unknown_fields=True):
+    pass
+
+
+class WithOptions(Shape, kw_only=True):
+    provider_options: dict[str, Json] | None = None
+
+
+class InlineData(Shape, tag="data"):
+    data: str
+
+
+class UrlData(Shape, tag="url"):
+    url: str
+    original_url: str | None = None
+
+
+class ReferenceData(Shape, tag="reference"):
+    reference: dict[str, str]
+
+
+class TextData(Shape, tag="text"):
+    text: str
+
+
+class Text(WithOptions, tag="text"):
+    text: str
+
+
+class File(WithOptions, tag="file"):
+    data: str | InlineData | UrlData | ReferenceData | TextData  # version 6 has only the string
+    media_type: str
+    filename: str | None = None
+    original_url: str | None = None
+
+
+class Reasoning(WithOptions, tag="reasoning"):
+    text: str
+
+
+class ToolCall(WithOptions, tag="tool-call"):
+    tool_call_id: str
+    tool_name: str
+    input: Any = None
+    provider_executed: bool | None = None
+
+
+class TextOutput(WithOptions, tag="text"):
+    value: str
+
+
+class JsonOutput(WithOptions, tag="json"):
+    value: Any = None
+
+
+class ErrorText(WithOptions, tag="error-text"):
+    value: str
+
+
+class ErrorJson(WithOptions, tag="error-json"):
+    value: Any = None
+
+
+class Denied(WithOptions, tag="execution-denied"):
+    reason: str | None = None
+
+
+class ContentOutput(WithOptions, tag="content"):
+    value: list[Text]
+
+
+Output = TextOutput | JsonOutput | ErrorText | ErrorJson | Denied | ContentOutput
+
+
+class ToolResult(WithOptions, tag="tool-result"):
+    tool_call_id: str
+    output: Output
+    tool_name: str | None = None
+
+
+class System(WithOptions, tag="system", tag_field="role"):
+    content: str
+
+
+class User(WithOptions, tag="user", tag_field="role"):
+    content: str | list[Text | File]
+
+
+class Assistant(WithOptions, tag="assistant", tag_field="role"):
+    content: str | list[Text | Reasoning | ToolCall]
+
+
+class ToolMessage(WithOptions, tag="tool", tag_field="role"):
+    content: list[ToolResult]
+
+
+Message = System | User | Assistant | ToolMessage
+
+
+class Tool(WithOptions, tag="function"):
+    name: str
+    input_schema: Json
+    description: str | None = None
+    strict: bool | None = None
+    input_examples: list[Any] | None = None
+
+
+class ToolChoice(Shape):
+    type: Literal["auto", "none", "required", "tool"]
+    tool_name: str | None = None
+
+
+class TextFormat(Shape, tag="text"):
+    pass
+
+
+class JsonFormat(Shape, tag="json"):
+    schema: Json | None = None
+    name: str | None = None
+    description: str | None = None
+
+
+class CallOptions(WithOptions):
+    model: Annotated[str, Meta(min_length=1)]
+    prompt: list[Message]
+    max_output_tokens: int | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: int | None = None
+    presence_penalty: Number | None = None
+    frequency_penalty: Number | None = None
+    stop_sequences: list[str] | None = None
+    seed: int | None = None
+    reasoning: str | None = None
+    response_format: TextFormat | JsonFormat | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    headers: dict[str, str | None] | None = None
+    abort_signal: Any = None  # changes no answer: it only ends the caller's wait
+    include_raw_chunks: bool | None = None  # changes no answer: it is about streams
+
+
+def read(body: Json) -> CallOptions:
+    # Tool inputs and outputs become text, in which `1.0` is not `1`. With plain numbers, the body
+    # that is keyed and the body that is sent give the same text.
+    try:
+        return msgspec.convert(_decode_plain(jsontext.encode(body)), CallOptions)
+    except msgspec.ValidationError as error:
+        why = str(error).replace("`$", "`body")
+        shown = why if len(why) <= 300 else f"{why[:150]}...{why[-150:]}"
+        raise invalid(f"these AI SDK options have no form in a chat request: {shown}") from None
+
+
+def untranslatable(what: str, way_out: str = "leave it out") -> Refused:
+    return invalid(f"the AI SDK's {what[:200]} has no form in a chat request; {way_out}")
+
+
+_decode_plain = msgspec.json.Decoder(float_hook=jsontext.plain_number).decode
