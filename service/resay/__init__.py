@@ -1,13 +1,25 @@
 """A queue and a cache in front of LLM providers."""
 
-from resay.client import Client, Run, Stream, connect
-from resay.errors import BrokerDown, ConfigError, Refused, ResayError, ResultTimeout
-from resay.messages import RequestFailed, Result, StreamBroken, ToolCall
+from resay.client import Client, Run, Stream, Toolbox, connect
+from resay.errors import (
+    BrokerDown,
+    CacheDown,
+    ConfigError,
+    InputError,
+    Refused,
+    ResayError,
+    ResultTimeout,
+)
+from resay.messages import PublishedToolCall, RequestFailed, Result, StreamBroken, ToolCall
+from resay.store.tool_outcomes import ToolOutcome
 
 __all__ = [
     "BrokerDown",
+    "CacheDown",
     "Client",
     "ConfigError",
+    "InputError",
+    "PublishedToolCall",
     "Refused",
     "RequestFailed",
     "ResayError",
@@ -17,5 +29,7 @@ __all__ = [
     "Stream",
     "StreamBroken",
     "ToolCall",
+    "ToolOutcome",
+    "Toolbox",
     "connect",
 ]

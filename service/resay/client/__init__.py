@@ -2,5 +2,6 @@
 
 from resay.client.client import Client, Run, connect
 from resay.client.stream import Stream
+from resay.client.toolbox import Toolbox
 
-__all__ = ["Client", "Run", "Stream", "connect"]
+__all__ = ["Client", "Run", "Stream", "Toolbox", "connect"]
