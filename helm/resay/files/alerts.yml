@@ -1,0 +1,87 @@
+# For compose and for the chart. The chart puts its release's own jobs and namespace in place of
+# the two job selectors, so write them exactly as they are written here.
+# Every worker reports the same queues, which is why their values go through max.
+groups:
+  - name: resay
+    rules:
+      - alert: ResayNoConsumer
+        # With no worker there is no series at all, so this looks for the absence of a good one.
+        expr: absent(resay_queue_consumers{job="resay-worker", queue=~".+[.]requests"} > 0)
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker is taking requests.
+          action: Start a worker. If workers are running, their /readyz says what is wrong.
+
+      - alert: ResayProviderNotConsumed
+        # Workers leave the queue of a paused provider on purpose.
+        expr: |
+          label_replace(
+            max by (queue) (resay_queue_consumers{job="resay-worker", queue=~".+[.]dispatch[.].+"}) == 0
+              and max by (queue) (resay_queue_messages{job="resay-worker"}) > 0,
+            "provider", "$1", "queue", ".+?[.]dispatch[.](.+)"
+          )
+          unless on (provider) max_over_time(resay_provider_paused{job="resay-worker"}[5m]) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Requests wait in {{ $labels.queue }}, and no worker takes them.
+          action: Read the workers' /readyz and logs. Replace workers that are draining.
+
+      - alert: ResayBacklog
+        expr: |
+          max by (queue) (
+            resay_queue_messages{job="resay-worker", queue=~".+[.](requests|dispatch[.].+)"}
+          ) > 1000
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests wait in {{ $labels.queue }}."
+          action: Add workers, unless the provider is paused or at its rate limit.
+
+      - alert: ResayDeadLetters
+        expr: max by (queue) (resay_queue_messages{job="resay-worker", queue=~".+[.]dead"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} messages lie in {{ $labels.queue }}."
+          action: Run `resay dead list`, fix the cause, then `resay dead retry` or `resay dead drop`.
+
+      - alert: ResayProviderErrors
+        # A request that the provider rejects counts only above half: that looks like a bad key.
+        expr: |
+          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker", code!="provider_rejected"}[10m]))
+            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[10m])) > 0.1
+          or
+          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker"}[10m]))
+            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[10m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.provider }} fail."
+          action: See the codes on the dashboard. Check the provider's status, key, credit and limits.
+
+      - alert: ResayCacheDown
+        expr: count(resay_cache_up{job=~"resay-(worker|gateway)"} == 0)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis is away or full for {{ $value }} of resay's processes.
+          action: Run `resay doctor`. Bring Redis back, or give it memory and an eviction policy.
+
+      - alert: ResayAttemptConflicts
+        expr: sum(increase(resay_attempt_conflicts_total{job=~"resay-(worker|gateway)"}[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: A caller used one run, turn and attempt for two model calls.
+          action: Have it raise run.attempt for every call. Its results carry a warning.
+
+      - alert: ResayGatewayErrors
+        expr: |
+          sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)", status=~"5.."}[5m]))
+            / sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the gateway's responses are 5xx."
+          action: Run `resay doctor`. A response's body says if broker, worker or provider failed.
