@@ -1,6 +1,7 @@
-"""OpenTelemetry spans, with no prompt text. While tracing is off, nothing of it is imported."""
+"""OpenTelemetry spans, with no prompt text. While tracing is off, this imports none of it."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -57,7 +58,11 @@ class _OpenTelemetry(Tracer):
             record_exception=False,  # its message may quote a prompt
             set_status_on_exception=False,
         ):
-            yield
+            try:
+                yield
+            except Exception as error:
+                self.note({"error.type": type(error).__name__})
+                raise
 
     def note(self, attributes: Mapping[str, Any]) -> None:
         span = self._trace.get_current_span()
@@ -80,8 +85,9 @@ def for_process(service: str) -> Tracer:
     """A worker or gateway exports spans if the standard variables name a collector."""
     variables = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
     named = [variable for variable in variables if os.environ.get(variable)]
-    if not named or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
+    if not named or _turned_off():
         return Tracer()
+    _check_collector(named)
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -95,3 +101,24 @@ def for_process(service: str) -> Tracer:
     provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
     trace.set_tracer_provider(provider)
     return _OpenTelemetry()
+
+
+def _turned_off() -> bool:
+    switches = {"OTEL_SDK_DISABLED": "true", "OTEL_TRACES_EXPORTER": "none"}
+    return any(os.environ.get(name, "").lower() == off for name, off in switches.items())
+
+
+def _check_collector(variables: list[str]) -> None:
+    """The exporter would accept these mistakes, and then lose every span."""
+    for name in variables:
+        # Not shown, and with no password: the exporter's own logs quote the URL.
+        if not re.fullmatch(r"https?://[^/@?\s]+(/[^?\s]*)?", os.environ[name]):
+            raise ConfigError(
+                f"{name} is not a plain URL; write it as http://host:4318, and put any "
+                "credentials in OTEL_EXPORTER_OTLP_HEADERS"
+            )
+    for name in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if protocol := os.environ.get(name):
+            if protocol != "http/protobuf":
+                raise ConfigError(f"{name} is {protocol!r}; use http/protobuf, on port 4318")
+            return
