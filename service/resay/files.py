@@ -81,8 +81,25 @@ def read_records(path: str | Path, wrapper: str | None = None) -> Iterator[Recor
         if _opens_document(head):
             yield from _split(itertools.chain(head, blocks), line, in_array=False)
             return
-        for number, each in enumerate(itertools.chain(head, text), line):
+        yield from _by_line(itertools.chain(head, text), line)
+
+
+def _by_line(lines: Iterable[str], first: int) -> Iterator[Record]:
+    """A value on each line, except that an indented document among them stays whole."""
+    document: list[str] = []
+    start = first
+    for number, each in enumerate(lines, first):
+        if document and each[0] in " \t}":
+            document.append(each)
+            if each[0] != "}":
+                continue
+            each = ""
+        if document:
+            yield from _record("".join(document), start)
+        document, start = [each] if each == "{\n" else [], number
+        if not document:
             yield from _record(each, number)
+    yield from _record("".join(document), start)
 
 
 def _opens_document(head: list[str]) -> bool:

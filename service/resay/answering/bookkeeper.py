@@ -19,6 +19,7 @@ log = get_logger(__name__)
 
 _WRITE_EVERY_S = 0.5
 _LAST_WRITE_S = 3
+_SLICE_S = 0.001  # of digesting, before requests have their turn
 _LONGEST_MODEL = 100
 _MOST_WAITING_BYTES = 8 << 20  # of requests to digest; it also bounds the time that this takes
 
@@ -108,13 +109,15 @@ class Bookkeeper:
     async def _write_digests(self) -> None:
         stored, self._stored, self._stored_bytes = self._stored, [], 0
         digests: dict[str, list[recent.Digest]] = defaultdict(list)
-        life_s = self._settings.ttl_s
+        life_s, pause_at = self._settings.ttl_s, time.monotonic() + _SLICE_S
         for each in stored:
             # Planned again, so that no request has to carry its keyed JSON while it waits.
             plan, encoded = plan_with_parts(each.raw, self._settings, each.provider)
             parts = checksums(encoded, plan.api.history_member)
             digests[plan.request.namespace].append(recent.Digest(plan.key, each.at, parts))
             life_s = max(life_s, plan.ttl_s)
-            await asyncio.sleep(0)
+            if time.monotonic() > pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.monotonic() + _SLICE_S
         for namespace, added in digests.items():
             await recent.remember(self._link, namespace, added, life_s)

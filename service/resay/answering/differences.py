@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Struct
+from msgspec.structs import asdict
 
 from resay import jsontext
 from resay.answering.parts import SCOPE, member_label, tool_labels
@@ -71,9 +72,7 @@ def views_of(raw: bytes, settings: Settings) -> Views:
     plan, encoded = plan_with_parts(raw, settings)
     request = decode_request(raw)
     body = plan.dialect.request(request.body) if plan.dialect else request.body
-    request.body = {}
-    written = msgspec.to_builtins(request) | {"body": body}
-    written.setdefault("cache", {})
+    written = asdict(request) | {"body": body, "cache": asdict(request.cache)}
     return Views(plan, jsontext.decode(encoded), written)
 
 

@@ -10,7 +10,7 @@ from msgspec import UNSET
 
 from resay import jsontext
 from resay.answering.differences import Comparison, Difference, compare, views_of
-from resay.cli.one_request import read_request, request_options
+from resay.cli.one_request import NEW_ID, read_request, request_options
 from resay.cli.shell import print_json, printable
 from resay.settings import load_settings
 
@@ -37,6 +37,7 @@ def diff(a: str, b: str, api: str, namespace: str | None, as_json: bool) -> None
     settings = load_settings()
     sides = [views_of(read_request(file, api, namespace, settings), settings) for file in (a, b)]
     found = compare(*sides)
+    found.ignored = [each for each in found.ignored if NEW_ID not in (each.a, each.b)]
     if as_json:
         print_json(found)
     else:

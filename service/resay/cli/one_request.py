@@ -19,7 +19,7 @@ from resay.messages import decode_request
 from resay.settings import Settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_NEW_ID = secrets.token_hex(8)  # for a request that has none, so that it matches no receipt
+NEW_ID = secrets.token_hex(8)  # for a request that has none, so that it matches no receipt
 
 
 def request_options(command: _F) -> _F:
@@ -44,7 +44,7 @@ def read_request(file: str, api: str, namespace: str | None, settings: Settings)
     line, raw = records[0]
     try:
         if _is_body(raw):
-            envelope = {"id": _NEW_ID, "api": api, "body": msgspec.Raw(raw)}
+            envelope = {"id": NEW_ID, "api": api, "body": msgspec.Raw(raw)}
             request = decode_request(jsontext.encode(envelope))
         else:
             request = formats.parse(raw).request

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from datetime import UTC, datetime
@@ -24,6 +25,7 @@ from resay.store import stats as store
 from resay.store.link import RedisLink
 
 _WATCH_EVERY_S = 2
+_SCAN_EVERY_S = 30  # finding the namespaces that have tools takes a walk through all keys
 _PIPE_WIDTH = 400  # a pipe has no edge to fold at
 
 
@@ -74,32 +76,50 @@ async def _show(reports: AsyncGenerator[Json], watch: bool, as_json: bool) -> in
 
 
 async def _reports(settings: Settings, namespace: str | None) -> AsyncGenerator[Json]:
-    """One report after another. A server that goes away is a problem in them, not their end."""
     broker = Link(settings.amqp_url, "stats")
     try:
         async with open_cache(settings) as cache:
+            source = _Source(settings, cache, broker, namespace)
             while True:
-                yield await _report(settings, cache, broker, namespace)
+                yield await source.report()
                 await asyncio.sleep(_WATCH_EVERY_S)
     finally:
         await broker.close()
 
 
-async def _report(settings: Settings, cache: RedisLink, broker: Link, only: str | None) -> Json:
-    report: Json = {"since": None, "models": [], "tools": [], "queues": [], "problems": []}
-    try:
-        report |= await _counts(cache, only)
-    except CacheDown as down:
-        report["problems"].append(f"{down}. Check RESAY_REDIS_URL")
-    try:
-        report |= await _queues(broker, settings)
-    except BrokerDown as down:
-        report["problems"].append(f"{down}. Check RESAY_AMQP_URL")
-    return report
+class _Source:
+    def __init__(self, settings: Settings, cache: RedisLink, broker: Link, only: str | None):
+        self._settings = settings
+        self._cache = cache
+        self._broker = broker
+        self._only = only
+        self._tool_hashes: set[str] = set()
+        self._scan_at = 0.0
+
+    async def report(self) -> Json:
+        """A server that is away is a problem in the report, and not its end."""
+        report: Json = {"since": None, "models": [], "tools": [], "queues": [], "problems": []}
+        try:
+            report |= await _counts(self._cache, await self._tools(), self._only)
+        except CacheDown as down:
+            report["problems"].append(f"{down}. Check RESAY_REDIS_URL")
+        try:
+            report |= await _queues(self._broker, self._settings)
+        except BrokerDown as down:
+            report["problems"].append(f"{down}. Check RESAY_AMQP_URL")
+        return report
+
+    async def _tools(self) -> set[str]:
+        if self._only:
+            return {self._cache.names.tool_stats(self._only)}
+        if time.monotonic() >= self._scan_at:
+            self._tool_hashes = await store.find_tool_hashes(self._cache)
+            self._scan_at = time.monotonic() + _SCAN_EVERY_S
+        return self._tool_hashes
 
 
-async def _counts(cache: RedisLink, only: str | None) -> Json:
-    totals = await store.read_totals(cache)
+async def _counts(cache: RedisLink, tool_hashes: set[str], only: str | None) -> Json:
+    totals, by_tool = await store.read_totals(cache), await store.read_tools(cache, tool_hashes)
     models = [
         {"namespace": namespace or None, "model": model if namespace else None}
         | asdict(counts)
@@ -111,8 +131,7 @@ async def _counts(cache: RedisLink, only: str | None) -> Json:
         {"namespace": namespace, "tool": tool}
         | asdict(counts)
         | {"hit_share": share(counts.hits, counts.hits + counts.misses)}
-        for (namespace, tool), counts in sorted((await store.read_tools(cache)).items())
-        if only in (None, namespace)
+        for (namespace, tool), counts in sorted(by_tool.items())
     ]
     since = totals.since and datetime.fromtimestamp(int(totals.since), UTC)
     return {"since": since, "models": models, "tools": tools}

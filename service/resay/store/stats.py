@@ -6,6 +6,7 @@ Format 1: one hash, with `since` and a field `<namespace>:<model>:<count>` for e
 import secrets
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple, TypeAlias
 from urllib.parse import unquote
 
@@ -102,10 +103,10 @@ async def read_totals(link: RedisLink) -> Totals:
     return Totals(fields.get("since"), counts)
 
 
-async def read_tools(link: RedisLink) -> dict[tuple[str, str], ToolCounts]:
+async def read_tools(link: RedisLink, hashes: Iterable[str]) -> dict[tuple[str, str], ToolCounts]:
     """The counts of cached tools, by namespace and tool."""
     rows: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for name in await _tool_hashes(link):
+    for name in hashes:
         namespace = link.names.parse(name).namespace
         for field, amount in (await _read_hash(link, name)).items():
             tool, _, count = field.rpartition(":")
@@ -115,11 +116,11 @@ async def read_tools(link: RedisLink) -> dict[tuple[str, str], ToolCounts]:
 
 async def reset(link: RedisLink) -> None:
     await link.run(lambda redis: redis.unlink(link.names.stats()))
-    if tools := await _tool_hashes(link):
+    if tools := await find_tool_hashes(link):
         await link.run(lambda redis: redis.unlink(*tools))
 
 
-async def _tool_hashes(link: RedisLink) -> set[str]:
+async def find_tool_hashes(link: RedisLink) -> set[str]:
     pattern = link.names.pattern("toolstats")
     return {name.decode() async for batch in link.scan(pattern) for name in batch}
 

@@ -163,6 +163,5 @@ async def _run(
         runner, interrupt = Runner(line, job, tally, limits), stop_on_signal()
         job.begin()
         await until_first(runner.run(items, interrupt), progress.show(tally))
-        job.save(runner.spent)
         job.end()
         return report.run_facts(tally, runner, job.state.answered)

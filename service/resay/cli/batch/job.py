@@ -12,6 +12,7 @@ import itertools
 import os
 import secrets
 import sqlite3
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -41,15 +42,17 @@ COMMIT;
 class State(Struct):
     id: str
     shared: Shared
+    begun_at: float
     size: int = 0  # of the part of the output that is known to be on disk
     checksum: int = 0  # of that part
     pending: bytes = b""  # the lines that follow it, which may be written only in part
     answered: int = 0
     spent: float = 0
+    in_flight: frozenset[str] = frozenset()  # sent, and perhaps paid for, with no result yet
 
 
 def new_state(shared: Shared) -> State:
-    return State(secrets.token_hex(12), shared)
+    return State(secrets.token_hex(12), shared, time.time())
 
 
 def record_path(output: Path) -> Path:
@@ -101,11 +104,11 @@ class Job:
     def add_failure(self, line: bytes) -> None:
         self._record.execute("INSERT INTO failures VALUES (?)", (line,))
 
-    def save(self, spent: float) -> None:
-        if not self._record.in_transaction:
-            return
+    def save(self, spent: float, in_flight: frozenset[str] = frozenset()) -> None:
         state = self.state
-        state.pending, state.spent = b"".join(self._lines), spent
+        if not self._record.in_transaction and in_flight == state.in_flight:
+            return
+        state.pending, state.spent, state.in_flight = b"".join(self._lines), spent, in_flight
         state.answered += len(self._lines)
         self._lines, self.unsaved_bytes = [], 0
         self._commit()

@@ -36,6 +36,8 @@ class Runner:
         self._tally = tally
         self._limits = limits
         self._spent_earlier = job.state.spent
+        self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
+        self._claimed_keys: set[str] = set()
         self._flying: dict[asyncio.Task[Result], Item] = {}
         self._flying_bytes = 0
         self._landed: list[asyncio.Task[Result]] = []
@@ -55,6 +57,7 @@ class Runner:
                 await self._step()
             if interrupt.is_set():
                 await self._wind_down()
+            self._save()
         finally:
             await self._abandon()
 
@@ -119,13 +122,18 @@ class Runner:
             try:
                 self._write(item, task.result())
             except ResultTimeout as timeout:
+                self._left_behind.add(item.name)
                 if not self.stopped:
                     self._tally.say(f"line {item.line}: {timeout}")
                 self.stopped = self.stopped or "timeout"
         due = time.monotonic() - self._saved_at >= _SAVE_EVERY_S
         if due or self._job.unsaved_bytes >= _MOST_BYTES:
-            self._job.save(self.spent)
-            self._saved_at = time.monotonic()
+            self._save()
+
+    def _save(self) -> None:
+        flying = (item.name for item in self._flying.values())
+        self._job.save(self.spent, frozenset((*flying, *self._left_behind)))
+        self._saved_at = time.monotonic()
 
     def _write(self, item: Item, result: Result) -> None:
         line = jsontext.encode(item.write(item.name, result)) + b"\n"
@@ -133,7 +141,19 @@ class Runner:
             self._job.add_failure(line)
         else:
             self._job.add_answer(item.name, item.checksum, line)
-        self._tally.add(item.line, result)
+        self._tally.add(item.line, result, paid=self._is_paid_by_job(item.name, result))
+        self._left_behind.discard(item.name)
+
+    def _is_paid_by_job(self, name: str, result: Result) -> bool:
+        """A call that an earlier run left behind comes back as a hit, and still counts as spent."""
+        cache = result.cache
+        if cache is None or cache.outcome not in ("hit", "shared"):
+            return True
+        is_new = (cache.age_s or 0) <= time.time() - self._job.state.begun_at
+        if name not in self._left_behind or not is_new or cache.key in self._claimed_keys:
+            return False
+        self._claimed_keys.add(cache.key)
+        return True
 
     async def _wind_down(self) -> None:
         self.stopped = "interrupted"

@@ -42,22 +42,21 @@ class Tally:
         self._list(line, why)
         self.say(f"line {line}: {why}")
 
-    def add(self, line: int, result: Result) -> None:
+    def add(self, line: int, result: Result, *, paid: bool) -> None:
         if result.error:
             self._fail(line, f"{result.error.code}: {result.error.message}")
             return
-        hit = result.cache is not None and result.cache.outcome in ("hit", "shared")
         cost = result.usage.cost_usd if result.usage else None
         self.answered += 1
-        self.hits += hit
+        self.hits += not paid
         if cost is None:
-            self.unpriced += not hit
+            self.unpriced += paid
             return
         self.dearest = max(self.dearest or 0, cost)
-        if hit:
-            self.saved += cost
-        else:
+        if paid:
             self.spent += cost
+        else:
+            self.saved += cost
 
     def _fail(self, line: int, why: str) -> None:
         self.failed += 1

@@ -1,0 +1,212 @@
+"""`resay batch`, as a process, on real servers."""
+
+import asyncio
+import json
+import os
+import signal
+import sqlite3
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from anthropic.types.messages import MessageBatchIndividualResponse
+
+from resay.local import free_port
+from resay.testing import Http, Say, default_script
+from tests.support.bodies import EMBEDDINGS, MESSAGES, ask
+from tests.support.lab import RESAY, eventually
+
+REJECTION = {"type": "error", "error": {"type": "invalid_request_error", "message": "no"}}
+
+
+def line(name, text=None, **more):
+    body = ask(text or name, **more)
+    return {"custom_id": name, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
+def write(lab, lines):
+    texts = [each if isinstance(each, str) else json.dumps(each) for each in lines]
+    (lab.folder / "in.jsonl").write_text("\n".join(texts) + "\n")
+
+
+def output(lab, name="out.jsonl"):
+    """By id, none of which may be there twice."""
+    lines = [json.loads(each) for each in (lab.folder / name).read_bytes().splitlines()]
+    by_id = {each.get("custom_id") or each["id"]: each for each in lines}
+    assert len(by_id) == len(lines)
+    return by_id
+
+
+def said(result):
+    return result["response"]["body"]["choices"][0]["message"]["content"]
+
+
+async def batch(lab, *options):
+    ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--json", *options)
+    assert "Traceback" not in ran.err
+    return ran, json.loads(ran.out or "null")
+
+
+async def start_batch(lab, *options):
+    command = [*RESAY, "batch", "in.jsonl", "-o", "out.jsonl", *options]
+    child = await asyncio.create_subprocess_exec(*command, env=os.environ | lab.env, cwd=lab.folder)
+
+    async def end():
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+
+    lab.stack.push_async_callback(end)
+    return child
+
+
+async def test_each_kind_of_line_gets_its_own_kind_of_result(lab, worker, provider):
+    provider.script = lambda a: Http(REJECTION, 400) if a.prompt == "bad" else default_script(a)
+    long_id = "é" * 300
+    write(
+        lab,
+        [
+            line("chat", stream=True),
+            line(long_id, "long"),
+            line("chat-bad", "bad"),
+            line("chat-refused", background=True) | {"url": "/v1/responses"},
+            {"custom_id": "vector", "url": "/v1/embeddings", "body": ask("x", EMBEDDINGS)},
+            {"custom_id": "claude", "params": ask("hello", MESSAGES)},
+            {"custom_id": "claude-bad", "params": ask("bad", MESSAGES)},
+            {"id": "ours", "namespace": "mine", "body": ask()},
+        ],
+    )
+    ran, report = await batch(lab)
+    results = output(lab)
+    assert (ran.code, report["answered"], report["failed"]) == (1, 5, 3)
+    assert (said(results["chat"]), said(results[long_id])) == ("You said: chat", "You said: long")
+    assert results["chat"].keys() == {"id", "custom_id", "response", "error"}
+    assert results["vector"]["response"]["body"]["data"][0]["embedding"]
+    assert results["chat-bad"]["response"]["status_code"] == 400
+    assert results["chat-refused"]["error"]["code"] == "unsupported"
+    good, bad = (MessageBatchIndividualResponse(**results[n]) for n in ("claude", "claude-bad"))
+    assert good.result.message.content[0].text == "You said: hello"
+    assert bad.result.error.error.message == "no"
+    assert (results["ours"]["status"], results["ours"]["cache"]["outcome"]) == ("ok", "miss")
+    assert "line 3: provider_rejected" in ran.err
+
+    provider.script, calls = default_script, provider.calls
+    ran, report = await batch(lab)
+    assert (report["earlier"], report["answered"], provider.calls - calls) == (5, 2, 2)
+    assert output(lab).keys() == results.keys()
+    assert said(output(lab)["chat-bad"]) == "You said: bad"
+
+
+async def test_bad_lines_are_named_and_the_rest_go_on_until_they_are_mended(lab, worker, provider):
+    misplaced, unknown = line("c") | {"tools": []}, line("d") | {"url": "/v1/\x1b[2Jimages"}
+    write(lab, [line("a"), '{"custom_id": "b", ', "", line("a", "x"), misplaced, unknown, "[]"])
+    ran, report = await batch(lab)
+    problems = {each["line"]: each["message"] for each in report["problems"]}
+    assert (ran.code, list(output(lab)), list(problems)) == (1, ["a"], [2, 4, 5, 6, 7])
+    assert "not JSON" in problems[2] and "on line 1 too" in problems[4] and "tools" in problems[5]
+    assert "line 6: " in ran.err and "\x1b" not in ran.err
+
+    write(lab, [line("a", "changed"), line("b")])
+    ran, report = await batch(lab)
+    assert "line 1: It has changed" in ran.err
+    assert (list(output(lab)), provider.calls, report["not_in_input"]) == (["a", "b"], 2, 1)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+async def test_it_resumes_with_no_line_lost_doubled_or_paid_again(lab, worker, provider, how):
+    gate = asyncio.Event()
+
+    async def stall_after_forty(asked):
+        if provider.calls > 40:
+            await gate.wait()
+        return default_script(asked)
+
+    provider.script, names = stall_after_forty, [f"q{n}" for n in range(100)]
+    write(lab, map(line, names))
+    options = ("--cache", "off", "--concurrency", "10")  # only the ids can prevent a second call
+    child = await start_batch(lab, *options)
+    await eventually(lambda: provider.calls > 40 and (lab.folder / "out.jsonl").stat().st_size, 60)
+    child.send_signal(how)
+    assert await child.wait() == (130 if how == signal.SIGINT else -how)
+    gate.set()
+
+    ran, report = await batch(lab, *options)
+    assert ran.code == 0 and 0 < report["earlier"] <= 40
+    answers = {name: said(result) for name, result in output(lab).items()}
+    assert answers == {name: f"You said: {name}" for name in names}
+    assert Counter(asked.prompt for asked in provider.requests) == Counter(names)
+    assert await lab.depth("dead") == 0
+
+
+async def test_a_dry_run_foretells_the_calls_of_a_job_with_samples(lab, client, provider):
+    await client.request(ask("known"))
+    write(lab, [line("a", "known"), line("b", "new"), line("twin", "new")])
+    ran, report = await batch(lab, "--dry-run", "--samples", "2")
+    assert (ran.code, report["cached"], report["would_call"], report["twins"]) == (0, 1, 3, 2)
+    assert provider.calls == 1 and not list(lab.folder.glob("out*"))
+
+    provider.script = lambda _: Say(os.urandom(8).hex())
+    ran, report = await batch(lab, "--samples", "2")
+    answers = {name: said(result) for name, result in output(lab).items()}
+    assert (ran.code, provider.calls, report["hits"], len(answers)) == (0, 4, 3, 6)
+    assert answers["a#0"] == "You said: known"
+    assert answers["b#0"] == answers["twin#0"] != answers["b#1"] == answers["twin#1"]
+
+
+async def test_max_cost_holds_over_all_runs_and_needs_a_price(lab, provider):
+    lab.configure('[providers.openai.prices."gpt-4o-mini"]\ninput = 50000')  # a dollar an answer
+    await lab.worker()
+    write(lab, [line(f"q{n}") for n in range(8)] + [line(n, model="unheard-of") for n in "xyz"])
+    provider.hold()
+    killed = await start_batch(lab, "--max-cost", "3")
+    record = lab.folder / "out.jsonl.resay-job"
+
+    def noted_as_in_flight():
+        with closing(sqlite3.connect(record)) as database:
+            return b"q0" in database.execute("SELECT state FROM state").fetchone()[0]
+
+    await provider.wait_for_calls(1, 60)
+    await eventually(noted_as_in_flight)
+    killed.kill()  # with one call under way, which the next run must count
+    await killed.wait()
+    provider.release()
+    for budget, calls in (("3", 3), ("5", 5)):
+        ran, report = await batch(lab, "--max-cost", budget)
+        assert (ran.code, report["stopped"], provider.calls) == (1, "max_cost", calls)
+        assert report["dollars_spent_by_job"] == len(output(lab)) == calls
+    ran, report = await batch(lab, "--max-cost", "100", "--concurrency", "1")
+    assert (ran.code, report["stopped"], report["left"]) == (1, "unknown_price", 2)
+
+
+async def test_anthropics_own_body_as_windows_saves_it_is_read_from_a_pipe(lab, worker):
+    requests = [{"custom_id": name, "params": ask(name, MESSAGES)} for name in ("é", "b")]
+    text = json.dumps({"requests": requests}, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    ran = await lab.cli("batch", "-", "-o", "out.jsonl", stdin=text.encode("utf-16"))
+    assert (ran.code, ran.out.splitlines()[0]) == (0, "2 of 2 requests answered in out.jsonl.")
+    assert output(lab)["é"]["result"]["message"]["content"][0]["text"] == "You said: é"
+
+
+async def test_without_a_worker_it_says_so_and_queues_at_low_priority(lab):
+    write(lab, [line("a")])
+    ran, report = await batch(lab, "--timeout", "1")
+    assert (ran.code, report["stopped"], report["left"]) == (1, "timeout", 1)
+    assert "No worker is consuming" in ran.err
+    message = await lab.take("requests")
+    assert message.priority < 5 and json.loads(message.body)["id"].endswith("-a")
+
+
+async def test_mistakes_end_with_a_message_and_overwrite_nothing(lab):
+    write(lab, [line("a")])
+    before = (lab.folder / "in.jsonl").read_bytes()
+    away = {"RESAY_AMQP_URL": f"amqp://127.0.0.1:{free_port()}/"}
+    runs = await asyncio.gather(
+        lab.cli("batch", "in.jsonl", "-o", "out.jsonl", **away),
+        lab.cli("batch", "in.jsonl", "-o", "in.jsonl"),
+        lab.cli("batch", "missing.jsonl", "-o", "out.jsonl"),
+        lab.cli("batch", "in.jsonl", "-o", "no/such/folder"),
+    )
+    causes = ("RESAY_AMQP_URL", "Choose another output", "Cannot read missing", "Cannot write no/")
+    for ran, cause in zip(runs, causes, strict=True):
+        assert ran.code == 2 and cause in ran.err and "Traceback" not in ran.err
+    assert (lab.folder / "in.jsonl").read_bytes() == before
+    assert {each.name for each in lab.folder.iterdir()} == {"in.jsonl", "resay.toml"}
