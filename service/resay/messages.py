@@ -113,6 +113,7 @@ class Result(Struct):
     warnings: list[str] = field(default_factory=list)
     error: Error | None = None
     api: str | None = None
+    namespace: str | None = None
     version: int = 1
 
 

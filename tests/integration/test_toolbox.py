@@ -362,7 +362,7 @@ async def test_a_name_too_long_to_route_is_reported(calling):
 
 async def test_an_agent_waits_for_a_runner_elsewhere(lab, client, toolbox, tides):
     await bound_queue(lab, "#")
-    agent, runner = await toolbox(namespace="b"), await toolbox()
+    agent, runner = await toolbox(), await toolbox()
     for _delivery in range(2):
         result = await client.request(with_tool(), id="a", namespace="b", publish_tool_calls=True)
     with pytest.raises(resay.ResultTimeout, match="runner"):

@@ -118,7 +118,8 @@ class Answerer:
     def _recorded(
         self, plan: Plan | None, result: Result, arrived_at: float, *, paid: bool = False
     ) -> Result:
-        result.api = plan.request.api if plan else None
+        if plan:
+            result.api, result.namespace = plan.request.api, plan.request.namespace
         self.recorder.record(Answered(plan, result, paid, max(time.time() - arrived_at, 0)))
         return result
 

@@ -36,8 +36,8 @@ class ToolOptions(TypedDict, total=False):
 class Toolbox:
     """Runs each tool call once, whoever asks and however often. Open it with `async with`.
 
-    `redis_url`, `prefix` and `lease_s` default to the settings. `namespace` must be that of the
-    requests. `keep_s` is how long an outcome stays under its id.
+    `redis_url`, `prefix` and `lease_s` default to the settings. `namespace` is for `outcome` and
+    `invalidate`: a result names its own. `keep_s` is how long an outcome stays under its id.
     """
 
     def __init__(
@@ -165,8 +165,9 @@ class Toolbox:
         if result.error:
             raise RequestFailed(result)
         api = _provider_api(result.api or "openai.chat")
+        namespace = namespace or result.namespace or self.namespace
         calls = [
-            Call(namespace or self.namespace, call.provider_id, call.name, call.arguments)
+            Call(namespace, call.provider_id, call.name, call.arguments)
             for call in api.calls(result.body)
             if call.choice == 0  # the one that the history goes on from
         ]
