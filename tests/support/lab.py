@@ -58,6 +58,7 @@ class Service:
     """A worker or a gateway. `process` is None for one that runs inside the test's process."""
 
     def __init__(self, http, port, process=None):
+        self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.process = process
         self._http = http
@@ -115,14 +116,18 @@ class Lab:
         self.http = await self.stack.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         )
-        self.redis = redis.asyncio.from_url(self.env["RESAY_REDIS_URL"])
-        self.stack.push_async_callback(self.redis.aclose)
+        self.use_redis(self.env["RESAY_REDIS_URL"])
         self.stack.push_async_callback(self._delete_queues)
         return self
 
     async def __aexit__(self, *error):
         self.provider.release()
         await self.stack.aclose()
+
+    def use_redis(self, url):
+        self.env["RESAY_REDIS_URL"] = url
+        self.redis = redis.asyncio.from_url(url)
+        self.stack.push_async_callback(self.redis.aclose)
 
     def configure(self, toml="", **settings):
         """Write resay.toml, and set RESAY_* variables, for what is started from now on."""
@@ -147,9 +152,9 @@ class Lab:
         task = asyncio.create_task(server.run(asyncio.Event()))
 
         async def stop():
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
+            if task.cancel():
+                with suppress(asyncio.CancelledError):
+                    await task
 
         self.stack.push_async_callback(stop)
         service = Service(self.http, port)

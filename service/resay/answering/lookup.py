@@ -16,22 +16,24 @@ class Stored(NamedTuple):
 async def read(link: RedisLink, metrics: Metrics, plan: Plan) -> Stored:
     """Raises CacheDown."""
     namespace = plan.request.namespace
-    receipt, entry = await link.read(
+    names = (
         link.names.receipt(namespace, plan.key, plan.request.id),
         link.names.answer(namespace, plan.key),
     )
-    if receipt is not None and (paid := _open(receipt, metrics)):
+    receipt, entry = await link.read(*names)
+    if receipt is not None and (paid := await _open(link, metrics, names[0], receipt)):
         return Stored(paid, None)
-    return Stored(None, None if entry is None else _open(entry, metrics))
+    return Stored(None, None if entry is None else await _open(link, metrics, names[1], entry))
 
 
-def _open(raw: bytes, metrics: Metrics) -> Entry | None:
+async def _open(link: RedisLink, metrics: Metrics, name: str, raw: bytes) -> Entry | None:
     try:
         if isinstance(entry := unpack(raw), Entry):
             return entry
     except Corrupt:
         pass
-    metrics.corrupt_entries.inc()
+    # Removed, so that it is counted once and not at each look on the way to the provider.
+    metrics.corrupt_entries.inc(await link.run(lambda redis: redis.unlink(name)))
     return None
 
 

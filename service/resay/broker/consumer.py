@@ -1,7 +1,8 @@
 """Consuming a queue, through restarts of the broker and deletion of the queue."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
@@ -10,6 +11,12 @@ from resay.broker.delivery import Delivery, Settler
 from resay.broker.link import Link, pause_before_retry
 from resay.broker.queues import Queue
 from resay.errors import BrokerDown
+from resay.logs import get_logger
+
+log = get_logger(__name__)
+
+_STUCK_AFTER_S = 15
+_T = TypeVar("_T")
 
 
 class Consumer:
@@ -20,6 +27,7 @@ class Consumer:
     ) -> None:
         self.queue = queue
         self.attached = asyncio.Event()  # set while the broker has the consumers that are wanted
+        self.on_stuck: Callable[[], None] = lambda: None  # it may replace `queue`
         self._link = link
         self._receive = receive
         self._wanted = [prefetch]
@@ -61,7 +69,6 @@ class Consumer:
             await self._settler.flush()
 
     async def _consume(self, channel: Channel) -> None:
-        await self.queue.declare(channel)
         self._settler = settler = Settler(channel)
         lost = False
 
@@ -75,14 +82,14 @@ class Consumer:
 
         channel.closing.add_done_callback(end)
         channel.on_consumer_cancel_callbacks.add(end)  # the queue was deleted
+        await self._unless_stuck(self.queue.declare(channel))
         tags: list[str] = []
         while not lost:
             if len(tags) < len(self._wanted):
                 self._idle.clear()
                 await channel.basic_qos(prefetch_count=self._wanted[len(tags)])
-                tags.append(
-                    (await channel.basic_consume(self.queue.name, deliver)).consumer_tag or ""
-                )
+                added = await self._unless_stuck(channel.basic_consume(self.queue.name, deliver))
+                tags.append(added.consumer_tag or "")
             elif len(tags) > len(self._wanted):
                 await channel.basic_cancel(tags.pop())
             else:
@@ -91,3 +98,13 @@ class Consumer:
                     self._idle.set()
                 self._changed.clear()
                 await self._changed.wait()
+
+    async def _unless_stuck(self, command: Awaitable[_T]) -> _T:
+        """A quorum queue with no leader answers nothing, while its connection stays up."""
+        try:
+            async with asyncio.timeout(_STUCK_AFTER_S):
+                return await command
+        except TimeoutError:
+            log.warning("queue does not answer", queue=self.queue.name)
+            self.on_stuck()
+            raise

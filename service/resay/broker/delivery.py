@@ -8,6 +8,7 @@ from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
 from resay.broker.link import broker_errors
+from resay.broker.publisher import Outgoing
 from resay.errors import BrokerDown
 from resay.jsontext import as_count
 
@@ -83,6 +84,10 @@ class Delivery:
     def held(self) -> bool:
         """False once the channel is lost: the broker has then taken the message back."""
         return not self._settler.channel.is_closed
+
+    def as_it_came(self) -> Outgoing:
+        """The message to publish again. It has no headers, and so no old delivery count."""
+        return Outgoing(self.body, self.correlation_id, self.reply_to, self.priority)
 
     def ack(self) -> None:
         self._settler.settle(self._tag, requeue=False)

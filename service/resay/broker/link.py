@@ -15,6 +15,7 @@ from aiormq import Channel
 from aiormq.abc import AbstractConnection
 from aiormq.exceptions import (
     AuthenticationError,
+    ChannelLockedResource,
     ChannelNotFoundEntity,
     ConnectionNotAllowed,
     ProbableAuthenticationError,
@@ -121,8 +122,7 @@ class Link:
             with broker_errors():
                 yield channel
         finally:
-            with suppress(BrokerDown), broker_errors():
-                await channel.close(timeout=2)
+            await close_channel(channel)
 
     async def queue_state(self, name: str) -> QueueState | None:
         """None if there is no such queue."""
@@ -132,6 +132,16 @@ class Link:
             except ChannelNotFoundEntity:
                 return None
         return QueueState(found.message_count or 0, found.consumer_count or 0)
+
+    async def has_queue(self, name: str) -> bool:
+        async with self.own_channel() as channel:
+            try:
+                await channel.queue_declare(name, passive=True, timeout=10)
+            except ChannelLockedResource:  # it is exclusive to another connection
+                return True
+            except (ChannelNotFoundEntity, ValueError):
+                return False
+        return True
 
     async def close(self) -> None:
         owner, self._owner = self._owner, None
@@ -143,3 +153,8 @@ class Link:
 
 async def pause_before_retry() -> None:
     await asyncio.sleep(random.uniform(0.4, 0.8))
+
+
+async def close_channel(channel: Channel) -> None:
+    with suppress(BrokerDown), broker_errors():
+        await channel.close(timeout=2)

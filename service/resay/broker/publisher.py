@@ -13,10 +13,12 @@ from resay.errors import BrokerDown, ResayError
 
 # A message over the broker's limit closes its channel, so a large one gets a channel of its own.
 _LARGE = 1 << 20
+# A reply queue with no leader never confirms, and must not hold a worker's messages for ever.
+_CONFIRM_TIMEOUT_S = 120
 
 
 class NotTaken(ResayError):
-    """No queue took a message: there is none, or it is full."""
+    """No queue took a message: there is none, it is full, or it does not answer."""
 
 
 class TooLarge(ResayError):
@@ -115,8 +117,9 @@ class Publisher:
                 properties=properties,
                 mandatory=True,
                 wait=False,
+                timeout=_CONFIRM_TIMEOUT_S,
             )
-        except (PublishError, DeliveryError):
+        except (PublishError, DeliveryError, TimeoutError):
             raise NotTaken(f"No queue took the message for {routing_key!r}") from None
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, ChannelPreconditionFailed) and _is_about(error, message):

@@ -2,7 +2,7 @@
 
 import click
 
-from resay.cli import demo, diff, explain, purge, requests, serve, stats, transfer, up
+from resay.cli import dead, demo, diff, doctor, explain, purge, requests, serve, stats, transfer, up
 from resay.cli.batch.command import batch
 from resay.cli.shell import Commands
 
@@ -24,6 +24,8 @@ for _command in (
     serve.scripted_provider,
     requests.send,
     requests.key,
+    dead.dead,
+    doctor.doctor,
     batch,
     diff.diff,
     explain.explain,

@@ -1,7 +1,9 @@
 """The commands that run a server until they are told to stop."""
 
 import gc
+import resource
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
@@ -22,6 +24,15 @@ def tune_collector() -> None:
     gc.set_threshold(20_000, 20, 50)
 
 
+def allow_many_connections() -> None:
+    """Each call in flight is an open file, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
 def _serve(
     name: str, settings: Settings, make: Callable[[Settings, tracing.Tracer], "Worker | Gateway"]
 ) -> None:
@@ -31,6 +42,7 @@ def _serve(
 
     logs.configure(settings.log_level)
     tune_collector()
+    allow_many_connections()
     run(serve())
 
 

@@ -8,7 +8,7 @@ import click
 import msgspec
 
 from resay import logs, tracing
-from resay.cli.serve import tune_collector
+from resay.cli.serve import allow_many_connections, tune_collector
 from resay.cli.shell import run, stop_on_signal
 from resay.errors import ResayError
 from resay.local.servers import Servers, require_free, run_servers
@@ -78,6 +78,7 @@ async def _serve(settings: Settings, servers: Servers, folder: Path, stop: async
     tracer = tracing.for_process("resay")
     gateway, worker = Gateway(settings, tracer), Worker(settings, tracer)
     tune_collector()
+    allow_many_connections()
     gateway_done = asyncio.Event()
 
     async def serve_gateway() -> None:

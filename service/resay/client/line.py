@@ -16,6 +16,7 @@ from resay.broker.queues import Queues
 from resay.errors import BrokerDown, Refused, ResultTimeout
 from resay.logs import get_logger
 from resay.messages import Chunk, Result, decode_reply
+from resay.tasks import Tasks
 from resay.tracing import Tracer
 
 log = get_logger(__name__)
@@ -79,7 +80,10 @@ class Line:
         self._link = Link(url, "client consuming")
         self._publisher = Publisher(Link(url, "client publishing"))
         self._consumer = Consumer(self._link, self._queues.new_replies(), _PREFETCH, self._receive)
+        self._consumer.on_stuck = self._move_to_new_queue
         self._waiting: dict[str, Replies] = {}
+        self._published: dict[str, Outgoing] = {}
+        self._resending = Tasks()
         self._asking = asyncio.Lock()
         self._workers_seen_at = float("-inf")
         self.consuming = asyncio.create_task(self._consumer.run())  # ends only with a ConfigError
@@ -108,21 +112,30 @@ class Line:
         replies = self._waiting[correlation_id] = Replies(self, timeout_s)
         try:
             with self._tracer.span(f"send {self._queues.requests.name}", "PRODUCER"):
-                reply_to, trace = self._consumer.queue.name, self._tracer.headers()
+                message = Outgoing(request, correlation_id, None, priority, self._tracer.headers())
                 async with replies.in_time():
-                    await self._publish(
-                        Outgoing(request, correlation_id, reply_to, priority, trace)
-                    )
+                    await self._publish(correlation_id, message)
             yield replies
         finally:
             del self._waiting[correlation_id]
+            self._published.pop(correlation_id, None)
 
-    async def _publish(self, message: Outgoing) -> None:
+    async def _publish(self, correlation_id: str, message: Outgoing) -> None:
         await self._consumer.attached.wait()
+        if correlation_id not in self._waiting:
+            return
+        self._published[correlation_id] = message
         try:
-            await self._publisher.put(self._queues.requests, message)
+            addressed = message._replace(reply_to=self._consumer.queue.name)
+            await self._publisher.put(self._queues.requests, addressed)
         except TooLarge as error:
             raise Refused("too_large", f"The request cannot be published: {error}") from None
+
+    def _move_to_new_queue(self) -> None:
+        """Ask again for what is outstanding. A request that keeps its id is not paid twice."""
+        self._consumer.queue = self._queues.new_replies()
+        while self._published:
+            self._resending.start(self._publish(*self._published.popitem()))
 
     def _receive(self, delivery: Delivery) -> None:
         delivery.ack()
@@ -162,6 +175,7 @@ class Line:
 
     async def close(self) -> None:
         was_connected = self.connected
+        await self._resending.cancel()
         self.consuming.cancel()
         await asyncio.gather(self.consuming, return_exceptions=True)
         if was_connected:  # else it expires by itself

@@ -48,7 +48,7 @@ class ProviderClient:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"content-type": "application/json", "user-agent": "resay"},
-            proxy=_proxy_for(provider.base_url),
+            proxy=proxy_for(provider.base_url),
         )
 
     async def close(self) -> None:
@@ -170,7 +170,7 @@ class ProviderClient:
         return Failed(code, f"The provider {self._name} {what}", retry)
 
 
-def _proxy_for(url: str) -> str | None:
+def proxy_for(url: str) -> str | None:
     """Read HTTPS_PROXY and its kin once. aiohttp's trust_env would do it for every request."""
     parts = urlsplit(url)
     if parts.hostname in ("127.0.0.1", "localhost", "::1"):

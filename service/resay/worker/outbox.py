@@ -44,7 +44,7 @@ class Outbox:
         }
         if arrived_at is not None:
             headers[ARRIVED_AT] = str(int(arrived_at * 1e6))
-        await self._publisher.put(queue, _as_it_came(delivery)._replace(headers=headers | trace))
+        await self._publisher.put(queue, delivery.as_it_came()._replace(headers=headers | trace))
 
     async def reply(self, delivery: Delivery, plan: Plan | None, result: Result) -> None:
         """Publish a result, with the tool calls or the dead letter that go with it."""
@@ -53,7 +53,7 @@ class Outbox:
         error = result.error
         dead = error is not None and CODES[error.code].dead_letter
         if error and dead:
-            await self._bury(_as_it_came(delivery), "request", error.code, error.message)
+            await self._bury(delivery.as_it_came(), "request", error.code, error.message)
         correlation_id = delivery.correlation_id or result.id or None
         message = Outgoing(jsontext.encode(result), correlation_id)
         try:
@@ -121,7 +121,3 @@ def arrival(delivery: Delivery, now: float) -> float:
     """When intake saw a forwarded request."""
     stamp = jsontext.as_text(delivery.headers.get(ARRIVED_AT))
     return int(stamp) / 1e6 if stamp.isdecimal() and len(stamp) < 20 else now
-
-
-def _as_it_came(delivery: Delivery) -> Outgoing:
-    return Outgoing(delivery.body, delivery.correlation_id, delivery.reply_to, delivery.priority)
