@@ -1,0 +1,217 @@
+"""A seeded run under faults. CHAOS_SEED picks the requests and the order of the faults."""
+
+import asyncio
+import itertools
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+
+import pytest
+
+from resay.apis import APIS
+from resay.broker.consumer import Consumer
+from resay.broker.link import Link
+from resay.broker.publisher import Outgoing, Publisher
+from resay.broker.queues import Queues
+from resay.local import RabbitMQ, Redis, find_programs
+from resay.testing import Drop, Http, Say
+from tests.chaos.checker import Seen, Sent, judge
+from tests.support.bodies import CONVERSATIONAL, with_tool
+from tests.support.lab import Lab, eventually, run_program
+
+REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 2000))
+SEED = int(os.environ.get("CHAOS_SEED", 1))
+IN_FLIGHT = 400
+
+pytestmark = pytest.mark.timeout(2400)
+
+
+def workload(rng):
+    """Misses, hits on earlier prompts, bursts of twins and uncached requests; a fifth streamed."""
+    number = itertools.count()
+    for fresh in itertools.count():
+        kind = rng.choices(["miss", "hit", "twins", "off"], [35, 55, 3, 7])[0]
+        subject = rng.randrange(min(fresh + 1, 300)) if kind == "hit" else fresh
+        prompt, mode = (f"off {subject}", "off") if kind == "off" else (f"prompt {subject}", "use")
+        api = CONVERSATIONAL[subject % 3]
+        for _ in range(8 if kind == "twins" else 1):
+            id = f"request-{next(number)}"
+            body = with_tool(prompt, api, stream=rng.random() < 0.2)
+            # Two requests share each attempt, as from a caller who forgets to count.
+            run = {"id": f"run-{fresh // 2}", "turn": "t", "attempt": 1}
+            message = {"id": id, "api": api, "body": body, "run": run, "cache": {"mode": mode}}
+            yield Sent(id, prompt, mode), json.dumps(message).encode()
+
+
+class Run:
+    def __init__(self, lab, redis, nodes):
+        self.lab, self.redis, self.nodes = lab, redis, nodes
+        self.rng = random.Random(SEED)
+        self.sent, self.seen, self.paid, self.faults = [], [], Counter(), []
+        self.answered = set()
+        self.workers = []
+        self.outage = False
+        lab.provider.script = self.answer
+        lab.provider.make_id = lambda *_: self.rng.choice(["call_0", ""])
+
+    async def answer(self, asked):
+        await asyncio.sleep(self.rng.uniform(0, 0.2))
+        luck = self.rng.random()
+        if self.outage or luck < 0.02:
+            return Http({"error": {"message": "busy"}}, 503)
+        if luck < 0.025:
+            return Drop() if luck < 0.0245 else Http({}, 429, {"retry-after-ms": "200"})
+        self.paid[asked.prompt] += 1
+        said = json.dumps([asked.prompt, str(self.paid.total())])
+        return Say(said, [("get_tide", {"port": "Brest"})] * 2)
+
+    def receive(self, delivery):
+        result = json.loads(delivery.body)
+        if result["status"] == "error":
+            self.seen.append(Seen(result["id"], result["error"]["code"], None, None, ()))
+        elif result["status"] == "ok":
+            api = APIS[result["api"]]
+            in_body = tuple(call.provider_id for call in api.calls(result["body"]))
+            self.seen.append(
+                Seen(result["id"], None, *json.loads(api.text(result["body"])), in_body)
+            )
+        if result["status"] != "chunk":
+            self.answered.add(result["id"])
+        delivery.ack()
+
+    async def go(self, faults):
+        self.workers = list(await asyncio.gather(*map(self.start_worker, range(3))))
+        # The publisher and the consumer stay on the last node. The first is the one to be lost.
+        url, queues = self.nodes[-1].url, Queues(self.lab.prefix)
+        links, replies = [Link(url, "chaos") for _ in "12"], queues.new_replies()
+        consumer = Consumer(links[0], replies, 500, self.receive)
+        consuming = asyncio.create_task(consumer.run())
+        await consumer.attached.wait()
+        try:
+            # Each fault begins once a further share of the requests is out, and the rest wait
+            # for their turn, so every fault meets traffic however fast the machine is.
+            requests = list(itertools.islice(workload(random.Random(SEED)), REQUESTS))
+            share = -(-REQUESTS // len(faults))
+            for number, fault in enumerate(faults):
+                part = requests[number * share : (number + 1) * share]
+                sending = self.send(part, Publisher(links[1]), queues.requests, replies.name)
+                await asyncio.gather(sending, self.strike(fault, len(self.sent) + len(part) // 2))
+            await self.settle()
+        finally:
+            consuming.cancel()
+            await asyncio.gather(consuming, return_exceptions=True)
+            for link in links:
+                await link.close()
+        return judge(self.sent, self.seen, self.paid)
+
+    async def send(self, requests, publisher, queue, reply_to):
+        async with asyncio.TaskGroup() as group:
+            for request, message in requests:
+                await eventually(lambda: len(self.sent) - len(self.answered) < IN_FLIGHT, 300)
+                self.sent.append(request)
+                group.create_task(publisher.put(queue, Outgoing(message, request.id, reply_to)))
+                await asyncio.sleep(0.001)
+
+    async def settle(self):
+        """Wait for the results, until none has come for two minutes."""
+        count, since = 0, time.monotonic()
+        while len(self.answered) < len(self.sent) and time.monotonic() - since < 120:
+            if len(self.answered) > count:
+                count, since = len(self.answered), time.monotonic()
+            await asyncio.sleep(0.1)
+
+    async def strike(self, fault, after):
+        await eventually(lambda: len(self.sent) >= after, 600)
+        self.faults.append(fault)
+        await getattr(self, fault)()
+
+    def start_worker(self, number):
+        running = [node for node in self.nodes if node.process.exit_code is None]
+        return self.lab.spawn(RESAY_AMQP_URL=running[number % len(running)].url)
+
+    async def kill_worker(self, grace_s=0):
+        number = self.rng.randrange(3)
+        code = await self.workers[number].process.stop(grace_s)
+        assert code == (0 if grace_s else -signal.SIGKILL), self.workers[number].logs()[-2000:]
+        self.workers[number] = await self.start_worker(number)
+
+    async def drain_worker(self):
+        await self.kill_worker(grace_s=120)
+
+    async def restart_broker(self):
+        await self.nodes[0].process.stop(self.rng.choice([0, 60]))
+        await self.nodes[0].start()
+
+    async def lose_node(self):
+        """It stays away. Its worker moves to another node, as behind a load balancer."""
+        await self.nodes[0].process.stop(0)
+        await self.workers[0].process.stop(0)
+        self.workers[0] = await self.start_worker(0)
+
+    async def freeze_redis(self):
+        self.redis.process.signal(signal.SIGSTOP)
+        await asyncio.sleep(4)
+        self.redis.process.signal(signal.SIGCONT)
+
+    async def fail_provider(self):
+        self.outage = True
+        await asyncio.sleep(3)
+        self.outage = False
+
+
+async def start_nodes(stack, folder, count):
+    programs, nodes = await find_programs(), []
+    for number in range(count):
+        epmd_port = nodes[0].epmd_port if nodes else None
+        node = RabbitMQ(
+            programs, folder / f"node{number}", name=f"node{number}", epmd_port=epmd_port
+        )
+        cookie = folder / f"node{number}/.erlang.cookie"
+        cookie.write_text("chaos")
+        cookie.chmod(0o600)
+        stack.push_async_callback(node.stop, 0)
+        await node.start()
+        if nodes:
+            join = (programs.rabbitmq.with_name("rabbitmqctl"), "join_cluster", nodes[0].node)
+            ran = await run_program(*join, env=node.environment())
+            assert ran.code == 0, ran
+        nodes.append(node)
+    return nodes
+
+
+@pytest.mark.parametrize("node_count", [1, 3], ids=["one broker", "cluster"])
+async def test_nothing_is_lost_misdelivered_or_given_anothers_id(tmp_path, node_count):
+    rounds = max(1, REQUESTS // 10_000)
+    faults = [
+        "kill_worker",
+        "kill_worker",
+        "drain_worker",
+        "freeze_redis",
+        "fail_provider",
+    ] * rounds
+    faults += ["restart_broker"] * rounds if node_count == 1 else ["lose_node"]
+    random.Random(SEED).shuffle(faults)
+    async with AsyncExitStack() as stack:
+        redis = Redis((await find_programs()).redis, tmp_path / "redis")
+        stack.push_async_callback(redis.stop, 0)
+        await redis.start()
+        nodes = await start_nodes(stack, tmp_path, node_count)
+        lab = await stack.enter_async_context(Lab(nodes[-1].url, redis.url, tmp_path))
+        run = Run(lab, redis, nodes)
+        verdict = await run.go(faults)
+        assert [worker.process.exit_code for worker in run.workers] == [None] * 3
+    print(
+        f"\nseed {SEED}, {node_count} node(s): {len(run.sent)} requests"
+        f"\nfaults: {dict(Counter(run.faults))}"
+        f"\n{run.paid.total()} calls paid, {verdict.paid_twice} of them twice; "
+        f"{verdict.duplicates} duplicate results; error results {dict(verdict.errors)}"
+    )
+    assert (verdict.without_result, verdict.wrong_answers, verdict.shared_ids) == ([], [], [])
+    assert len(run.sent) == REQUESTS
+    # Errors are results too, but only the provider's own failures may cause them.
+    assert set(verdict.errors) <= {"provider_error", "provider_unreachable", "rate_limited"}
+    assert verdict.errors.total() < REQUESTS / 100
