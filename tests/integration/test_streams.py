@@ -20,6 +20,7 @@ from tests.support.bodies import (
     text_of,
     with_tool,
 )
+from tests.support.stream_helpers import HELPERS
 
 TWO_CALLS = Say("Let me look.", [("get_tide", {"port": "Brest"}), ("get_tide", {"port": "Oban"})])
 THINKING = {
@@ -53,6 +54,13 @@ def ids_in(events):
     return list(
         dict.fromkeys(re.findall(r"'((?:r[ctpxn]-|call_|toolu_|run/)(?!id')[^']*)'", str(events)))
     )
+
+
+@pytest.fixture
+def lab(lab):
+    """The SDKs block this loop while they load, which the worker must not take for an outage."""
+    lab.configure(redis_timeout_s=30)
+    return lab
 
 
 @pytest.fixture
@@ -205,37 +213,6 @@ async def test_a_reader_who_leaves_has_still_paid_for_the_answer(client, provide
     await stream.aclose()
     left.set()
     assert (text_of(await client.request(ask())), provider.calls) == ("Kept", 1)
-
-
-async def chat_helper(url, body):
-    async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as sdk,
-        sdk.chat.completions.stream(**body, stream_options={"include_usage": True}) as stream,
-    ):
-        text = "".join([event.delta async for event in stream if event.type == "content.delta"])
-        return text, (await stream.get_final_completion()).to_dict()
-
-
-async def responses_helper(url, body):
-    async with (
-        openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="unused") as sdk,
-        sdk.responses.stream(**body) as stream,
-    ):
-        kind = "response.output_text.delta"
-        text = "".join([event.delta async for event in stream if event.type == kind])
-        return text, (await stream.get_final_response()).to_dict()
-
-
-async def messages_helper(url, body):
-    async with (
-        anthropic.AsyncAnthropic(base_url=url, api_key="unused") as sdk,
-        sdk.messages.stream(**body) as stream,
-    ):
-        text = "".join([piece async for piece in stream.text_stream])
-        return text, (await stream.get_final_message()).to_dict()
-
-
-HELPERS = {CHAT: chat_helper, RESPONSES: responses_helper, MESSAGES: messages_helper}
 
 
 @each_api
