@@ -1,8 +1,11 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 from resay.local.install import install
+from tests.support.lab import run_program
 
 # No framework may report to its maker.
 os.environ.update(
@@ -14,8 +17,26 @@ os.environ.update(
 )
 
 
+@pytest.fixture
+def lab(lab):
+    """The SDKs block this loop while they load, which the worker must not take for an outage."""
+    lab.configure(redis_timeout_s=30)
+    return lab
+
+
 @pytest.fixture(scope="session")
 async def node_env():
     """An environment with Node 22 and its npm first on PATH. AI SDK 7 needs that version."""
     prefix = await install("node", "nodejs 22.*")
     return os.environ | {"PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.fixture(scope="session")
+async def agent_project(node_env, tmp_path_factory):
+    """A folder with the Node agent, in which the AI SDK is installed."""
+    folder = tmp_path_factory.mktemp("node")
+    for name in ("package.json", "vercel.mjs"):
+        shutil.copy(Path(__file__).parent / "agents" / name, folder)
+    ran = await run_program("npm", "install", "--no-audit", "--no-fund", env=node_env, cwd=folder)
+    assert ran.code == 0, ran.err
+    return folder

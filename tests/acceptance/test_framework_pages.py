@@ -1,0 +1,44 @@
+"""The examples in docs/frameworks run as written, twice, and the second run makes no call."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from resay.local import free_port
+from tests.support.lab import run_program
+
+PAGES = sorted((Path(__file__).parents[2] / "docs/frameworks").glob("*.md"))
+DEFAULT_GATEWAY = "http://127.0.0.1:8080"
+BASE_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL")
+
+
+def blocks(text, language):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S))
+
+
+def exports(text):
+    return dict(re.findall(r"^export (\w+)=(\S+)", blocks(text, "sh"), re.M))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+async def test_a_pages_examples_replay(lab, gateway, provider, node_env, agent_project, page):
+    text = page.read_text().replace(DEFAULT_GATEWAY, gateway.url)
+    if source := blocks(text, "python"):
+        command, base = [sys.executable, lab.folder / "example.py"], os.environ
+    else:
+        source = blocks(text, "js")
+        command, base = ["node", agent_project / "example.mjs"], node_env
+    command[-1].write_text(source)
+    # A page that forgets a base URL must fail, and not reach a real provider.
+    nowhere = dict.fromkeys(BASE_URLS, f"http://127.0.0.1:{free_port()}")
+    env = base | lab.env | nowhere | exports(text)
+
+    first = await run_program(*command, env=env, cwd=lab.folder)
+    assert first.code == 0, first.err
+    assert "The tool says:" in first.out
+    paid = provider.calls
+    second = await run_program(*command, env=env, cwd=lab.folder)
+    assert (second.code, second.out, provider.calls) == (0, first.out, paid), second.err
