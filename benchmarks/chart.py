@@ -18,9 +18,10 @@ def svg(rows: list[Row]) -> str:
         for name, cpu in row.cpu_us.items():
             width = max(2, _WIDTH * cpu / max(row.cpu_us.values()))
             color = "#1b6ac9" if name == "resay" else "#9aa3ad"
+            bar = f'width="{width:.0f}" height="{_BAR - 2}"'
             parts += [
                 f'<text x="{_LEFT - 8}" y="{y + 15}" text-anchor="end">{name}</text>',
-                f'<rect x="{_LEFT}" y="{y}" width="{width:.0f}" height="{_BAR - 2}" fill="{color}"/>',
+                f'<rect x="{_LEFT}" y="{y}" {bar} fill="{color}"/>',
                 f'<text x="{_LEFT + width + 8:.0f}" y="{y + 15}">{cpu:,.0f} µs</text>',
             ]
             y += _BAR

@@ -13,8 +13,9 @@ import psutil
 
 from resay.broker.consumer import Consumer
 from resay.broker.link import Link
-from resay.broker.publisher import Outgoing, Publisher
+from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
+from resay.broker.wire import Outgoing
 
 GATEWAY_KEY = "sk-benchmark-only"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)

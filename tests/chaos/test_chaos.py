@@ -15,8 +15,9 @@ import pytest
 from resay.apis import APIS
 from resay.broker.consumer import Consumer
 from resay.broker.link import Link
-from resay.broker.publisher import Outgoing, Publisher
+from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
+from resay.broker.wire import Outgoing
 from resay.local import RabbitMQ, Redis, find_programs
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Seen, Sent, judge

@@ -7,7 +7,8 @@ import pytest
 
 import resay
 from resay.broker.link import Link
-from resay.broker.publisher import Outgoing, Publisher
+from resay.broker.publisher import Publisher
+from resay.broker.wire import Outgoing
 from resay.testing import Http
 from tests.support.bodies import EMBEDDINGS, ask, outcomes
 

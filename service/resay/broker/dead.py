@@ -11,8 +11,8 @@ from aiormq import Channel
 
 from resay.broker.delivery import Delivery, Settler
 from resay.broker.link import Link, broker_errors, close_channel
-from resay.broker.publisher import Outgoing
 from resay.broker.queues import Queue
+from resay.broker.wire import Outgoing
 from resay.jsontext import as_text
 
 NO_REPLY_QUEUE = "no_reply_queue"  # the one reason that is not an error code

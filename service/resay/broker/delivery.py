@@ -1,15 +1,13 @@
 """A message from a queue, and how it is settled."""
 
 import asyncio
-from contextlib import suppress
 from typing import Any
 
 from aiormq import Channel
 from aiormq.abc import DeliveredMessage
 
-from resay.broker.link import broker_errors
-from resay.broker.publisher import Outgoing
-from resay.errors import BrokerDown
+from resay.broker import wire
+from resay.broker.wire import Outgoing
 from resay.jsontext import as_count
 
 
@@ -23,6 +21,7 @@ class Settler:
         self._acks: list[int] = []
         self._returns: list[int] = []
         self._sending: asyncio.Task[None] | None = None
+        channel.closing.add_done_callback(lambda _: self._sending and self._sending.cancel())
 
     def received(self, tag: int) -> None:
         # aiormq drops a delivery to a cancelled consumer, and a later ack must not cover that.
@@ -35,29 +34,26 @@ class Settler:
         self._unsettled.pop(tag, None)
         (self._returns if requeue else self._acks).append(tag)
         if self._sending is None:
-            self._sending = asyncio.create_task(self._send_all())
+            self._sending = asyncio.create_task(self._send())
 
     async def flush(self) -> None:
         if self._sending:
-            await asyncio.shield(self._sending)
-
-    async def _send_all(self) -> None:
-        # Without its channel a message is redelivered, and there is nothing left to settle.
-        with suppress(BrokerDown), broker_errors():
-            while self._acks or self._returns:
-                await self._send()
-        self._sending = None
+            await asyncio.wait([self._sending])
 
     async def _send(self) -> None:
+        # Without its channel a message is redelivered, and there is nothing left to settle.
+        while self._acks or self._returns:
+            await wire.write(self.channel, self._take_frames())
+        self._sending = None
+
+    def _take_frames(self) -> list[bytes]:
         acks, returns, self._acks, self._returns = self._acks, self._returns, [], []
-        oldest = next(iter(self._unsettled), self._latest + 1)
-        for tag in returns:
-            await self.channel.basic_nack(tag, requeue=True, wait=False)
-        for tag in acks:
-            if tag > oldest:
-                await self.channel.basic_ack(tag, wait=False)
+        number, oldest = self.channel.number, next(iter(self._unsettled), self._latest + 1)
+        frames = [wire.requeue(number, tag) for tag in returns]
+        frames += [wire.ack(number, tag) for tag in acks if tag > oldest]
         if together := max((tag for tag in acks if tag < oldest), default=0):
-            await self.channel.basic_ack(together, multiple=True, wait=False)
+            frames.append(wire.ack(number, together, and_earlier=True))
+        return frames
 
 
 class Delivery:

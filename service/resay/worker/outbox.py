@@ -8,8 +8,9 @@ from resay import jsontext
 from resay.answering.plan import Plan
 from resay.broker.dead import NO_REPLY_QUEUE, Kind, dead_letter
 from resay.broker.delivery import Delivery
-from resay.broker.publisher import NotTaken, Outgoing, Publisher, TooLarge
+from resay.broker.publisher import NotTaken, Publisher, TooLarge
 from resay.broker.queues import Queue, Queues
+from resay.broker.wire import Outgoing
 from resay.errors import CODES, BrokerDown
 from resay.logs import get_logger
 from resay.messages import Chunk, Error, PublishedToolCall, Result
