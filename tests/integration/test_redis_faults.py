@@ -3,10 +3,12 @@
 import asyncio
 import json
 import signal
+import time
 
 import pytest
 
 from resay.local import Redis, find_programs
+from resay.store.link import RedisLink
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
 
 
@@ -92,3 +94,15 @@ async def test_a_busy_pool_is_not_an_outage(lab, provider):
     results = await asyncio.gather(*(client.run().request(with_tool()) for _ in range(200)))
     assert outcomes(results) == ["hit"] * 200
     assert all("/attempt-1/" in made for made in all_ids(results))
+
+
+async def test_a_busy_process_is_not_an_outage(lab):
+    link = RedisLink(lab.settings(RESAY_REDIS_TIMEOUT_S="0.2"))
+    lab.stack.push_async_callback(link.close)
+    await link.run(lambda redis: redis.ping())
+
+    async def blocked_meanwhile(redis):
+        time.sleep(0.6)
+        return await redis.ping()
+
+    assert await link.run(blocked_meanwhile)

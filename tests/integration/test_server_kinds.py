@@ -104,6 +104,7 @@ async def test_everything_waits_for_the_broker_and_recovers_from_its_restart(own
     new_client = asyncio.create_task(lab.client(connect_timeout=120))
     new_worker, gateway = await lab.spawn(wait=False), await lab.spawn("gateway")
     assert await worker.status() == 503
+    await worker.until("resay_queue_consumers", 0)
     await broker.start()
     assert {result.status for result in [*await waiting, await sent_meanwhile]} == {"ok"}
     assert outcomes([await (await new_client).request(ask("0"))]) == ["hit"]

@@ -146,10 +146,24 @@ async def test_no_credential_reaches_the_queue_and_closing_ends_a_wait(lab, sdk)
     for message in messages:
         assert b"ping" in message.body
         assert SECRET not in f"{message.body} {message.info()}"
-        assert not await exists(lab, message.reply_to)
+        assert await exists(lab, message.reply_to)  # so that a late result is no dead letter
     errors = [type(error) for error in await waiting]
     assert errors == [openai.APIConnectionError, anthropic.APIConnectionError]
     await eventually(lambda: not threads())
+
+
+async def test_closing_with_nothing_outstanding_deletes_the_reply_queue(lab, sdk):
+    published = asyncio.Queue()
+    await (await lab.declare("requests")).consume(published.put, no_ack=True)
+    async with sdk(openai.AsyncOpenAI) as gpt:
+        asking = asyncio.ensure_future(gpt.chat.completions.create(**ask()))
+        message = await published.get()
+        result = aio_pika.Message(
+            b'{"id":"1","status":"ok","body":{}}', correlation_id=message.correlation_id
+        )
+        await (await lab.channel()).default_exchange.publish(result, message.reply_to)
+        await asking
+    assert not await exists(lab, message.reply_to)
 
 
 async def exists(lab, queue):

@@ -11,8 +11,9 @@ from resay import jsontext
 from resay.broker.consumer import Consumer
 from resay.broker.delivery import Delivery
 from resay.broker.link import Link
-from resay.broker.publisher import Outgoing, Publisher, TooLarge
+from resay.broker.publisher import Publisher, TooLarge
 from resay.broker.queues import Queues
+from resay.broker.wire import Outgoing
 from resay.errors import BrokerDown, Refused, ResultTimeout
 from resay.logs import get_logger
 from resay.messages import Chunk, Result, decode_reply
@@ -31,6 +32,7 @@ class Replies:
 
     def __init__(self, line: "Line", timeout_s: float) -> None:
         self.overflowed = False  # whether chunks were dropped because nobody read them
+        self.answered = False
         self._line = line
         self._timeout_s = timeout_s
         self._deadline = asyncio.get_running_loop().time() + timeout_s
@@ -43,6 +45,8 @@ class Replies:
             self.overflowed = self.overflowed or self._unread_bytes > MAX_UNREAD_BYTES
             if self.overflowed:
                 return
+        else:
+            self.answered = True
         self._unread.append((reply, size))
         self._unread_bytes += size
         self._arrived.set()
@@ -84,6 +88,7 @@ class Line:
         self._waiting: dict[str, Replies] = {}
         self._published: dict[str, Outgoing] = {}
         self._resending = Tasks()
+        self._abandoned = False  # whether a result may still come that nobody waits for
         self._asking = asyncio.Lock()
         self._workers_seen_at = float("-inf")
         self.consuming = asyncio.create_task(self._consumer.run())  # ends only with a ConfigError
@@ -118,7 +123,8 @@ class Line:
             yield replies
         finally:
             del self._waiting[correlation_id]
-            self._published.pop(correlation_id, None)
+            if self._published.pop(correlation_id, None) and not replies.answered:
+                self._abandoned = True
 
     async def _publish(self, correlation_id: str, message: Outgoing) -> None:
         await self._consumer.attached.wait()
@@ -174,11 +180,12 @@ class Line:
         return f"{problem}. Check RESAY_AMQP_URL, or start a broker with `resay up`"
 
     async def close(self) -> None:
-        was_connected = self.connected
+        # A queue that is left expires by itself. Without it, late results would be dead letters.
+        finished = self.connected and not (self._abandoned or self._published)
         await self._resending.cancel()
         self.consuming.cancel()
         await asyncio.gather(self.consuming, return_exceptions=True)
-        if was_connected:  # else it expires by itself
+        if finished:
             with suppress(BrokerDown):
                 async with self._link.own_channel() as channel:
                     await channel.queue_delete(self._consumer.queue.name, timeout=5)

@@ -44,9 +44,15 @@ class Routes:
             async with AsyncExitStack() as cleanup:
                 reply = await self._reply(request, target, cleanup)
                 self._responses(target.api.name if target.api else "none", reply.status).inc()
-                if isinstance(reply.body, bytes):
-                    return web.Response(status=reply.status, headers=reply.headers, body=reply.body)
-                return await self._stream(request, reply, reply.body)
+                if tracer.on:
+                    failed = str(reply.status) if reply.status >= 500 else None
+                    tracer.note({"http.response.status_code": reply.status, "error.type": failed})
+                if not isinstance(reply.body, bytes):
+                    return await self._stream(request, reply, reply.body)
+                response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+                if request.content.exception():  # aiohttp will hang up, so tell the caller
+                    response.force_close()
+                return response
 
     async def _reply(
         self, request: web.Request, target: Target, cleanup: AsyncExitStack

@@ -24,6 +24,7 @@ log = get_logger(__name__)
 _CONNECTIONS = 32
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
+_GRACE_S = 0.25
 _PROBE_EVERY_S = 0.25
 _SLOWEST_BYTES_PER_S = 10e6
 _FAILURES = (RedisError, RedisClusterException, OSError)  # TimeoutError is an OSError
@@ -70,8 +71,9 @@ class RedisLink:
             if self._down:
                 raise CacheDown(self._down)
             try:
-                async with asyncio.timeout(self._timeout_s + size / _SLOWEST_BYTES_PER_S):
-                    return await command(self._redis)
+                return await _in_time(
+                    command(self._redis), self._timeout_s + size / _SLOWEST_BYTES_PER_S
+                )
             except OutOfMemoryError as error:
                 self._note_full()
                 raise CacheDown(f"Redis at {self.address} is full") from error
@@ -177,6 +179,17 @@ class RedisLink:
     async def close(self) -> None:
         await self._tasks.cancel()
         await self._reconnect()
+
+
+async def _in_time(reply: Awaitable[_T], seconds: float) -> _T:
+    """Wait, and then a moment more: the reply may lie unread because this process was busy."""
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds, lambda: timeout.reschedule(loop.time() + _GRACE_S))
+        try:
+            return await reply
+        finally:
+            timer.cancel()
 
 
 async def _take(items: AsyncIterator[bytes], count: int) -> list[bytes]:

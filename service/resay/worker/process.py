@@ -103,11 +103,14 @@ class Worker:
         watched = [*(stage.consumer.queue for stage in self._stages), queues.results, queues.dead]
         await self._intake.stage.consumer.attached.wait()
         while True:
-            with suppress(BrokerDown):
+            try:
                 for queue in watched:
                     if state := await self._shared.link.queue_state(queue.name):
                         metrics.queue_messages.labels(queue.name).set(state.messages)
                         metrics.queue_consumers.labels(queue.name).set(state.consumers)
+            except BrokerDown:  # stale numbers would hide the outage from the alerts
+                metrics.queue_messages.clear()
+                metrics.queue_consumers.clear()
             await asyncio.sleep(_QUEUE_POLL_S)
 
     async def _drain_on(self, stop: asyncio.Event) -> None:

@@ -169,8 +169,3 @@ class Runner:
         for task in self._flying:
             task.cancel()
         await asyncio.gather(*self._flying, return_exceptions=True)
-        if self._flying or self.stopped == "timeout":
-            # A line that has stopped consuming leaves its reply queue to expire. Were the queue
-            # deleted now, each late result would become a dead letter.
-            self._line.consuming.cancel()
-            await asyncio.gather(self._line.consuming, return_exceptions=True)
