@@ -84,6 +84,7 @@ async def hits_behind_misses(lab: Lab) -> list[Row]:
         send, worker = amqp.to(lab.name("requests")), await lab.spawn()
         await drive([send] * 64, bodies, [], 300, _MISS)
         lab.provider.hold()
+        channel = await lab.channel()
         for _ in range(ROUNDS):
             clear = await drive([send], itertools.cycle(bodies), [worker.process.pid], 3, _HIT)
             for _ in range(20):
@@ -93,7 +94,7 @@ async def hits_behind_misses(lab: Lab) -> list[Row]:
             behind = await drive([send], itertools.cycle(bodies), [worker.process.pid], 3, _HIT)
             rounds.append((behind, clear))
             await worker.process.stop(0)
-            await (await lab.channel()).queue_delete(lab.name("dispatch.openai"))
+            await channel.queue_delete(lab.name("dispatch.openai"))
             worker = await lab.spawn()
     behind, clear = map(median, zip(*rounds, strict=True))
     ratio = behind.p99_ms / clear.p99_ms

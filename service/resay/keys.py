@@ -14,7 +14,7 @@ VERSION = "v1:"
 _ID_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _MASK = bytes(ord("x") if byte in _ID_BYTES else ord(" ") for byte in range(256))
 _VERBATIM = re.compile(r"[ !#-\[\]-~]*")  # what JSON writes as it is, however often it is nested
-_WINDOW = 4096
+_MOST_RUNS = 4096  # an inline image has many thousands, and is quicker to search whole
 _SEARCH_BUDGET = 1 << 28  # bytes scanned
 
 
@@ -48,7 +48,7 @@ def key_of(encoded: bytes) -> str:
 def _quoted(ids: Sequence[str], text: bytes) -> list[tuple[int, str]]:
     """The ids that the text may mention. The model can then tell them apart, so they count."""
     if len(ids) > 4 and not "".join(ids).encode().translate(None, _ID_BYTES):
-        text = _runs_of_id_bytes(text, min(map(len, ids)), max(map(len, ids)))
+        text = _runs_of_id_bytes(text, min(map(len, ids)))
         if not text:
             return []
     if len(ids) * len(text) > _SEARCH_BUDGET:
@@ -60,11 +60,13 @@ def _quoted(ids: Sequence[str], text: bytes) -> list[tuple[int, str]]:
     ]
 
 
-def _runs_of_id_bytes(text: bytes, shortest: int, longest: int) -> bytes:
+def _runs_of_id_bytes(text: bytes, shortest: int) -> bytes:
     """The parts of a text in which an id could stand, so that many ids cost one scan."""
-    mask, run = text.translate(_MASK), b"x" * max(shortest, 1)
-    windows, at = [], 0
-    while (at := mask.find(run, at)) >= 0:
-        windows.append(text[at : at + _WINDOW + longest])
-        at += _WINDOW
-    return b" ".join(windows)
+    mask, long_enough = text.translate(_MASK), b"x" * max(shortest, 1)
+    runs, end = set(), 0
+    for _ in range(_MOST_RUNS):
+        if (start := mask.find(long_enough, end)) < 0:
+            return b" ".join(runs)
+        end = mask.find(b" ", start)  # there is one: the text ends in a brace
+        runs.add(text[start:end])
+    return b" ".join([*runs, text[end:]])
