@@ -8,7 +8,7 @@ import psutil
 
 from benchmarks import workload
 from benchmarks.load import Amqp, drive, encoded, median
-from benchmarks.table import ROUNDS, Row, described
+from benchmarks.table import Row, described
 from resay.testing import Say
 from tests.support.lab import Lab
 
@@ -85,7 +85,7 @@ async def hits_behind_misses(lab: Lab) -> list[Row]:
         await drive([send] * 64, bodies, [], 300, _MISS)
         lab.provider.hold()
         channel = await lab.channel()
-        for _ in range(ROUNDS):
+        for _ in range(5):
             clear = await drive([send], itertools.cycle(bodies), [worker.process.pid], 3, _HIT)
             for _ in range(20):
                 messages = (b'{"id":"waiting","body":%b}' % next(fresh) for _ in range(500))

@@ -10,7 +10,7 @@ from benchmarks.table import ROUNDS, Row, described
 from tests.support.lab import Lab, Service
 
 DISTINCT = 2000
-_ROUND_S = 4
+_ROUND_S = 2
 _ANSWERED = b"tool_calls"
 
 

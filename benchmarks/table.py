@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from benchmarks.load import Round
 
-ROUNDS = 5
+ROUNDS = 15  # many short ones, since a shared machine's speed drifts
 
 
 class Row(NamedTuple):

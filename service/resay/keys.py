@@ -63,7 +63,8 @@ def _quoted(ids: Sequence[str], text: bytes) -> list[tuple[int, str]]:
 def _runs_of_id_bytes(text: bytes, shortest: int) -> bytes:
     """The parts of a text in which an id could stand, so that many ids cost one scan."""
     mask, long_enough = text.translate(_MASK), b"x" * max(shortest, 1)
-    runs, end = set(), 0
+    runs: set[bytes] = set()
+    end = 0
     for _ in range(_MOST_RUNS):
         if (start := mask.find(long_enough, end)) < 0:
             return b" ".join(runs)

@@ -83,9 +83,9 @@ class CacheInfo(Struct):
 class Usage(Struct, frozen=True):
     """What an answer cost when it was made. An unknown price is null."""
 
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cost_usd: float | None = None
+    input_tokens: Annotated[int, Meta(ge=0)] = 0
+    output_tokens: Annotated[int, Meta(ge=0)] = 0
+    cost_usd: Annotated[float, Meta(ge=0)] | None = None
 
 
 class Error(Struct, frozen=True):

@@ -1,11 +1,12 @@
 """Tool call ids that never collide, and the way back to the provider's. See docs/ids.md."""
 
 import base64
+import binascii
 import hashlib
 import re
-import string
-from typing import NamedTuple
 from urllib.parse import quote
+
+from msgspec import Struct
 
 from resay import jsontext
 from resay.jsontext import Json
@@ -13,8 +14,6 @@ from resay.messages import RunRef
 
 MAX_PATH_BYTES = 255  # an id may become an AMQP correlation id
 
-_DIGITS = string.digits + string.ascii_letters
-_PAIRS = [first + second for first in _DIGITS for second in _DIGITS]
 _SAFE = re.compile(r"[A-Za-z0-9_-]+")
 _PATH = re.compile(r"[\w.~%-]+/[\w.~%-]+/attempt-[1-9][0-9]*/[\w.~%-]+/[0-9]+", re.ASCII)
 _TAGGED = re.compile(r"r[ctpxn]-[A-Za-z0-9]{13}[A-Za-z0-9_-]*")
@@ -24,7 +23,7 @@ _BODY = 16  # where the provider's part starts: after a marker of 3 and a tag of
 _PREFIXES = {"c": "call_", "t": "toolu_", "p": ""}
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True):
     """What makes the ids of one result differ from those of every other."""
 
     namespace: str
@@ -34,19 +33,15 @@ class Origin(NamedTuple):
 
 def tagged_id(origin: Origin, choice: int, index: int, provider_id: str) -> str:
     # Derived, not random: a redelivery must publish the same ids.
-    digest = hashlib.sha256(jsontext.encode((*origin, choice, index))).digest()
+    place = (origin.namespace, origin.request_id, origin.answer_id, choice, index)
+    digest = hashlib.sha256(jsontext.encode(place)).digest()
     marker, rest = _pack(provider_id)
     return f"r{marker}-{_base62(digest)}{rest}"
 
 
 def _base62(digest: bytes) -> str:
-    """Thirteen digits, which hold 77 bits."""
-    number, last = divmod(int.from_bytes(digest[:16]), 62)
-    text = _DIGITS[last]
-    for _ in range(6):
-        number, pair = divmod(number, 62 * 62)
-        text += _PAIRS[pair]
-    return text
+    """Thirteen digits, which hold 77 bits. Without two of its 64 digits, base64 is still even."""
+    return binascii.b2a_base64(digest).translate(None, b"+/")[:13].decode()
 
 
 def _pack(provider_id: str) -> tuple[str, str]:

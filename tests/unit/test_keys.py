@@ -201,9 +201,10 @@ def test_ids_count_only_when_the_text_quotes_one(count, form):
     ids, others = [form % (100 + n) for n in range(count)], [form % (200 + n) for n in range(count)]
     ours = [tagged_id(Origin("n", "r", "a"), 0, n, id) for n, id in enumerate(ids)]
     assert key_of(history(ids)) == key_of(history(others)) == key_of(history(ours))
-    quote = f"{'padding ' * 1000}see x{ids[-1]}."
-    assert key_of(history(ids, quote)) != key_of(history(others, quote))
-    assert key_of(history(ids, quote)) == key_of(history(ours, quote))
+    for padding in ("padding ", "a_word_that_is_as_long_as_any_id "):
+        quote = f"{padding * 5000}see x{ids[-1]}."
+        assert key_of(history(ids, quote)) != key_of(history(others, quote))
+        assert key_of(history(ids, quote)) == key_of(history(ours, quote))
 
 
 def test_an_id_that_is_a_number_is_not_a_position():

@@ -50,11 +50,11 @@ def test_different_paths_have_different_ids(paths):
 
 def test_issued_ids_keep_their_form():
     issued = {
-        "call_abc": "rc-Bw8nRbssvFGGWabc",
-        "toolu_abc": "rt-Bw8nRbssvFGGWabc",
-        "abc": "rp-Bw8nRbssvFGGWabc",
-        "functions.f:0": "rx-Bw8nRbssvFGGWZnVuY3Rpb25zLmY6MA",
-        "": "rn-Bw8nRbssvFGGW",
+        "call_abc": "rc-44R1zDLW84hYpabc",
+        "toolu_abc": "rt-44R1zDLW84hYpabc",
+        "abc": "rp-44R1zDLW84hYpabc",
+        "functions.f:0": "rx-44R1zDLW84hYpZnVuY3Rpb25zLmY6MA",
+        "": "rn-44R1zDLW84hYp",
     }
     assert {given_id: ours(given_id) for given_id in issued} == issued
     assert [provider_id(made) for made in issued.values()] == list(issued)

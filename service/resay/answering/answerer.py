@@ -42,11 +42,17 @@ class Answerer:
         await self._bookkeeper.close()
         await self.link.close()
 
-    async def without_provider(self, plan: Plan, arrived_at: float) -> Result | None:
-        """The result of a request that needs no call, or None if it needs one. Raises CacheDown."""
+    async def without_provider(
+        self, plan: Plan, arrived_at: float, *, new_id: bool = False
+    ) -> Result | None:
+        """The result of a request that needs no call, or None if it needs one. Raises CacheDown.
+
+        `new_id` says that its id has just been made, so that it can have no receipt.
+        """
         if plan.refusal:
             return self.refused(plan, plan.refusal, arrived_at)
-        receipt, entry = await lookup.read(self.link, self.metrics, plan)
+        stored = await lookup.read(self.link, self.metrics, plan, with_receipt=not new_id)
+        receipt, entry = stored.receipt, stored.entry
         if receipt:
             outcome: Outcome = "bypass" if plan.bypass else "hit"
             return await self.answered(plan, receipt, outcome, arrived_at)
@@ -127,6 +133,8 @@ class Answerer:
 def echo_of(plan: Plan) -> bytes:
     """A request's values of the members that its API repeats in the answer."""
     body = plan.request.body
+    if body.keys().isdisjoint(plan.api.echoed):
+        return b""
     given = {name: body[name] for name in plan.api.echoed if body.get(name) is not None}
     return jsontext.encode_sorted(given) if given else b""
 

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import Struct
 from prometheus_client import Counter
 
 from resay import apis
 from resay.answering.plan import Plan
 from resay.errors import CODES
 from resay.logs import get_logger
-from resay.messages import Result, Usage
+from resay.messages import Result
 from resay.metrics import Metrics
 from resay.settings import Settings
 from resay.tracing import Tracer
@@ -20,7 +21,7 @@ log = get_logger(__name__)
 _OUTCOMES = ("hit", "miss", "shared", "bypass", "degraded", "error")
 
 
-class Answered(NamedTuple):
+class Answered(Struct, frozen=True):
     plan: Plan | None  # None for a message that is no request
     result: Result
     paid: bool  # whether this request made the call
@@ -42,12 +43,6 @@ class _Account(NamedTuple):
     input: Counter
     output: Counter
     dollars: Counter
-
-    def add(self, usage: Usage) -> None:
-        self.input.inc(usage.input_tokens)
-        self.output.inc(usage.output_tokens)
-        if usage.cost_usd:
-            self.dollars.inc(usage.cost_usd)
 
 
 def _account(tokens: Counter, dollars: Counter, provider: str) -> _Account:
@@ -87,21 +82,24 @@ class Recorder:
             listener(event)
 
     def _count(self, event: Answered, outcome: str) -> None:
-        plan, result = event.plan, event.result
+        plan, result, pending = event.plan, event.result, self._metrics.pending
         if result.error:
             self._errors[result.error.code].inc()
         if plan is None:
             self._invalid.inc()
             return
-        self._requests[plan.request.api, plan.provider, outcome].inc()
+        pending[self._requests[plan.request.api, plan.provider, outcome]] += 1
         if outcome == "hit":
             self._metrics.hit_seconds.observe(event.seconds)
         elif event.paid and not result.error and result.cache and result.cache.reason:
             self._metrics.not_stored.labels(result.cache.reason).inc()
-        if result.usage:
-            (self._spent if event.paid else self._saved)[plan.provider].add(result.usage)
+        if usage := result.usage:
+            account = (self._spent if event.paid else self._saved)[plan.provider]
+            pending[account.input] += usage.input_tokens
+            pending[account.output] += usage.output_tokens
+            pending[account.dollars] += usage.cost_usd or 0
         for made in result.tool_calls:
-            self._ids["path" if "/" in made else "tagged"].inc()
+            pending[self._ids["path" if "/" in made else "tagged"]] += 1
 
 
 def _facts(event: Answered) -> dict[str, str | None]:

@@ -1,6 +1,6 @@
 """Which stored answer, if any, a request may be given."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from resay.answering.plan import Plan
 from resay.metrics import Metrics
@@ -8,22 +8,25 @@ from resay.store.entries import Corrupt, Entry, unpack
 from resay.store.link import RedisLink
 
 
-class Stored(NamedTuple):
+class Stored(Struct, frozen=True):
     receipt: Entry | None  # what this very request was given within the hour
     entry: Entry | None
 
 
-async def read(link: RedisLink, metrics: Metrics, plan: Plan) -> Stored:
+async def read(
+    link: RedisLink, metrics: Metrics, plan: Plan, *, with_receipt: bool = True
+) -> Stored:
     """Raises CacheDown."""
     namespace = plan.request.namespace
-    names = (
-        link.names.receipt(namespace, plan.key, plan.request.id),
-        link.names.answer(namespace, plan.key),
-    )
-    receipt, entry = await link.read(*names)
-    if receipt is not None and (paid := await _open(link, metrics, names[0], receipt)):
-        return Stored(paid, None)
-    return Stored(None, None if entry is None else await _open(link, metrics, names[1], entry))
+    name = link.names.answer(namespace, plan.key)
+    if with_receipt:
+        receipt_name = link.names.receipt(namespace, plan.key, plan.request.id)
+        entry, receipt = await link.read(name, receipt_name)
+        if receipt is not None and (paid := await _open(link, metrics, receipt_name, receipt)):
+            return Stored(paid, None)
+    else:
+        [entry] = await link.read(name)
+    return Stored(None, None if entry is None else await _open(link, metrics, name, entry))
 
 
 async def _open(link: RedisLink, metrics: Metrics, name: str, raw: bytes) -> Entry | None:

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from resay import jsontext
 from resay.errors import Refused
 from resay.jsontext import Json, as_object, as_text
@@ -22,7 +24,7 @@ PROVIDER_TOOLS = Bypass("provider_tools", unless_ttl=True)
 PROVIDER_STATE = Bypass("provider_state")
 
 
-class Call(NamedTuple):
+class Call(Struct, frozen=True):
     """A call that the caller is to run, and where its id sits in the answer."""
 
     holder: Json
@@ -202,7 +204,8 @@ def parsed_arguments(arguments: object) -> tuple[Any, bool]:
         value = jsontext.decode(arguments)
     except jsontext.UNREADABLE:
         return arguments, False
-    if type(value) is not dict or jsontext.too_deep(value):
+    could_be_deep = len(arguments) > 2 * jsontext.MAX_DEPTH
+    if type(value) is not dict or (could_be_deep and jsontext.too_deep(value)):
         return arguments, False
     return value, True
 

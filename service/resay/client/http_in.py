@@ -1,7 +1,7 @@
 """From an HTTP request to a request message. The gateway and the SDK transport share it."""
 
+import os
 import re
-import secrets
 import time
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -98,9 +98,9 @@ def to_message(api: Api, members: Json, body: bytes, timeout_s: float) -> bytes:
     except jsontext.UNREADABLE as error:
         raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
     deadline = datetime.fromtimestamp(time.time() + timeout_s, UTC)
-    message = {"id": secrets.token_hex(16), "api": api.name, "deadline": deadline, **members}
+    made = {"id": os.urandom(16).hex(), "api": api.name, "deadline": deadline}
     try:
-        return jsontext.encode({**message, "body": msgspec.Raw(body)})
+        return jsontext.encode({**made, **members, "body": msgspec.Raw(body)})
     except UnicodeError:
         raise invalid("a header or the path is not UTF-8") from None
 

@@ -4,14 +4,14 @@ import asyncio
 import functools
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from resay import jsontext
 from resay.answering.answerer import Answerer
-from resay.answering.plan import make_plan
+from resay.answering.plan import Plan, make_plan
 from resay.apis import api_of_caller
 from resay.apis.base import Api
 from resay.client import http_in, http_out
@@ -37,26 +37,17 @@ class Routes:
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         target = http_in.read_path(request.rel_url.raw_path)
-        tracer = self._answerer.tracer
-        with tracer.span(
-            f"POST {target.route}" if target.api else "HTTP", "SERVER", request.headers
-        ):
+        span_name = f"POST {target.route}" if target.api else "HTTP"
+        with self._answerer.tracer.span(span_name, "SERVER", request.headers):
+            outcome = await self._without_queue(request, target)
+            if isinstance(outcome, HttpReply):
+                return await self._respond(request, target, outcome)
             async with AsyncExitStack() as cleanup:
-                reply = await self._reply(request, target, cleanup)
-                self._responses(target.api.name if target.api else "none", reply.status).inc()
-                if tracer.on:
-                    failed = str(reply.status) if reply.status >= 500 else None
-                    tracer.note({"http.response.status_code": reply.status, "error.type": failed})
-                if not isinstance(reply.body, bytes):
-                    return await self._stream(request, reply, reply.body)
-                response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
-                if request.content.exception():  # aiohttp will hang up, so tell the caller
-                    response.force_close()
-                return response
+                reply = await self._through_queue(outcome, cleanup)
+                return await self._respond(request, target, reply)
 
-    async def _reply(
-        self, request: web.Request, target: Target, cleanup: AsyncExitStack
-    ) -> HttpReply:
+    async def _without_queue(self, request: web.Request, target: Target) -> HttpReply | Plan:
+        """A hit or a refusal, or else the plan of a request that is for the workers."""
         api = target.api or api_of_caller(request.headers)
         try:
             grant = self._access.grant(request.headers, request.method)
@@ -69,15 +60,13 @@ class Routes:
             members["namespace"] = grant.namespace(members.get("namespace"))
             body = await self._read(request)
             message = http_in.to_message(api, members, body, self._settings.gateway_timeout_s)
-            return await self._answer(message, cleanup)
+            return await self._from_cache(message, new_id="id" not in members)
         except Denied as denied:
             return http_out.error_reply(api, denied.status, denied.code, str(denied))
         except Refused as refusal:
             return http_out.refusal_reply(api, refusal)
         except Exception as error:  # a task's edge
-            log.exception("internal error")
-            why = f"resay failed on this request ({type(error).__name__}); see the gateway's log"
-            return http_out.error_reply(api, 500, "internal", why)
+            return _internal_error(api, error)
 
     async def _read(self, request: web.Request) -> bytes:
         limit = self._settings.max_request_bytes
@@ -90,15 +79,37 @@ class Routes:
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise invalid("its body is cut, or is not encoded as its headers say") from None
 
-    async def _answer(self, message: bytes, cleanup: AsyncExitStack) -> HttpReply:
+    async def _from_cache(self, message: bytes, *, new_id: bool) -> HttpReply | Plan:
         arrived_at = time.time()
         plan = make_plan(message, self._settings)
-        api, body = plan.api, plan.request.body
-        with suppress(CacheDown):  # what happens without Redis is for the workers to say
-            if result := await self._answerer.without_provider(plan, arrived_at):
-                return http_out.result_reply(api, body, result)
-        timeout_s = self._settings.gateway_timeout_s
-        return await http_out.through_queue(self._line, api, body, message, timeout_s, cleanup)
+        try:
+            result = await self._answerer.without_provider(plan, arrived_at, new_id=new_id)
+        except CacheDown:  # what happens without Redis is for the workers to say
+            return plan
+        return http_out.result_reply(plan.api, plan.request.body, result) if result else plan
+
+    async def _through_queue(self, plan: Plan, cleanup: AsyncExitStack) -> HttpReply:
+        api, body, timeout_s = plan.api, plan.request.body, self._settings.gateway_timeout_s
+        try:
+            return await http_out.through_queue(self._line, api, body, plan.raw, timeout_s, cleanup)
+        except Exception as error:  # a task's edge
+            return _internal_error(api, error)
+
+    async def _respond(
+        self, request: web.Request, target: Target, reply: HttpReply
+    ) -> web.StreamResponse:
+        status, headers, body = reply
+        counter = self._responses(target.api.name if target.api else "none", status)
+        self._answerer.metrics.pending[counter] += 1
+        if (tracer := self._answerer.tracer).on:
+            failed = str(status) if status >= 500 else None
+            tracer.note({"http.response.status_code": status, "error.type": failed})
+        if not isinstance(body, bytes):
+            return await self._stream(request, reply, body)
+        response = web.Response(status=status, headers=headers, body=body)
+        if request.content.exception():  # aiohttp will hang up, so tell the caller
+            response.force_close()
+        return response
 
     async def _stream(
         self, request: web.Request, reply: HttpReply, blocks: AsyncIterator[bytes]
@@ -113,6 +124,12 @@ class Routes:
             if request.transport:
                 request.transport.abort()
         return response
+
+
+def _internal_error(api: Api, error: Exception) -> HttpReply:
+    log.exception("internal error")
+    why = f"resay failed on this request ({type(error).__name__}); see the gateway's log"
+    return http_out.error_reply(api, 500, "internal", why)
 
 
 def _models(settings: Settings, api: Api) -> HttpReply:

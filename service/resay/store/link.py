@@ -22,6 +22,7 @@ from resay.tasks import Tasks
 log = get_logger(__name__)
 
 _CONNECTIONS = 32
+_GATHER_TURNS = 4
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
 _GRACE_S = 0.25
@@ -100,7 +101,7 @@ class RedisLink:
             yield batch
 
     def read(self, *names: str) -> Awaitable[Values]:
-        """Get some keys. All reads of one turn of the event loop share one round trip."""
+        """Get some keys. Reads that come together share one round trip."""
         if self._down:
             raise CacheDown(self._down)
         if not self._reads:
@@ -110,6 +111,9 @@ class RedisLink:
         return future
 
     async def _send_reads(self) -> None:
+        # A request reaches its read a few turns of the loop after its bytes arrive. Wait for those.
+        for _ in range(_GATHER_TURNS):
+            await asyncio.sleep(0)
         reads, self._reads = self._reads, []
         # Once each: a thousand requests for one large answer must not fetch it a thousand times.
         wanted = list({name for names, _ in reads for name in names})
