@@ -40,6 +40,17 @@ def cpu_s(pids: Iterable[int]) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
+async def cpu_s_once_idle(pids: Sequence[int]) -> float:
+    """Servers put work off until after the reply. It belongs to this round, not to the next."""
+    used = cpu_s(pids)
+    for _ in range(50 if pids else 0):
+        await asyncio.sleep(0.6)
+        before, used = used, cpu_s(pids)
+        if used - before < 0.03:
+            break
+    return used
+
+
 async def drive(
     senders: Sequence[Send],
     bodies: Iterable[bytes],
@@ -59,7 +70,8 @@ async def drive(
     cpu_before, began = cpu_s(pids), time.perf_counter()
     async with asyncio.timeout(seconds + 120):
         await asyncio.gather(*map(loop, senders))
-    elapsed, cpu, count = time.perf_counter() - began, cpu_s(pids) - cpu_before, len(latencies)
+    elapsed, count = time.perf_counter() - began, len(latencies)
+    cpu = await cpu_s_once_idle(pids) - cpu_before
     cuts = statistics.quantiles(latencies, n=100)
     return Round(cpu / count * 1e6, count / elapsed, cuts[49] * 1000, cuts[98] * 1000)
 
