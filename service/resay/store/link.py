@@ -1,4 +1,4 @@
-"""The connection to Redis: bounded waits, gathered reads, and one notion of being down."""
+"""The connection to Redis: bounded waits, gathered commands, and one notion of being down."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -15,6 +15,7 @@ from redis.exceptions import (
 from resay.errors import CacheDown, ConfigError
 from resay.logs import get_logger
 from resay.settings import Settings, shown_url
+from resay.store.gather import Gatherer
 from resay.store.names import Names
 from resay.store.urls import open_client
 from resay.tasks import Tasks
@@ -22,7 +23,7 @@ from resay.tasks import Tasks
 log = get_logger(__name__)
 
 _CONNECTIONS = 32
-_GATHER_TURNS = 4
+_LARGEST_GATHERED = 16 << 10
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
 _GRACE_S = 0.25
@@ -48,8 +49,9 @@ class RedisLink:
         # Waiting for a connection is outside the timeout: a busy pool is not an outage.
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._scripts: dict[str, Any] = {}
-        self._reads: list[tuple[Sequence[str], asyncio.Future[Values]]] = []
         self._tasks = Tasks()
+        self._reads = Gatherer(self._read_together, self._tasks)
+        self._script_calls = Gatherer(self._run_together, self._tasks)
         self._down: str | None = None
         self._full = False
 
@@ -82,9 +84,25 @@ class RedisLink:
                 raise CacheDown(self._note_down(error)) from error
 
     async def script(self, lua: str, keys: Sequence[str], *args: Any, size: int = 0) -> Any:
+        """Run a script. Small ones that come together share a round trip, except on Cluster."""
         if lua not in self._scripts:
             self._scripts[lua] = self._redis.register_script(lua)
-        return await self.run(lambda _: self._scripts[lua](keys, args), size)
+        script = self._scripts[lua]
+        if size <= _LARGEST_GATHERED and not isinstance(self._redis, RedisCluster):
+            reply = await self._script_calls.ask(("EVALSHA", script.sha, len(keys), *keys, *args))
+            if not isinstance(reply, Exception):
+                return reply
+        # Alone, a script is loaded if Redis lacks it, and an error in it is raised.
+        return await self.run(lambda _: script(keys, args), size)
+
+    async def _run_together(self, commands: list[Sequence[Any]]) -> list[Any]:
+        def send(redis: Redis) -> Awaitable[list[Any]]:
+            pipeline = redis.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            return pipeline.execute(raise_on_error=False)
+
+        return await self.run(send, len(commands) * _LARGEST_GATHERED)
 
     async def scan(self, pattern: str) -> AsyncIterator[list[bytes]]:
         """The keys that match, a batch at a time, from every node. A key may come twice."""
@@ -104,29 +122,13 @@ class RedisLink:
         """Get some keys. Reads that come together share one round trip."""
         if self._down:
             raise CacheDown(self._down)
-        if not self._reads:
-            self._tasks.start(self._send_reads())
-        future: asyncio.Future[Values] = asyncio.get_running_loop().create_future()
-        self._reads.append((names, future))
-        return future
+        return self._reads.ask(names)
 
-    async def _send_reads(self) -> None:
-        # A request reaches its read a few turns of the loop after its bytes arrive. Wait for those.
-        for _ in range(_GATHER_TURNS):
-            await asyncio.sleep(0)
-        reads, self._reads = self._reads, []
+    async def _read_together(self, reads: list[Sequence[str]]) -> list[Values]:
         # Once each: a thousand requests for one large answer must not fetch it a thousand times.
-        wanted = list({name for names, _ in reads for name in names})
-        try:
-            found = dict(zip(wanted, await self.run(lambda _: self._mget(wanted)), strict=True))
-        except Exception as error:  # a task's edge: the readers must not be left waiting
-            for _, future in reads:
-                if not future.done():
-                    future.set_exception(CacheDown(str(error)))
-            return
-        for names, future in reads:
-            if not future.done():
-                future.set_result([found[name] for name in names])
+        wanted = list({name for names in reads for name in names})
+        found = dict(zip(wanted, await self.run(lambda _: self._mget(wanted)), strict=True))
+        return [[found[name] for name in names] for names in reads]
 
     def _mget(self, names: list[str]) -> Awaitable[Values]:
         if isinstance(self._redis, RedisCluster):

@@ -135,7 +135,7 @@ class Caller:
         if isinstance(outcome, Entry):
             usage = outcome.usage or Usage()
             used = usage.input_tokens + usage.output_tokens or estimate
-            return await self._throttle.report("working", 0, used - estimate if estimate else 0)
+            return await self._throttle.report("working", 0, used - estimate)
         self._errors[outcome.code].inc()
         log.warning(
             "try failed", provider=self._name, error=outcome.code, status=outcome.http_status

@@ -20,7 +20,6 @@ log = get_logger(__name__)
 _EXTRA_PREFETCH = 256
 _MAX_EXTRAS = 16
 _LONGEST_POLL_S = 0.5  # a settled estimate may free tokens sooner than was foretold
-_SUCCESS_IS_NEWS_S = 0.05  # a run of successes is reported to the other workers this often
 
 
 def prefetch(provider: Provider) -> int:
@@ -41,7 +40,6 @@ class Throttle:
         limited = provider.requests_per_minute or provider.tokens_per_minute
         self._asking = Slots(1 if limited else provider.concurrency)
         self._paused_until = 0.0
-        self._no_news_until = 0.0
         self._resume: asyncio.TimerHandle | None = None
         self._twins = 0
         shared.answerer.metrics.paused.labels(name).set_function(lambda: self._resume is not None)
@@ -67,10 +65,6 @@ class Throttle:
 
     async def report(self, verdict: Verdict, pause_s: float, extra_tokens: int) -> None:
         self._pause(pause_s)
-        now = time.monotonic()
-        if verdict == "working" and not (pause_s or extra_tokens) and now < self._no_news_until:
-            return
-        self._no_news_until = now + _SUCCESS_IS_NEWS_S if verdict == "working" else 0
         with suppress(CacheDown):
             self._pause(await self._limits.report(verdict, pause_s, extra_tokens))
 
