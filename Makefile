@@ -12,7 +12,7 @@ up: .venv/.run  ## Run RabbitMQ, Redis, a worker and a gateway until Ctrl-C
 	@$(BIN)/resay up $(ARGS)
 
 test: .venv/.dev  ## The tests, on real RabbitMQ and Redis
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev  ## Style, types, and the direction of imports
 	$(BIN)/ruff check .

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 from contextlib import AsyncExitStack
+from pathlib import Path
 
 import pytest
 import redis.asyncio
@@ -14,7 +15,7 @@ from resay.local import Redis, find_programs, free_port
 from resay.store import stats
 from resay.store.link import RedisLink
 from resay.store.stats import Counts, StatsWriter
-from tests.support.bodies import CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
+from tests.support.bodies import CHAT, CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
 from tests.support.lab import RESAY, eventually
 
 
@@ -267,6 +268,17 @@ async def test_an_export_replays_agents_on_an_empty_redis(on_cluster, lab, worke
     )
     assert again.out == exported
     assert why.out.endswith("changed  messages[0]\n")
+
+
+async def test_an_export_of_format_1_still_replays(lab):
+    recorded_at = "http://127.0.0.1:9100"  # it is in the keys, and is not called
+    lab.configure(openai_base_url=f"{recorded_at}/v1", anthropic_base_url=recorded_at)
+    ran = await lab.cli("import", Path(__file__).parents[1] / "data/export-format-1.jsonl")
+    assert (ran.code, ran.err) == (0, "")
+    await lab.worker()
+    run = (await lab.client()).run(cache="only")
+    assert outcomes(await tool_loop(run, with_tool(), CHAT)) == ["hit", "hit"]
+    assert len(await lab.keys("tool")) == 2
 
 
 async def test_a_cut_or_foreign_file_is_refused_with_its_line(lab, worker, client):
