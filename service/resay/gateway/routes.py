@@ -72,7 +72,8 @@ class Routes:
         limit = self._settings.max_request_bytes
         check_size(request.content_length or 0, limit)
         try:
-            return await request.read()
+            arrived = request.content.is_eof()
+            return request.content.read_nowait() if arrived else await request.read()
         except web.HTTPRequestEntityTooLarge:
             message = f"The request is over the limit of {limit:,} bytes (max_request_bytes)"
             raise Refused("too_large", message) from None
@@ -106,6 +107,8 @@ class Routes:
             tracer.note({"http.response.status_code": status, "error.type": failed})
         if not isinstance(body, bytes):
             return await self._stream(request, reply, body)
+        # Answers that Redis gave together then leave together, which costs far less.
+        await asyncio.sleep(0)
         response = web.Response(status=status, headers=headers, body=body)
         if request.content.exception():  # aiohttp will hang up, so tell the caller
             response.force_close()
