@@ -90,7 +90,7 @@ def _gateway_rows(many: list[Round], one: list[Round], misses: list[Round]) -> l
 
     cpu, rate = many[1].cpu_us / many[0].cpu_us, many[0].per_second / many[1].per_second
     latency, miss_cpu = one[1].p50_ms / one[0].p50_ms, misses[1].cpu_us / misses[0].cpu_us
-    both = f"{cpu:.0f} times less CPU, {rate:.0f} times the rate"
+    both = f"{cpu:.1f} times less CPU, {rate:.1f} times the rate"
     return [
         row("Gateway hit, 2 KB, 32 connections", many, both, "50 and 50", min(cpu, rate) >= 50),
         row(

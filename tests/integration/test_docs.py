@@ -1,0 +1,89 @@
+"""The manual's examples run, and its tables miss nothing."""
+
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from resay import messages
+from resay.apis import APIS
+from resay.errors import CODES
+from resay.metrics import Metrics
+from resay.settings import Provider, Settings
+from tests.support.lab import run_program
+
+ROOT = Path(__file__).parents[2]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize(
+    ("page", "printed"),
+    [
+        ("README.md", ["miss You said: ping\nhit You said: ping\n"]),
+        ("docs/client.md", ["hit\n1\n", "503\n200\n"]),
+        ("docs/gateway.md", ["You said: ping\n"]),
+    ],
+)
+async def test_python_examples_run(lab, worker, page, printed):
+    env = os.environ | lab.env | {"OPENAI_BASE_URL": lab.provider.openai_url}
+    for code, ending in zip(blocks(page, "python"), printed, strict=True):
+        ran = await run_program(sys.executable, "-c", code, env=env)
+        assert (ran.code, ran.err) == (0, "")
+        assert ran.out.endswith(ending)
+
+
+async def test_the_example_messages_are_valid_and_the_request_is_answered(lab, worker):
+    request, result, chunk = map(json.loads, blocks("docs/messages.md", "json"))
+    await lab.publish(request)
+    answered = await lab.result()
+    assert (answered["status"], answered.keys()) == ("ok", result.keys())
+    for message in (request, result, chunk, answered):
+        jsonschema.validate(message, messages.json_schema())
+
+
+@pytest.mark.parametrize("page", ["docs/settings.md", "docs/gateway.md"])
+def test_the_example_settings_load(lab, page):
+    [toml] = blocks(page, "toml")
+    plain = lab.settings()
+    lab.configure(toml)
+    assert lab.settings() != plain
+
+
+METRICS = [
+    family.name for family in Metrics().registry.collect() if family.name.startswith("resay")
+]
+LEFT_OUT = [path.rpartition(".")[2] for api in APIS.values() for path in api.not_in_key]
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("settings", [*Settings.__struct_fields__, *Provider.__struct_fields__]),
+        ("messages", [*CODES, *messages.Request.__struct_fields__, *messages.ANSWER_HEADERS]),
+        ("metrics", METRICS),
+        ("keys", LEFT_OUT),
+    ],
+)
+def test_a_reference_page_names_everything(page, names):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [name for name in names if not re.search(f'[`"]{name}', text)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+            ]
