@@ -16,6 +16,7 @@ from resay.broker.link import Link
 from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
 from resay.broker.wire import Outgoing
+from resay.tasks import cancel_all
 
 GATEWAY_KEY = "sk-benchmark-only"
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -116,8 +117,7 @@ class Amqp:
         return self
 
     async def __aexit__(self, *_error: object) -> None:
-        self._consuming.cancel()
-        await asyncio.gather(self._consuming, return_exceptions=True)
+        await cancel_all([self._consuming])
         for link in self._links:
             await link.close()
 

@@ -1,8 +1,30 @@
 """Background tasks that have an owner."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterable
 from typing import Any
+
+_CANCEL_AGAIN_S = 1
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    """Cancel tasks and wait for them to end, whatever they raise.
+
+    One cancel is not enough: Python 3.11's `wait_for`, which aiormq uses, drops one that comes
+    together with its result.
+    """
+    running = set(tasks)
+    ended = asyncio.gather(*running, return_exceptions=True)
+    interrupted = None
+    while not ended.done():
+        for task in running:
+            task.cancel()
+        try:
+            await asyncio.wait([ended], timeout=_CANCEL_AGAIN_S)
+        except asyncio.CancelledError as error:  # leaving now would leave them running
+            interrupted = error
+    if interrupted:
+        raise interrupted
 
 
 class Tasks:
@@ -21,9 +43,9 @@ class Tasks:
             await asyncio.wait(self._running)
 
     async def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
-        await self.wait()
+        while self._running:
+            await cancel_all(self._running)
+            await asyncio.sleep(0)  # for the callbacks that forget them
 
 
 async def until_first(*work: Coroutine[Any, Any, object]) -> None:
@@ -32,8 +54,6 @@ async def until_first(*work: Coroutine[Any, Any, object]) -> None:
     try:
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in running:
-            task.cancel()
-        await asyncio.gather(*running, return_exceptions=True)
+        await cancel_all(running)
     for task in done:
         task.result()

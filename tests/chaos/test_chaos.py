@@ -19,6 +19,7 @@ from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
 from resay.broker.wire import Outgoing
 from resay.local import RabbitMQ, Redis, find_programs
+from resay.tasks import cancel_all
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Seen, Sent, judge
 from tests.support.bodies import CONVERSATIONAL, with_tool
@@ -103,8 +104,7 @@ class Run:
                 await asyncio.gather(sending, self.strike(fault, len(self.sent) + len(part) // 2))
             await self.settle()
         finally:
-            consuming.cancel()
-            await asyncio.gather(consuming, return_exceptions=True)
+            await cancel_all([consuming])
             for link in links:
                 await link.close()
         return judge(self.sent, self.seen, self.paid)

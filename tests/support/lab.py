@@ -108,6 +108,8 @@ class Lab:
         self.configure()
         self._amqp_url = amqp_url
         self._providers = set()
+        self._connection = self._channel = None
+        self._opening = asyncio.Lock()
 
     async def __aenter__(self):
         await self.stack.enter_async_context(self.provider)
@@ -122,7 +124,8 @@ class Lab:
 
     async def __aexit__(self, *error):
         self.provider.release()
-        await self.stack.aclose()
+        async with asyncio.timeout(120):
+            await self.stack.aclose()
 
     def use_redis(self, url):
         self.env["RESAY_REDIS_URL"] = url
@@ -187,13 +190,14 @@ class Lab:
     # What a publisher in another language would do, with plain aio-pika.
 
     async def channel(self):
-        connection = getattr(self, "_connection", None)
-        if connection is None or connection.is_closed or not connection.connected.is_set():
-            self._connection = connection = await aio_pika.connect(self._amqp_url)
-            self._channel = None
-        if self._channel is None or self._channel.is_closed:
-            self._channel = await connection.channel(on_return_raises=True)
-        return self._channel
+        async with self._opening:
+            connection = self._connection
+            if connection is None or connection.is_closed or not connection.connected.is_set():
+                self._connection = connection = await aio_pika.connect(self._amqp_url)
+                self._channel = None
+            if self._channel is None or self._channel.is_closed:
+                self._channel = await connection.channel(on_return_raises=True)
+            return self._channel
 
     async def declare(self, queue):
         arguments = {"x-queue-type": "quorum", "x-delivery-limit": -1}

@@ -14,6 +14,7 @@ from resay.client.stream import Stream
 from resay.jsontext import Json
 from resay.messages import Mode, RequestFailed, Result, check_size, decode_request, invalid
 from resay.settings import Settings, check_url, load_settings
+from resay.tasks import cancel_all
 
 _READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
 
@@ -89,9 +90,7 @@ class Client:
             while running:
                 yield await running.popleft()
         finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+            await cancel_all(running)
 
     def run(
         self, id: str | None = None, *, turn: str = "turn-1", **options: Unpack[CommonOptions]

@@ -17,7 +17,7 @@ from resay.broker.wire import Outgoing
 from resay.errors import BrokerDown, Refused, ResultTimeout
 from resay.logs import get_logger
 from resay.messages import Chunk, Result, decode_reply
-from resay.tasks import Tasks
+from resay.tasks import Tasks, cancel_all
 from resay.tracing import Tracer
 
 log = get_logger(__name__)
@@ -183,8 +183,7 @@ class Line:
         # A queue that is left expires by itself. Without it, late results would be dead letters.
         finished = self.connected and not (self._abandoned or self._published)
         await self._resending.cancel()
-        self.consuming.cancel()
-        await asyncio.gather(self.consuming, return_exceptions=True)
+        await cancel_all([self.consuming])
         if finished:
             with suppress(BrokerDown):
                 async with self._link.own_channel() as channel:

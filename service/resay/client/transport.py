@@ -21,6 +21,7 @@ from resay.client.line import Line
 from resay.errors import BrokerDown, ConfigError, Refused
 from resay.messages import Mode, check_size
 from resay.settings import check_url, load_settings
+from resay.tasks import cancel_all
 
 _T = TypeVar("_T")
 
@@ -96,9 +97,7 @@ class _Connection:
     async def _close(self) -> None:
         try:
             working = list(filter(None, self._working))
-            for task in working:
-                task.cancel()
-            await asyncio.gather(*working, return_exceptions=True)
+            await cancel_all(working)
             if self._line:
                 await self._line.close()
         finally:

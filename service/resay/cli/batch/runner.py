@@ -14,6 +14,7 @@ from resay.cli.words import counted
 from resay.client.line import BULK, Line
 from resay.errors import Refused, ResultTimeout
 from resay.messages import Error, Result
+from resay.tasks import cancel_all
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved
@@ -166,6 +167,4 @@ class Runner:
 
     async def _abandon(self) -> None:
         """Leave what is still in flight. Workers finish it, and the next run gets it for free."""
-        for task in self._flying:
-            task.cancel()
-        await asyncio.gather(*self._flying, return_exceptions=True)
+        await cancel_all(self._flying)
