@@ -1,16 +1,19 @@
 """The examples in docs/frameworks run as written, twice, and the second run makes no call."""
 
+import ast
 import os
 import re
 import sys
 from pathlib import Path
 
 import pytest
+from llama_index.core.tools import FunctionTool
 
 from resay.local import free_port
 from tests.support.lab import run_program
 
-PAGES = sorted((Path(__file__).parents[2] / "docs/frameworks").glob("*.md"))
+DOCS = Path(__file__).parents[2] / "docs"
+PAGES = sorted(DOCS.glob("frameworks/*.md"))
 DEFAULT_GATEWAY = "http://127.0.0.1:8080"
 BASE_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL")
 
@@ -42,3 +45,10 @@ async def test_a_pages_examples_replay(lab, gateway, provider, node_env, agent_p
     paid = provider.calls
     second = await run_program(*command, env=env, cwd=lab.folder)
     assert (second.code, second.out, provider.calls) == (0, first.out, paid), second.err
+
+
+async def test_the_llamaindex_adapters_example_runs(client):
+    source = blocks((DOCS / "adapters.md").read_text(), "python")
+    names = {"client": client, "tools": [FunctionTool.from_defaults(lambda port: "", "get_tide")]}
+    await eval(compile(source, "adapters.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    assert [call.name for call in names["result"].tool_calls.values()] == ["get_tide"]

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import jsonschema
@@ -47,6 +48,41 @@ async def test_the_example_messages_are_valid_and_the_request_is_answered(lab, w
     assert (answered["status"], answered.keys()) == ("ok", result.keys())
     for message in (request, result, chunk, answered):
         jsonschema.validate(message, messages.json_schema())
+
+
+USE_THE_TOOLS = """
+async def main():
+    print((await answer("High tide?")).body["choices"][0]["message"]["content"])
+    serving = asyncio.create_task(serve(os.environ["RESAY_AMQP_URL"]))
+    messages = [{"role": "user", "content": "Tide?"}]
+    body = {"model": "gpt-4o-mini", "messages": messages, "tools": tools.definitions()}
+    async with resay.connect() as client:
+        while (result := await client.request(body, publish_tool_calls=True)).warnings:
+            await asyncio.sleep(0.1)  # until the runner has bound its queue
+        print((await tools.wait(result))[-1]["content"])
+    await invalidate()
+    serving.cancel()
+
+asyncio.run(main())
+"""
+
+
+async def test_the_examples_on_tools_run(lab, worker):
+    agent, invalidate, runner = blocks("docs/tools.md", "python")
+    runner = runner.replace("resay.tool_calls", lab.name("tool_calls"))
+    invalidate = "async def invalidate():\n" + textwrap.indent(invalidate, "    ")
+    code = "\n".join(["import asyncio, os, aio_pika, resay", agent, invalidate, runner])
+    ran = await run_program(sys.executable, "-c", code + USE_THE_TOOLS, env=os.environ | lab.env)
+    assert (ran.code, ran.out) == (0, "The tool says: 14:10\n14:10\n"), ran.err
+    assert await lab.keys("tool") == []
+
+
+async def test_the_example_ai_sdk_request_and_batch_line_are_answered(lab, worker):
+    await lab.publish(*map(json.loads, blocks("docs/adapters.md", "json")))
+    assert [call["name"] for call in (await lab.result())["tool_calls"].values()] == ["get_tide"]
+    (lab.folder / "evals.jsonl").write_text(*blocks("docs/evals.md", "json"))
+    assert (await lab.cli("batch", "evals.jsonl", "-o", "results.jsonl")).code == 0
+    assert "You said: 2+2?" in (lab.folder / "results.jsonl").read_text()
 
 
 @pytest.mark.parametrize("page", ["docs/settings.md", "docs/gateway.md"])
