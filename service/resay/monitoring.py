@@ -1,6 +1,6 @@
 """The routes that a worker and a gateway both serve, and how they listen."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -8,24 +8,24 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from resay.errors import ConfigError
 from resay.metrics import Metrics
 
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
-def add_routes(app: web.Application, metrics: Metrics, not_ready: Callable[[], str | None]) -> None:
-    """`not_ready` gives the reason why the process cannot do its work, if there is one."""
 
-    async def scrape(_request: web.Request) -> web.Response:
+def handlers(metrics: Metrics, not_ready: Callable[[], str | None]) -> dict[str, Handler]:
+    """By path. `not_ready` gives the reason why the process cannot do its work, if there is one."""
+
+    async def scrape(_request: web.BaseRequest) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
         return web.Response(body=generate_latest(metrics.registry), headers=headers)
 
-    async def alive(_request: web.Request) -> web.Response:
+    async def alive(_request: web.BaseRequest) -> web.Response:
         return web.Response(text="ok\n")
 
-    async def ready(_request: web.Request) -> web.Response:
+    async def ready(_request: web.BaseRequest) -> web.Response:
         reason = not_ready()
         return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
 
-    app.router.add_get("/metrics", scrape)
-    app.router.add_get("/healthz", alive)
-    app.router.add_get("/readyz", ready)
+    return {"/metrics": scrape, "/healthz": alive, "/readyz": ready}
 
 
 async def listen(runner: web.BaseRunner, host: str, port: int, setting: str) -> int:

@@ -1,6 +1,7 @@
 """The gateway's own job: routes, controls, access, bad input and faults."""
 
 import asyncio
+import io
 import json
 
 import pytest
@@ -102,6 +103,17 @@ async def test_bad_input_gets_a_quick_error_that_names_the_cause(lab, post):
     assert (background.status, "background" in message(background)) == (400, True)
     thread = await post(gateway, ask(api=MESSAGES, thread={}), path="/v1/messages")
     assert json.loads(thread.said)["error"]["details"]["error_code"] == "thread_unsupported_request"
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"expect100": True}, {"chunked": True}, {"compress": "gzip"}], ids=str
+)
+async def test_a_large_body_is_read_up_to_the_limit_however_it_is_sent(lab, worker, how):
+    gateway = await lab.gateway(RESAY_MAX_REQUEST_BYTES="3000000")
+    for size, status in ((2_000_000, 200), (4_000_000, 413)):
+        data = io.BytesIO(json.dumps(ask(padding="x" * size)).encode())
+        async with lab.http.post(gateway.url + COMPLETIONS, data=data, headers=JSON, **how) as got:
+            assert got.status == status
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -8,7 +8,6 @@ from aiohttp import web
 
 from resay import monitoring
 from resay.answering.answerer import Answerer
-from resay.apis import APIS
 from resay.client.line import Line
 from resay.gateway.access import Access
 from resay.gateway.routes import Routes
@@ -37,12 +36,12 @@ class Gateway:
             await self._answerer.start()
             line = Line(settings.amqp_url, settings.prefix, self._answerer.tracer)
             stack.push_async_callback(line.close)
-            runner = web.AppRunner(
-                self._application(line),
+            server = web.Server(
+                self._handler(line),
                 access_log=None,
                 handler_cancellation=True,  # a caller who hangs up is forgotten at once
-                shutdown_timeout=settings.drain_s,
             )
+            runner = web.ServerRunner(server, shutdown_timeout=settings.drain_s)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
             address = (settings.gateway_host, settings.gateway_port)
@@ -51,19 +50,15 @@ class Gateway:
             await until_first(stop.wait(), _refusal_by_broker(line))
         log.info("gateway stopped")
 
-    def _application(self, line: Line) -> web.Application:
+    def _handler(self, line: Line) -> monitoring.Handler:
         def not_ready() -> str | None:
             # With either, it can still answer: hits from Redis, or all through the queue.
             usable = line.connected or self._answerer.link.healthy
             return None if usable else "neither RabbitMQ nor Redis can be reached"
 
-        app = web.Application(client_max_size=self._settings.max_request_bytes)
-        monitoring.add_routes(app, self._answerer.metrics, not_ready)
-        routes = Routes(self._answerer, line, self._access)
-        for api in APIS.values():  # a fixed route is found faster
-            app.router.add_route("*", api.route, routes.serve)
-        app.router.add_route("*", "/{path:.*}", routes.serve)
-        return app
+        watching = monitoring.handlers(self._answerer.metrics, not_ready)
+        serve = Routes(self._answerer, line, self._access).serve
+        return lambda request: watching.get(request.rel_url.raw_path, serve)(request)
 
 
 async def _refusal_by_broker(line: Line) -> None:

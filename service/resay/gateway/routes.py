@@ -35,7 +35,7 @@ class Routes:
         self._access = access
         self._responses = functools.cache(answerer.metrics.http_responses.labels)
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
+    async def serve(self, request: web.BaseRequest) -> web.StreamResponse:
         target = http_in.read_path(request.rel_url.raw_path)
         span_name = f"POST {target.route}" if target.api else "HTTP"
         with self._answerer.tracer.span(span_name, "SERVER", request.headers):
@@ -46,7 +46,7 @@ class Routes:
                 reply = await self._through_queue(outcome, cleanup)
                 return await self._respond(request, target, reply)
 
-    async def _without_queue(self, request: web.Request, target: Target) -> HttpReply | Plan:
+    async def _without_queue(self, request: web.BaseRequest, target: Target) -> HttpReply | Plan:
         """A hit or a refusal, or else the plan of a request that is for the workers."""
         api = target.api or api_of_caller(request.headers)
         try:
@@ -68,12 +68,16 @@ class Routes:
         except Exception as error:  # a task's edge
             return _internal_error(api, error)
 
-    async def _read(self, request: web.Request) -> bytes:
-        limit = self._settings.max_request_bytes
+    async def _read(self, request: web.BaseRequest) -> bytes:
+        limit, content = self._settings.max_request_bytes, request.content
         check_size(request.content_length or 0, limit)
         try:
-            arrived = request.content.is_eof()
-            return request.content.read_nowait() if arrived else await request.read()
+            if content.is_eof():
+                return content.read_nowait()
+            if request.headers.get("expect", "").lower() == "100-continue":
+                await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+                request.writer.output_size = 0  # the response itself has not begun
+            return await request.clone(client_max_size=limit).read()
         except web.HTTPRequestEntityTooLarge:
             message = f"The request is over the limit of {limit:,} bytes (max_request_bytes)"
             raise Refused("too_large", message) from None
@@ -82,6 +86,7 @@ class Routes:
 
     async def _from_cache(self, message: bytes, *, new_id: bool) -> HttpReply | Plan:
         arrived_at = time.time()
+        await asyncio.sleep(0)  # requests that came together then go through each step together
         plan = make_plan(message, self._settings)
         try:
             result = await self._answerer.without_provider(plan, arrived_at, new_id=new_id)
@@ -97,7 +102,7 @@ class Routes:
             return _internal_error(api, error)
 
     async def _respond(
-        self, request: web.Request, target: Target, reply: HttpReply
+        self, request: web.BaseRequest, target: Target, reply: HttpReply
     ) -> web.StreamResponse:
         status, headers, body = reply
         counter = self._responses(target.api.name if target.api else "none", status)
@@ -115,7 +120,7 @@ class Routes:
         return response
 
     async def _stream(
-        self, request: web.Request, reply: HttpReply, blocks: AsyncIterator[bytes]
+        self, request: web.BaseRequest, reply: HttpReply, blocks: AsyncIterator[bytes]
     ) -> web.StreamResponse:
         response = web.StreamResponse(status=reply.status, headers=reply.headers)
         try:

@@ -81,7 +81,8 @@ class Worker:
 
     async def _serve_metrics(self, stack: AsyncExitStack) -> int:
         app = web.Application()
-        monitoring.add_routes(app, self._answerer.metrics, self.not_ready)
+        for path, handler in monitoring.handlers(self.metrics, self.not_ready).items():
+            app.router.add_get(path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
