@@ -19,7 +19,8 @@ def run(*command, cwd):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs(tmp_path, source):
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    python, url = tmp_path / "venv/bin/python", f"git+{ROOT.as_uri()}"
+    python = tmp_path / "venv/bin/python"
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips demand a host
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
         url = next(tmp_path.glob("resay-*.whl")).as_uri()
