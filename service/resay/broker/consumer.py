@@ -50,9 +50,11 @@ class Consumer:
         while True:
             try:
                 async with self._link.own_channel() as channel:
+                    self._settler = settler = Settler(channel)
                     try:
-                        await self._consume(channel)
+                        await self._consume(channel, settler)
                     finally:
+                        settler.closing = True
                         self.attached.clear()
                         self._idle.set()
             except BrokerDown:
@@ -68,8 +70,7 @@ class Consumer:
         if self._settler:
             await self._settler.flush()
 
-    async def _consume(self, channel: Channel) -> None:
-        self._settler = settler = Settler(channel)
+    async def _consume(self, channel: Channel, settler: Settler) -> None:
         lost = False
 
         async def deliver(message: DeliveredMessage) -> None:

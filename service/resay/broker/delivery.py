@@ -16,6 +16,7 @@ class Settler:
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self.closing = False  # a frame that follows the channel's close would end the connection
         self._latest = 0
         self._unsettled: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
@@ -42,7 +43,7 @@ class Settler:
 
     async def _send(self) -> None:
         # Without its channel a message is redelivered, and there is nothing left to settle.
-        while self._acks or self._returns:
+        while (self._acks or self._returns) and not self.closing:
             await wire.write(self.channel, self._take_frames())
         self._sending = None
 
@@ -79,7 +80,7 @@ class Delivery:
     @property
     def held(self) -> bool:
         """False once the channel is lost: the broker has then taken the message back."""
-        return not self._settler.channel.is_closed
+        return not (self._settler.closing or self._settler.channel.is_closed)
 
     def as_it_came(self) -> Outgoing:
         """The message to publish again. It has no headers, and so no old delivery count."""
