@@ -15,7 +15,9 @@ from resay.broker.consumer import Consumer
 from resay.broker.link import Link
 from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
+from resay.broker.window import Window
 from resay.broker.wire import Outgoing
+from resay.memory import unlimited
 from resay.tasks import cancel_all
 
 GATEWAY_KEY = "sk-benchmark-only"
@@ -107,7 +109,9 @@ class Amqp:
     def __init__(self, url: str, prefix: str) -> None:
         self._links = [Link(url, "benchmark") for _ in range(2)]
         self._publisher = Publisher(self._links[0])
-        self._consumer = Consumer(self._links[1], Queues(prefix).new_replies(), 512, self._receive)
+        self._consumer = Consumer(
+            self._links[1], Queues(prefix).new_replies(), Window(512, unlimited()), self._receive
+        )
         self._waiting: dict[str, asyncio.Future[bytes]] = {}
         self._ids = map(str, itertools.count())
 

@@ -40,6 +40,15 @@ async def lab(servers, tmp_path):
 
 
 @pytest.fixture
+async def redis(lab):
+    """A Redis of the lab's own, which the test may break."""
+    server = await lab.start_redis("appendonly yes")
+    lab.use_redis(server.url)
+    lab.configure(redis_timeout_s=1)
+    return server
+
+
+@pytest.fixture
 def provider(lab):
     return lab.provider
 

@@ -4,6 +4,7 @@ from resay.client import Client, Run, Stream, Toolbox, connect
 from resay.errors import (
     BrokerDown,
     CacheDown,
+    ClientClosed,
     ConfigError,
     InputError,
     Refused,
@@ -17,6 +18,7 @@ __all__ = [
     "BrokerDown",
     "CacheDown",
     "Client",
+    "ClientClosed",
     "ConfigError",
     "InputError",
     "PublishedToolCall",

@@ -23,6 +23,14 @@ class CacheDown(ResayError):
     """Redis cannot be reached, or takes no writes."""
 
 
+class CacheCommandError(CacheDown):
+    """Redis is up, but failed one command. Waiting would not help."""
+
+
+class ClientClosed(ResayError):
+    """A client was used after its `async with` block had ended."""
+
+
 class ResultTimeout(ResayError, TimeoutError):
     """No result came in time."""
 

@@ -105,10 +105,13 @@ def _by_line(lines: Iterable[str], first: int) -> Iterator[Record]:
 def _opens_document(head: list[str]) -> bool:
     """Whether a first line begins an object that goes on, and is not just a broken line."""
     first, second, *_ = [*filter(str.strip, head), "", ""]
-    tokens = _TOKEN.findall(first)
-    is_open = tokens.count("{") > tokens.count("}")
+    depth = 0
+    for token in _TOKEN.finditer(first):
+        if token[0] == '"':  # a string that does not end
+            return False
+        depth += (token[0] == "{") - (token[0] == "}")
     goes_on = second[:1] != "{" and second.lstrip().startswith(tuple('"{}[],'))
-    return is_open and '"' not in tokens and goes_on
+    return depth > 0 and goes_on
 
 
 def _record(text: str, line: int) -> Iterator[Record]:
@@ -117,11 +120,20 @@ def _record(text: str, line: int) -> Iterator[Record]:
         yield Record(line + blank_lines, value.encode("utf-8", "surrogateescape"))
 
 
+def _at_least(size: int, blocks: Iterator[str]) -> str:
+    taken = []
+    while size > 0 and (block := next(blocks, None)) is not None:
+        taken.append(block)
+        size -= len(block)
+    return "".join(taken)
+
+
 def _split(blocks: Iterable[str], line: int, *, in_array: bool) -> Iterator[Record]:
     """Cut text after each outermost object, or at the commas of the array that it is inside."""
-    held, depth, scanned = "", 0, 0
-    for block in blocks:
-        held, start = held + block, 0
+    held, depth, scanned, blocks = "", 0, 0, iter(blocks)
+    # What is held is copied and searched again, so each step at least doubles it.
+    while more := _at_least(len(held) + 1, blocks):
+        held, start = held + more, 0
         for token in _TOKEN.finditer(held, scanned):
             mark = token[0]
             if mark == '"':  # a string that ends in a later block

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 import traceback
 from typing import cast
 
@@ -11,6 +12,7 @@ from structlog.typing import EventDict
 
 # These write whole frames, request lines and URLs. resay logs their failures in its own words.
 _SILENCED = ("aiormq", "aio_pika", "pamqp", "aiohttp")
+_REPEAT_EVERY_S = 60
 
 
 def get_logger(name: str) -> BoundLogger:
@@ -18,6 +20,22 @@ def get_logger(name: str) -> BoundLogger:
     steps = [structlog.stdlib.filter_by_level, structlog.stdlib.render_to_log_kwargs]
     logger = structlog.wrap_logger(logging.getLogger(name), steps, BoundLogger)
     return cast(BoundLogger, logger.bind())
+
+
+class Throttled:
+    """Logs a fault that may repeat at once, and then once a minute with how often it came."""
+
+    def __init__(self, logger: BoundLogger) -> None:
+        self._logger = logger
+        self._events: dict[str, tuple[float, int]] = {}  # when each is next logged, and its count
+
+    def warning(self, event: str, **facts: object) -> None:
+        due, times = self._events.get(event, (0.0, 0))
+        if (now := time.monotonic()) < due:
+            self._events[event] = (due, times + 1)
+        else:
+            self._logger.warning(event, **facts, times=times + 1)
+            self._events[event] = (now + _REPEAT_EVERY_S, 0)
 
 
 def _without_exception_text(_logger: object, _method: str, event: EventDict) -> EventDict:

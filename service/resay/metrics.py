@@ -2,6 +2,7 @@
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable, Container, Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.registry import Collector
@@ -57,6 +58,22 @@ class Metrics:
         self.dead_letters = counter("dead_letters", "Messages sent to the dead queue", ["reason"])
         self.corrupt_entries = counter("corrupt_entries", "Stored answers that could not be read")
         self.cache_up = gauge("cache_up", "1 while Redis answers and takes writes")
+        self.cache_problem = gauge("cache_problem", "1 while Redis has this problem", ["cause"])
+        self.cache_command_errors = counter("cache_command_errors", "Commands that failed alone")
+        self.held_answers = gauge("held_answers", "Paid answers that wait for Redis")
+        self.lost_answers = counter("lost_answers", "Paid answers that Redis never got")
+        self.held_bytes = gauge("held_bytes", "Bytes that count toward max_held_bytes", ["part"])
+        self.broker_problem = gauge("broker_problem", "1 while RabbitMQ has it", ["cause"])
         self.queue_messages = gauge("queue_messages", "Messages waiting in a queue", ["queue"])
         self.queue_consumers = gauge("queue_consumers", "Consumers of a queue", ["queue"])
         self.http_responses = counter("gateway_responses", "HTTP responses", ["api", "status"])
+
+    @staticmethod
+    def watch(gauge: Gauge, causes: Iterable[str], present: Callable[[], Container[str]]) -> None:
+        """Make each cause's series 1 while it is among those that are present."""
+
+        def is_present(cause: str) -> bool:
+            return cause in present()
+
+        for cause in causes:
+            gauge.labels(cause).set_function(functools.partial(is_present, cause))

@@ -1,6 +1,6 @@
 """The routes that a worker and a gateway both serve, and how they listen."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -11,8 +11,13 @@ from resay.metrics import Metrics
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
-def handlers(metrics: Metrics, not_ready: Callable[[], str | None]) -> dict[str, Handler]:
-    """By path. `not_ready` gives the reason why the process cannot do its work, if there is one."""
+def handlers(
+    metrics: Metrics, not_ready: Callable[[], str | None], warnings: Callable[[], Iterable[str]]
+) -> dict[str, Handler]:
+    """By path. `not_ready` gives the reason why the process cannot do its work, if there is one.
+
+    `warnings` gives what is wrong while it can still do some of it.
+    """
 
     async def scrape(_request: web.BaseRequest) -> web.Response:
         headers = {"content-type": CONTENT_TYPE_PLAIN_0_0_4}
@@ -23,7 +28,8 @@ def handlers(metrics: Metrics, not_ready: Callable[[], str | None]) -> dict[str,
 
     async def ready(_request: web.BaseRequest) -> web.Response:
         reason = not_ready()
-        return web.Response(text=f"{reason or 'ok'}\n", status=503 if reason else 200)
+        said = reason or "\n".join(f"ready, but {each}" for each in warnings()) or "ok"
+        return web.Response(text=f"{said}\n", status=503 if reason else 200)
 
     return {"/metrics": scrape, "/healthz": alive, "/readyz": ready}
 

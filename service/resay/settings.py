@@ -86,6 +86,8 @@ class Settings(Struct, frozen=True):
     gateway_allow_anyone: bool = False
     gateway_keys: dict[str, GatewayKey] = field(default_factory=dict)
     providers: dict[str, Provider] = field(default_factory=dict)
+    max_held_bytes: Annotated[int, Meta(ge=MIB)] = 256 * MIB
+    gateway_body_timeout_s: Seconds = 30
 
     def __repr__(self) -> str:
         return "Settings(...)"  # the URLs hold passwords

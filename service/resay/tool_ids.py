@@ -4,6 +4,7 @@ import base64
 import binascii
 import hashlib
 import re
+from collections import deque
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -88,16 +89,16 @@ class History:
     Each id becomes the one that the provider is sent, or, if `numbered`, its call's position.
     """
 
-    __slots__ = ("_batch", "_open", "_ours", "_used", "held", "numbered", "sent")
-
     def __init__(self, *, numbered: bool) -> None:
         self.numbered = numbered
         self.sent: list[str] = []  # by position, the id that the provider is sent
         self.held: list[str] = []  # ids of results whose calls are not in the request
         self._used: set[str] = set()
         self._ours: set[str] = set()
-        self._open: dict[str, list[int]] = {}  # an id as given, and the calls that it may answer
+        self._open: dict[str, int] = {}  # an id as given, and the next call that it answers
+        self._repeats: dict[str, deque[int]] = {}  # the calls after that, in the same batch
         self._batch = 0  # the position of the latest batch's first call
+        self._latest_stand_in = 0
 
     def start_batch(self) -> None:
         self._batch = len(self.sent)
@@ -117,11 +118,11 @@ class History:
                 sent = self._stand_in(position)
         self.sent.append(sent)
         self._used.add(sent)
-        waiting = self._open.get(given)
-        if waiting and waiting[0] >= self._batch:
-            waiting.append(position)
+        if self._open.get(given, -1) >= self._batch:
+            self._repeats.setdefault(given, deque()).append(position)
         else:
-            self._open[given] = [position]
+            self._open[given] = position
+            self._repeats.pop(given, None)
         holder[member] = position if self.numbered else sent
 
     def result(self, holder: Json, member: str) -> Rank | None:
@@ -130,13 +131,14 @@ class History:
         if type(given) is not str:
             self._set_apart(holder, member)
             return None
-        waiting = self._open.get(given)
-        if waiting is None:
+        position = self._open.get(given)
+        if position is None:
             restored = provider_id(given)
             holder[member] = sent = given if restored is None else restored
             self.held.append(sent)
             return -1, sent
-        position = waiting.pop(0) if len(waiting) > 1 else waiting[0]
+        if repeats := self._repeats.get(given):
+            self._open[given] = repeats.popleft()
         holder[member] = position if self.numbered else self.sent[position]
         return position, ""
 
@@ -145,8 +147,10 @@ class History:
 
     def _stand_in(self, position: int) -> str:
         """Nine alphanumerics, the one form that every provider takes."""
-        while (made := f"rs{position:07d}") in self._used:
-            position += 1
+        number = max(position, self._latest_stand_in)  # all between the two are taken
+        while (made := f"rs{number:07d}") in self._used:
+            number += 1
+        self._latest_stand_in = number
         return made
 
     def _set_apart(self, holder: Json, member: str) -> None:

@@ -20,11 +20,20 @@ class Seen(NamedTuple):
     call_ids: tuple[str, ...]
 
 
+class Paid(NamedTuple):
+    """One whole answer of the provider."""
+
+    prompt: str
+    answer: str
+    worker: str
+
+
 class Verdict(NamedTuple):
     without_result: list[str]
     wrong_answers: list[str]
     shared_ids: list[str]
     paid_twice: int
+    unexcused: int  # of those, all but the calls that a killed worker had in flight
     errors: Counter
     duplicates: int
 
@@ -33,8 +42,7 @@ class Verdict(NamedTuple):
         return not (self.without_result or self.wrong_answers or self.shared_ids)
 
 
-def judge(sent: list[Sent], seen: list[Seen], paid: Counter) -> Verdict:
-    """`paid` counts the provider's whole answers for each prompt."""
+def judge(sent: list[Sent], seen: list[Seen], paid: list[Paid], killed=()) -> Verdict:
     prompts = {request.id: request.prompt for request in sent}
     first, calls = {}, defaultdict(set)
     for result in seen:
@@ -43,13 +51,17 @@ def judge(sent: list[Sent], seen: list[Seen], paid: Counter) -> Verdict:
             calls[call_id].add((result.id, result.answer, index))
     cached = {request.prompt for request in sent if request.mode != "off"}
     owed = Counter(cached) + Counter(request.prompt for request in sent if request.mode == "off")
+    given = {result.answer for result in seen}
+    lost = Counter(c.prompt for c in paid if c.worker in killed and c.answer not in given)
+    twice = Counter(call.prompt for call in paid) - owed
     return Verdict(
         without_result=[request.id for request in sent if request.id not in first],
         wrong_answers=[
             r.id for r in seen if not r.error and r.answered_prompt != prompts.get(r.id)
         ],
         shared_ids=[call_id for call_id, owners in calls.items() if len(owners) > 1],
-        paid_twice=(paid - owed).total(),
+        paid_twice=twice.total(),
+        unexcused=(twice - lost).total(),
         errors=Counter(result.error for result in first.values() if result.error),
         duplicates=len(seen) - len(first),
     )

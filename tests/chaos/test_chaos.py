@@ -8,7 +8,7 @@ import random
 import signal
 import time
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 
 import pytest
 
@@ -17,23 +17,31 @@ from resay.broker.consumer import Consumer
 from resay.broker.link import Link
 from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
+from resay.broker.window import Window
 from resay.broker.wire import Outgoing
+from resay.errors import BrokerDown
 from resay.local import RabbitMQ, Redis, find_programs
+from resay.memory import unlimited
 from resay.tasks import cancel_all
 from resay.testing import Drop, Http, Say
-from tests.chaos.checker import Seen, Sent, judge
+from tests.chaos.checker import Paid, Seen, Sent, judge
+from tests.support import raw_amqp
 from tests.support.bodies import CONVERSATIONAL, with_tool
 from tests.support.lab import Lab, eventually, run_program
 
 REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 2000))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 IN_FLIGHT = 400
+ODD = list(raw_amqp.ODD.values())
 
 pytestmark = pytest.mark.timeout(2400)
 
 
 def workload(rng):
-    """Misses, hits on earlier prompts, bursts of twins and uncached requests; a fifth streamed."""
+    """Misses, hits on earlier prompts, bursts of twins and uncached requests; a fifth streamed.
+
+    One prompt in 400 comes with a request of 10 MB, and one request in 50 has odd properties.
+    """
     number = itertools.count()
     for fresh in itertools.count():
         kind = rng.choices(["miss", "hit", "twins", "off"], [35, 55, 3, 7])[0]
@@ -43,17 +51,37 @@ def workload(rng):
         for _ in range(8 if kind == "twins" else 1):
             id = f"request-{next(number)}"
             body = with_tool(prompt, api, stream=rng.random() < 0.2)
+            if subject % 400 == 399:
+                body["padding"] = "x" * 10_000_000
             # Two requests share each attempt, as from a caller who forgets to count.
             run = {"id": f"run-{fresh // 2}", "turn": "t", "attempt": 1}
             message = {"id": id, "api": api, "body": body, "run": run, "cache": {"mode": mode}}
-            yield Sent(id, prompt, mode), json.dumps(message).encode()
+            yield (
+                Sent(id, prompt, mode),
+                json.dumps(message).encode(),
+                (rng.choice(ODD) if rng.random() < 0.02 else None),
+            )
+
+
+async def put_odd(link, queue, message, odd):
+    properties = odd | {"reply_to": raw_amqp.short(message.reply_to.encode())}
+
+    async def accepted():
+        with suppress(BrokerDown):
+            async with link.own_channel() as channel, asyncio.timeout(30):
+                await raw_amqp.publish(channel, queue.name.encode(), message.body, properties)
+                return True
+        return False
+
+    await eventually(accepted, 300)
 
 
 class Run:
     def __init__(self, lab, redis, nodes):
         self.lab, self.redis, self.nodes = lab, redis, nodes
         self.rng = random.Random(SEED)
-        self.sent, self.seen, self.paid, self.faults = [], [], Counter(), []
+        self.sent, self.seen, self.paid, self.faults = [], [], [], []
+        self.killed, self.worker_names = set(), map("worker-{}".format, itertools.count())
         self.answered = set()
         self.workers = []
         self.outage = False
@@ -67,8 +95,9 @@ class Run:
             return Http({"error": {"message": "busy"}}, 503)
         if luck < 0.025:
             return Drop() if luck < 0.0245 else Http({}, 429, {"retry-after-ms": "200"})
-        self.paid[asked.prompt] += 1
-        said = json.dumps([asked.prompt, str(self.paid.total())])
+        worker = asked.headers.get("x-api-key") or asked.headers["authorization"].split()[1]
+        self.paid.append(call := Paid(asked.prompt, str(len(self.paid)), worker))
+        said = json.dumps([call.prompt, call.answer])
         return Say(said, [("get_tide", {"port": "Brest"})] * 2)
 
     def receive(self, delivery):
@@ -90,16 +119,16 @@ class Run:
         # The publisher and the consumer stay on the last node. The first is the one to be lost.
         url, queues = self.nodes[-1].url, Queues(self.lab.prefix)
         links, replies = [Link(url, "chaos") for _ in "12"], queues.new_replies()
-        consumer = Consumer(links[0], replies, 500, self.receive)
+        consumer = Consumer(links[0], replies, Window(500, unlimited()), self.receive)
         consuming = asyncio.create_task(consumer.run())
         await consumer.attached.wait()
         try:
             # Each fault begins once a further share of the requests is out, and the rest wait
             # for their turn, so every fault meets traffic however fast the machine is.
-            requests = list(itertools.islice(workload(random.Random(SEED)), REQUESTS))
+            requests = itertools.islice(workload(random.Random(SEED)), REQUESTS)
             share = -(-REQUESTS // len(faults))
-            for number, fault in enumerate(faults):
-                part = requests[number * share : (number + 1) * share]
+            for fault in faults:
+                part = list(itertools.islice(requests, share))
                 sending = self.send(part, Publisher(links[1]), queues.requests, replies.name)
                 await asyncio.gather(sending, self.strike(fault, len(self.sent) + len(part) // 2))
             await self.settle()
@@ -107,14 +136,18 @@ class Run:
             await cancel_all([consuming])
             for link in links:
                 await link.close()
-        return judge(self.sent, self.seen, self.paid)
+        return judge(self.sent, self.seen, self.paid, self.killed)
 
     async def send(self, requests, publisher, queue, reply_to):
         async with asyncio.TaskGroup() as group:
-            for request, message in requests:
+            for request, message, odd in requests:
                 await eventually(lambda: len(self.sent) - len(self.answered) < IN_FLIGHT, 300)
                 self.sent.append(request)
-                group.create_task(publisher.put(queue, Outgoing(message, request.id, reply_to)))
+                outgoing = Outgoing(message, request.id, reply_to)
+                if odd:
+                    group.create_task(put_odd(publisher.link, queue, outgoing, odd))
+                else:
+                    group.create_task(publisher.put(queue, outgoing))
                 await asyncio.sleep(0.001)
 
     async def settle(self):
@@ -130,14 +163,22 @@ class Run:
         self.faults.append(fault)
         await getattr(self, fault)()
 
-    def start_worker(self, number):
+    async def start_worker(self, number):
+        """Its API key is its name, so that the provider knows whose call it answers."""
         running = [node for node in self.nodes if node.process.exit_code is None]
-        return self.lab.spawn(RESAY_AMQP_URL=running[number % len(running)].url)
+        name = next(self.worker_names)
+        keys = dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), name)
+        worker = await self.lab.spawn(RESAY_AMQP_URL=running[number % len(running)].url, **keys)
+        worker.name = name
+        return worker
 
-    async def kill_worker(self, grace_s=0):
-        number = self.rng.randrange(3)
-        code = await self.workers[number].process.stop(grace_s)
-        assert code == (0 if grace_s else -signal.SIGKILL), self.workers[number].logs()[-2000:]
+    async def kill_worker(self, grace_s=0, number=None):
+        number = self.rng.randrange(3) if number is None else number
+        worker = self.workers[number]
+        if not grace_s:
+            self.killed.add(worker.name)
+        code = await worker.process.stop(grace_s)
+        assert code == (0 if grace_s else -signal.SIGKILL), worker.logs()[-2000:]
         self.workers[number] = await self.start_worker(number)
 
     async def drain_worker(self):
@@ -150,13 +191,17 @@ class Run:
     async def lose_node(self):
         """It stays away. Its worker moves to another node, as behind a load balancer."""
         await self.nodes[0].process.stop(0)
-        await self.workers[0].process.stop(0)
-        self.workers[0] = await self.start_worker(0)
+        await self.kill_worker(number=0)
 
     async def freeze_redis(self):
         self.redis.process.signal(signal.SIGSTOP)
         await asyncio.sleep(4)
         self.redis.process.signal(signal.SIGCONT)
+
+    async def restart_redis(self):
+        await self.redis.stop()
+        await asyncio.sleep(2)
+        await self.redis.start()
 
     async def fail_provider(self):
         self.outage = True
@@ -184,35 +229,41 @@ async def start_nodes(stack, folder, count):
     return nodes
 
 
-@pytest.mark.parametrize("node_count", [1, 3], ids=["one broker", "cluster"])
-async def test_nothing_is_lost_misdelivered_or_given_anothers_id(tmp_path, node_count):
+@pytest.mark.parametrize(("node_count", "on_cache_down"), [(1, "wait"), (3, "wait"), (1, "call")])
+async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
+    tmp_path, node_count, on_cache_down
+):
     rounds = max(1, REQUESTS // 10_000)
     faults = [
         "kill_worker",
         "kill_worker",
         "drain_worker",
         "freeze_redis",
+        "restart_redis",
         "fail_provider",
     ] * rounds
     faults += ["restart_broker"] * rounds if node_count == 1 else ["lose_node"]
     random.Random(SEED).shuffle(faults)
     async with AsyncExitStack() as stack:
-        redis = Redis((await find_programs()).redis, tmp_path / "redis")
+        redis = Redis((await find_programs()).redis, tmp_path / "redis", options=["appendonly yes"])
         stack.push_async_callback(redis.stop, 0)
         await redis.start()
         nodes = await start_nodes(stack, tmp_path, node_count)
         lab = await stack.enter_async_context(Lab(nodes[-1].url, redis.url, tmp_path))
+        lab.configure(on_cache_down=on_cache_down)
         run = Run(lab, redis, nodes)
         verdict = await run.go(faults)
         assert [worker.process.exit_code for worker in run.workers] == [None] * 3
     print(
-        f"\nseed {SEED}, {node_count} node(s): {len(run.sent)} requests"
+        f"\nseed {SEED}, {node_count} node(s), {on_cache_down}: {len(run.sent)} requests"
         f"\nfaults: {dict(Counter(run.faults))}"
-        f"\n{run.paid.total()} calls paid, {verdict.paid_twice} of them twice; "
+        f"\n{len(run.paid)} calls paid, {verdict.paid_twice} of them twice, "
+        f"{verdict.unexcused} of those not on a killed worker; "
         f"{verdict.duplicates} duplicate results; error results {dict(verdict.errors)}"
     )
     assert (verdict.without_result, verdict.wrong_answers, verdict.shared_ids) == ([], [], [])
     assert len(run.sent) == REQUESTS
+    assert verdict.unexcused == 0 or on_cache_down == "call"
     # Errors are results too, but only the provider's own failures may cause them.
     assert set(verdict.errors) <= {"provider_error", "provider_unreachable", "rate_limited"}
     assert verdict.errors.total() < REQUESTS / 100

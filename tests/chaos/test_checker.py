@@ -1,14 +1,12 @@
 """The checker can fail."""
 
-from collections import Counter
-
-from tests.chaos.checker import Seen, Sent, judge
+from tests.chaos.checker import Paid, Seen, Sent, judge
 
 SENT = [Sent("a", "tide", "use"), Sent("b", "tide", "use"), Sent("c", "wind", "off")]
 A = Seen("a", None, "tide", "1", ("id-1", "id-2"))
 B = Seen("b", None, "tide", "1", ("id-3", "id-4"))
 C = Seen("c", None, "wind", "2", ("id-5",))
-PAID = Counter(["tide", "wind"])
+PAID = [Paid("tide", "1", "a worker"), Paid("wind", "2", "a worker")]
 
 
 def test_a_clean_run_with_a_duplicate_result_passes():
@@ -33,5 +31,9 @@ def test_an_id_on_two_calls_is_found():
     assert judge(SENT, [A, B, C, across_answers], PAID).shared_ids == ["id-3", "id-4"]
 
 
-def test_calls_paid_twice_are_counted():
-    assert judge(SENT, [A, B, C], PAID + Counter(["tide", "wind"])).paid_twice == 2
+def test_a_call_paid_twice_is_excused_only_if_a_killed_worker_had_it_in_flight():
+    again = [Paid("tide", "3", "killed"), Paid("wind", "4", "a worker")]
+    verdict = judge(SENT, [A, B, C], PAID + again, {"killed"})
+    assert (verdict.paid_twice, verdict.unexcused) == (2, 1)
+    published = judge(SENT, [A._replace(answer="3"), B, C], PAID + again, {"killed"})
+    assert published.unexcused == 2

@@ -186,3 +186,61 @@ tests:
         exp_samples:
           - labels: ALERTS{alertname="ResayGatewayErrors", alertstate="firing", severity="warning"}
             value: 1
+
+  - name: ten minutes of 503s, in which one call at a time tries the provider
+    interval: 15s
+    input_series:
+      - series: resay_queue_consumers{job="resay-worker", queue="resay.requests"}
+        values: 2x160
+      - series: resay_provider_duration_seconds_count{job="resay-worker", provider="openai"}
+        values: 0+100x40 4001+1x39 4140+100x80
+      - series: resay_provider_errors_total{job="resay-worker", provider="openai", code="provider_error"}
+        values: 0x40 1+1x39 40x80
+    promql_expr_test:
+      - {expr: *firing, eval_time: 19m, exp_samples: *provider_errors}
+      - {expr: *firing, eval_time: 22m, exp_samples: []}
+
+  - name: 48 seconds of 429s and 502s, with no traffic after them
+    interval: 15s
+    input_series:
+      - series: resay_queue_consumers{job="resay-worker", queue="resay.requests"}
+        values: 2x120
+      - series: resay_provider_duration_seconds_count{job="resay-worker", provider="openai"}
+        values: 0x20 500+500x3 2000x100
+      - series: resay_provider_errors_total{job="resay-worker", provider="openai", code="rate_limited"}
+        values: 0x20 400+400x3 1600x100
+      - series: resay_provider_paused{job="resay-worker", provider="openai"}
+        values: 0x20 1x3 0x100
+      - series: resay_gateway_responses_total{job="resay-gateway", status="502"}
+        values: 0x20 100+100x3 400x100
+    promql_expr_test:
+      - {expr: 'max_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: []}
+
+  - name: a provider asks for a wait of a quarter of an hour
+    interval: 1m
+    input_series:
+      - *consuming
+      - series: resay_provider_paused{job="resay-worker", provider="openai"}
+        values: 0 1x14 0x10
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - labels: ALERTS{alertname="ResayProviderPaused", alertstate="firing", severity="warning", provider="openai"}
+            value: 1
+      - {expr: *firing, eval_time: 17m, exp_samples: []}
+
+  - name: the broker has an alarm
+    interval: 1m
+    input_series:
+      - *consuming
+      - series: resay_broker_problem{job="resay-gateway", cause="alarm"}
+        values: 0 1x10
+      - series: resay_broker_problem{job="resay-gateway", cause="permission"}
+        values: 0x11
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 4m
+        exp_samples:
+          - labels: ALERTS{alertname="ResayBrokerProblem", alertstate="firing", severity="critical", cause="alarm"}
+            value: 1

@@ -1,14 +1,12 @@
 """Bad input gets an error that names the cause, is kept once, and holds up nothing."""
 
+import asyncio
 import json
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import resay
-from resay.broker.link import Link
-from resay.broker.publisher import Publisher
-from resay.broker.wire import Outgoing
 from resay.testing import Http
 from tests.support.bodies import EMBEDDINGS, ask, outcomes
 
@@ -72,14 +70,6 @@ async def test_a_plain_publisher_with_a_bom_and_no_reply_to_is_answered(lab, wor
     assert json.loads(answer.body)["status"] == "ok"
 
 
-async def test_a_binary_correlation_id_comes_back(lab, worker):
-    publisher = Publisher(Link(lab.env["RESAY_AMQP_URL"], "test"))
-    lab.stack.push_async_callback(publisher.link.close)
-    binary = b"\xff\xfe\x00\x01".decode(errors="surrogateescape")
-    await publisher.send(lab.name("requests"), Outgoing(message(), binary))
-    assert (await lab.take()).correlation_id == binary
-
-
 async def test_a_providers_4xx_is_an_error_result_with_its_body(lab, provider, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
     await lab.worker()
@@ -141,3 +131,27 @@ async def test_a_timeout_says_what_to_check(lab, provider):
     await lab.worker()
     with pytest.raises(TimeoutError, match="provider may be slow"):
         await client.request(ask(), timeout=0.2)
+
+
+async def test_a_closed_client_says_so_at_once(lab, worker, provider):
+    provider.hold()
+    async with resay.connect(lab.env["RESAY_AMQP_URL"], prefix=lab.prefix, timeout=20) as client:
+        waiting = asyncio.create_task(client.request(ask()))
+        await provider.wait_for_calls(1)
+    for request in (waiting, client.request(ask()), anext(aiter(client.stream(ask())))):
+        with pytest.raises(resay.ResayError, match="The client is closed"):
+            await request
+
+
+async def test_amqp_expiration_drops_a_request_only_before_a_worker_has_it(lab, provider):
+    lab.configure("providers.openai.concurrency = 1")
+    await lab.declare("requests")
+    await lab.publish(message(id="dropped"), expiration=0.05)
+    await lab.until_depth("requests", 0)
+    await lab.worker()
+    provider.hold()
+    for number in range(3):
+        await lab.publish(message(id=str(number), body=ask(str(number))), expiration=5)
+    await lab.until_depth("dispatch.openai", 1)
+    assert (await lab.take("dispatch.openai")).expiration is None
+    assert await lab.depth("results") == await lab.depth("dead") == 0

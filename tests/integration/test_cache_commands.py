@@ -166,7 +166,8 @@ async def test_hits_cost_one_read_and_go_on_while_redis_refuses_the_counts(lab):
     results += [await client.request(ask()) for _ in range(49)]
     assert set(outcomes(results)) == {"hit"}
     calls = {name: counts["calls"] for name, counts in (await commands()).items()}
-    assert calls["mget"] == 50 and calls["eval"] < 50
+    assert calls["getrange"] == 2 * 50  # each request's receipt and answer
+    assert calls["eval"] < 50
 
     await admin.config_set("min-replicas-to-write", 0)
 

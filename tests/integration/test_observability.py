@@ -51,7 +51,7 @@ async def test_logs_are_json_with_no_prompt_and_no_credential(lab, provider):
 
 async def test_reads_of_one_loop_turn_share_a_round_trip(lab, client):
     async def reads():
-        return (await lab.redis.info("commandstats"))["cmdstat_mget"]["calls"]
+        return (await lab.redis.info("stats"))["total_reads_processed"]
 
     await client.request(ask())
     before = await reads()

@@ -9,9 +9,10 @@ import pytest
 from resay.local import free_port
 from resay.testing import Drop, Http, default_script
 from resay.testing.script import Events
-from tests.support.bodies import ask, outcomes
+from tests.support.bodies import CHAT, EMBEDDINGS, ask, outcomes
 
 BUSY = {"error": {"message": "busy"}}
+PICTURE = "data:image/png;base64," + "A" * 50_000
 
 
 def timed(provider, script=default_script):
@@ -137,3 +138,23 @@ async def test_an_interactive_request_overtakes_bulk_work(lab, provider):
 
 async def _all(results):
     return [result async for result in results]
+
+
+@pytest.mark.parametrize(
+    ("body", "api", "tokens"),
+    [
+        (ask("潮" * 50_000), CHAT, 50_000),
+        (ask(list(range(100_000)), EMBEDDINGS), EMBEDDINGS, 100_000),
+        (ask("ACGT" * 50_000), CHAT, 50_000),
+        (ask([{"type": "image_url", "image_url": {"url": PICTURE}}] * 20), CHAT, 30_000),
+    ],
+    ids=["Chinese", "token ids", "one long word", "pictures"],
+)
+async def test_tokens_are_estimated_within_a_factor_of_two(lab, provider, body, api, tokens):
+    lab.configure("providers.openai.tokens_per_minute = 120_000")  # two each millisecond
+    await lab.worker()
+    provider.hold()
+    await lab.publish({"id": "1", "api": api, "body": body})
+    await provider.wait_for_calls(1)
+    used_until_ms = float(await lab.redis.hget(f"{lab.prefix}:limits:openai", "tokens"))
+    assert tokens / 2 < (used_until_ms - time.time() * 1000) * 2 < tokens * 2

@@ -2,25 +2,24 @@
 
 import asyncio
 import json
+import random
+import re
 import signal
 import time
+from pathlib import Path
 
 import pytest
+from redis.exceptions import DataError
 
-from resay.local import Redis, find_programs
+import resay
 from resay.store.link import RedisLink
+from resay.store.names import Names
+from resay.testing import Say
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
+from tests.support.lab import eventually
+from tests.support.proxy import Proxy
 
-
-@pytest.fixture
-async def redis(lab):
-    """A Redis that the test may break."""
-    server = Redis((await find_programs()).redis, lab.folder / "redis")
-    await server.start()
-    lab.stack.push_async_callback(server.stop, 0)
-    lab.use_redis(server.url)
-    lab.configure(redis_timeout_s=1)
-    return server
+DEPLOYING = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
 
 
 async def test_a_frozen_redis_is_a_bounded_wait_and_then_recovers(lab, redis, provider):
@@ -73,7 +72,11 @@ async def test_a_full_redis_still_gives_hits(lab, redis):
     assert await worker.metric("resay_cache_up") == 0
     await lab.redis.config_set("maxmemory", 0)
     await worker.until("resay_cache_up", 1)
-    assert outcomes([await client.request(ask("new")) for _ in "12"]) == ["miss", "hit"]
+    await worker.until("resay_held_answers", 0)
+    assert outcomes([await client.request(ask(text)) for text in ("new", "newer")]) == [
+        "hit",
+        "miss",
+    ]
 
 
 async def test_a_corrupt_entry_is_a_counted_miss(lab, client, worker):
@@ -106,3 +109,111 @@ async def test_a_busy_process_is_not_an_outage(lab):
         return await redis.ping()
 
     assert await link.run(blocked_meanwhile)
+
+
+@pytest.mark.parametrize("on_cache_down", ["call", "wait"])
+@pytest.mark.parametrize("kind", ["limits", "lease", "answer", "receipt", "purges", "stats"])
+async def test_a_key_of_the_wrong_type_fails_only_its_command(lab, caplog, kind, on_cache_down):
+    worker, client = await lab.worker(RESAY_ON_CACHE_DOWN=on_cache_down), await lab.client()
+    await client.request(ask("stored"))
+    key = (await client.request(ask(), cache="only", check=False)).cache.key
+    names = Names(lab.prefix)
+    name = {
+        "limits": names.limits("openai"),
+        "lease": names.lease("default", key, None),
+        "answer": names.answer("default", key),
+        "receipt": names.receipt("default", key, "1"),
+        "purges": f"{lab.prefix}:purges",
+        "stats": names.stats(),
+    }[kind]
+    await lab.redis.pipeline().delete(name).rpush(name, "a list").execute()
+    results = [await client.request(ask(), id="1"), await client.request(ask("stored"))]
+    assert outcomes(results) == ["miss", "hit"]
+    await eventually(lambda: worker.metric("resay_cache_command_errors_total"))
+    assert "cache down" not in caplog.messages
+    assert await lab.redis.type(name) == b"list"
+
+
+async def test_a_bug_of_ours_is_no_outage(lab):
+    link = RedisLink(lab.settings())
+    lab.stack.push_async_callback(link.close)
+    with pytest.raises(DataError):
+        await link.run(lambda redis: redis.set("key", None))
+    with pytest.raises(DataError):
+        await link.script("return 1", [], None)
+    with pytest.raises(resay.CacheDown, match="failed a command"):
+        await link.script("return nothing.at_all", [])
+    assert link.healthy
+
+
+async def test_a_large_read_over_a_slow_network_is_no_outage(lab, redis, provider):
+    await lab.worker()
+    client, text = await lab.client(), random.Random(1).randbytes(2_000_000).hex()
+    provider.then(Say(text))
+    await client.request(ask())
+    slow = await lab.stack.enter_async_context(Proxy(redis.port))
+    slow.bytes_per_s = 2_000_000
+    url = f"redis://127.0.0.1:{slow.port}"
+    gateway = await lab.gateway(RESAY_REDIS_URL=url, RESAY_REDIS_TIMEOUT_S="0.4")
+    assert text in (await gateway.post(ask())).said
+    assert await gateway.metric("resay_requests_total", outcome="hit") == 1
+
+
+async def as_user(lab, redis, *rules):
+    await lab.redis.execute_command("ACL", "SETUSER", "narrow", "reset", "on", ">secret", *rules)
+    lab.configure(redis_url=f"redis://narrow:secret@127.0.0.1:{redis.port}/0")
+
+
+async def test_a_redis_that_refuses_scripts_is_named_and_still_gives_hits(lab, redis, provider):
+    sound, client = await lab.worker(), await lab.client()
+    await client.request(ask())
+    await sound.stop()
+    await as_user(lab, redis, "~*", "+@all", "-@scripting")
+    worker, gateway = await lab.spawn(), await lab.gateway()
+    code, [failure] = await lab.doctor()
+    assert code == 1
+    assert "refuses scripts. Allow EVAL" in failure
+    assert "refuses scripts" in worker.logs()
+    assert "narrow" not in worker.logs()
+    assert await worker.metric("resay_cache_problem", cause="permission") == 1
+    missed = await gateway.post(ask("new"))
+    assert missed.status == 503
+    assert "refuses scripts" in missed.said
+    hit, queued = await client.request(ask()), await client.request(ask("queued"))
+    assert outcomes([hit, queued]) == ["hit", "degraded"]
+    assert "refuses scripts" in queued.warnings[0]
+
+    await as_user(lab, redis, "~*", "+@all")
+    await worker.until("resay_cache_up", 1)
+    assert (await gateway.post(ask("new"))).status == 200
+
+
+async def test_doctor_names_any_other_command_that_is_refused(lab, redis):
+    await as_user(lab, redis, "~*", "+@all", "-hincrbyfloat")
+    await lab.worker()
+    _, [failure] = await lab.doctor()
+    assert "HINCRBYFLOAT" in failure
+
+
+DOCUMENTED = re.search(r"ACL SETUSER resay on >PASSWORD (.*)", DEPLOYING)
+
+
+@pytest.mark.parametrize("rules", ["~* +@all -@dangerous", DOCUMENTED[1]])
+async def test_a_user_with_few_rights_can_do_everything(lab, redis, provider, rules):
+    await as_user(lab, redis, *rules.replace("resay", lab.prefix).split())
+    lab.configure("providers.openai.requests_per_minute = 6000")
+    workers, client = [await lab.worker(), await lab.worker()], await lab.client()
+    provider.make_id = lambda *_: None
+    tools = resay.Toolbox(lab.env["RESAY_REDIS_URL"], prefix=lab.prefix)
+    tools.tool(lambda: "14:10", name="tide", cache_s=60)
+    body = ask(tools=tools.definitions())
+    twins = await asyncio.gather(*(client.run().request(body) for _ in range(10)))
+    async with tools:
+        await tools.run(twins[0])
+        assert await tools.invalidate("tide") == 1
+    assert provider.calls == 1
+    assert await lab.doctor() == (0, [])
+    for command in ("stats", "export -o a.jsonl", "purge -n default --yes", "import a.jsonl"):
+        assert (await lab.cli(*command.split())).code == 0
+    assert [await each.metric("resay_cache_command_errors_total") for each in workers] == [0, 0]
+    assert {each["object"] for each in await lab.redis.acl_log()} <= {"info", "client|setinfo"}

@@ -7,7 +7,7 @@ import trustme
 from redis.asyncio import Redis as RedisClient
 
 import resay
-from resay.local import RabbitMQ, Redis, find_programs, free_port
+from resay.local import RabbitMQ, find_programs, free_port
 from resay.local.install import install
 from tests.support.bodies import EMBEDDINGS, all_ids, ask, outcomes, with_tool
 from tests.support.lab import Lab, eventually, run_program
@@ -92,6 +92,16 @@ async def test_past_the_brokers_own_limit_there_is_an_error_and_no_closed_channe
     assert (await client.request(ask())).status == "ok"
 
 
+async def test_a_result_that_is_too_large_for_the_broker_is_counted_as_that_error(own_lab):
+    worker, client = await own_lab.worker(), await own_lab.client()
+    for _ in ("a miss", "a hit"):
+        await client.request(ask("a", EMBEDDINGS, dimensions=300_000), api=EMBEDDINGS, check=False)
+    await worker.until("resay_errors_total", 2, code="result_too_large")
+    assert await worker.metric("resay_requests_total") == 2
+    assert await worker.metric("resay_tokens_spent_total") > 0
+    assert await worker.metric("resay_tokens_saved_total") == 0
+
+
 async def test_everything_waits_for_the_broker_and_recovers_from_its_restart(own_lab, broker):
     lab, provider = own_lab, own_lab.provider
     worker, client = await lab.spawn(), await lab.client()
@@ -114,14 +124,6 @@ async def test_everything_waits_for_the_broker_and_recovers_from_its_restart(own
     assert provider.calls == 12
 
 
-async def start_redis(lab, *options, program=None, port=None):
-    port = port or free_port()
-    server = Redis(program or (await find_programs()).redis, lab.folder / str(port), port, options)
-    lab.stack.push_async_callback(server.stop, 0)
-    await server.start()
-    return server
-
-
 def tls_options(tls, port):
     files = {"cert": "cert", "key": "key", "ca-cert": "ca"}
     named = [f"tls-{name}-file {tls}/{file}.pem" for name, file in files.items()]
@@ -130,7 +132,7 @@ def tls_options(tls, port):
 
 async def test_redis_over_tls_with_a_password(lab, tls):
     port = free_port()
-    plain = await start_redis(lab, "requirepass p@ss", *tls_options(tls, port))
+    plain = await lab.start_redis("requirepass p@ss", *tls_options(tls, port))
     lab.configure(redis_url=f"rediss://:p%40ss@127.0.0.1:{port}/0?ssl_ca_certs={tls}/ca.pem")
     await works(lab)
     with pytest.raises(resay.ConfigError, match="RESAY_REDIS_URL"):
@@ -139,7 +141,7 @@ async def test_redis_over_tls_with_a_password(lab, tls):
 
 async def test_valkey(lab):
     program = await install("valkey", "valkey-server") / "bin/valkey-server"
-    lab.configure(redis_url=(await start_redis(lab, program=program)).url)
+    lab.configure(redis_url=(await lab.start_redis(program=program)).url)
     await works(lab)
 
 
@@ -147,7 +149,7 @@ async def test_redis_cluster_over_tls_with_a_password(lab, tls):
     ports = [free_port() for _ in range(3)]
     for port in ports:
         cluster = ["cluster-enabled yes", "tls-cluster yes", f"cluster-port {free_port()}"]
-        await start_redis(lab, "requirepass secret", *cluster, *tls_options(tls, port))
+        await lab.start_redis("requirepass secret", *cluster, *tls_options(tls, port))
     nodes = [f"127.0.0.1:{port}" for port in ports]
     cli = [
         (await find_programs()).redis.with_name("redis-cli"),
@@ -174,8 +176,8 @@ async def test_redis_cluster_over_tls_with_a_password(lab, tls):
 
 async def test_sentinel_finds_the_new_master(lab):
     passwords = ["requirepass secret", "masterauth secret", "repl-diskless-sync-delay 0"]
-    master = await start_redis(lab, *passwords)
-    replica = await start_redis(lab, *passwords, f"replicaof 127.0.0.1 {master.port}")
+    master = await lab.start_redis(*passwords)
+    replica = await lab.start_redis(*passwords, f"replicaof 127.0.0.1 {master.port}")
     copy = RedisClient(host="127.0.0.1", port=replica.port, password="secret")
     lab.stack.push_async_callback(copy.aclose)
 
@@ -191,7 +193,7 @@ async def test_sentinel_finds_the_new_master(lab):
     program = lab.folder / "redis-sentinel"  # under this name the server runs as a Sentinel
     program.symlink_to((await find_programs()).redis)
     lines = ["requirepass watcher", *(f"sentinel {line}" for line in watch)]
-    sentinel = await start_redis(lab, *lines, program=program)
+    sentinel = await lab.start_redis(*lines, program=program)
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"  # the first is away
     lab.configure(redis_url=f"redis+sentinel://:secret@{hosts}/cache/0?sentinel_password=watcher")
     client = await works(lab)

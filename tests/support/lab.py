@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import resay
 from resay.gateway import Gateway
-from resay.local import free_port
+from resay.local import Redis, find_programs, free_port
 from resay.local.process import Process
 from resay.settings import load_settings
 from resay.testing import ScriptedProvider
@@ -68,6 +68,17 @@ class Service:
             async with self._http.get(self.url + path) as response:
                 return response.status
         return None
+
+    async def readiness(self):
+        async with self._http.get(self.url + "/readyz") as response:
+            return await response.text()
+
+    async def post(self, body, headers=None):
+        """A chat request to a gateway. The reply's text is its `said`."""
+        url = self.url + "/v1/chat/completions"
+        async with self._http.post(url, json=body, headers=headers) as reply:
+            reply.said = await reply.text()
+        return reply
 
     async def ready(self):
         assert self.process is None or self.process.exit_code is None, self.logs()
@@ -126,6 +137,13 @@ class Lab:
         self.provider.release()
         async with asyncio.timeout(120):
             await self.stack.aclose()
+
+    async def start_redis(self, *options, program=None):
+        port, program = free_port(), program or (await find_programs()).redis
+        server = Redis(program, self.folder / f"redis-{port}", port, options)
+        self.stack.push_async_callback(server.stop, 0)
+        await server.start()
+        return server
 
     def use_redis(self, url):
         self.env["RESAY_REDIS_URL"] = url
@@ -187,6 +205,12 @@ class Lab:
         env = os.environ | self.env | env
         return await run_program(*RESAY, *arguments, env=env, cwd=self.folder, stdin=stdin)
 
+    async def doctor(self, **env):
+        """Its exit code, and the words of each check that failed."""
+        ran = await self.cli("doctor", "--json", **env)
+        failed = [each for each in json.loads(ran.out) if each["level"] == "fail"]
+        return ran.code, [f"{each['found']}. {each['fix']}" for each in failed]
+
     # What a publisher in another language would do, with plain aio-pika.
 
     async def channel(self):
@@ -228,6 +252,12 @@ class Lab:
 
     async def depth(self, queue):
         return (await self.state(queue)).message_count
+
+    async def until_consumers(self, queue, count):
+        async def reached():
+            return (await self.state(queue)).consumer_count == count
+
+        await eventually(reached)
 
     async def until_depth(self, queue, count):
         async def reached():

@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback whose connections a test can cut, or whose traffic it can lose."""
+"""A TCP proxy on loopback whose connections a test can cut, or make lossy or slow."""
 
 import asyncio
 from contextlib import suppress
@@ -10,6 +10,7 @@ class Proxy:
     def __init__(self, target_port):
         self.port = free_port()
         self.loses = lambda data: False  # is asked about each block on its way to the target
+        self.bytes_per_s = None  # of each connection
         self._target_port = target_port
         self._writers = set()
 
@@ -39,4 +40,6 @@ class Proxy:
                 if not (lossy and self.loses(data)):
                     writer.write(data)
                     await writer.drain()
+                if self.bytes_per_s:
+                    await asyncio.sleep(len(data) / self.bytes_per_s)
         writer.close()

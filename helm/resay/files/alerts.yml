@@ -49,25 +49,43 @@ groups:
 
       - alert: ResayProviderErrors
         # A request that the provider rejects counts only above half: that looks like a bad key.
+        # The window is shorter than `for`, so that a burst has left it before the alert would fire.
         expr: |
-          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker", code!="provider_rejected"}[10m]))
-            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[10m])) > 0.1
+          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker", code!="provider_rejected"}[3m]))
+            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[3m])) > 0.1
           or
-          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker"}[10m]))
-            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[10m])) > 0.5
-        for: 10m
+          sum by (provider) (rate(resay_provider_errors_total{job="resay-worker"}[3m]))
+            / sum by (provider) (rate(resay_provider_duration_seconds_count{job="resay-worker"}[3m])) > 0.5
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.provider }} fail."
           action: See the codes on the dashboard. Check the provider's status, key, credit and limits.
+
+      - alert: ResayProviderPaused
+        # During a long pause no call is made, and so none fails.
+        expr: min by (provider) (min_over_time(resay_provider_paused{job="resay-worker"}[1m])) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.provider }} has asked for a long wait, and gets no calls."
+          action: Check the provider's status and limits. Its requests wait in the queue.
+
+      - alert: ResayBrokerProblem
+        expr: max by (cause) (resay_broker_problem{job=~"resay-(worker|gateway)"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "RabbitMQ is up, but does not serve resay: {{ $labels.cause }}."
+          action: Run `resay doctor`, which names the alarm or the missing permission.
 
       - alert: ResayCacheDown
         expr: count(resay_cache_up{job=~"resay-(worker|gateway)"} == 0)
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: Redis is away or full for {{ $value }} of resay's processes.
-          action: Run `resay doctor`. Bring Redis back, or give it memory and an eviction policy.
+          summary: Redis is away, full or refusing for {{ $value }} of resay's processes.
+          action: Run `resay doctor`. Bring Redis back, or give it memory or the rights that are missing.
 
       - alert: ResayAttemptConflicts
         expr: sum(increase(resay_attempt_conflicts_total{job=~"resay-(worker|gateway)"}[15m])) > 0
@@ -78,8 +96,8 @@ groups:
 
       - alert: ResayGatewayErrors
         expr: |
-          sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)", status=~"5.."}[5m]))
-            / sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)"}[5m])) > 0.05
+          sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)", status=~"5.."}[3m]))
+            / sum(rate(resay_gateway_responses_total{job=~"resay-(worker|gateway)"}[3m])) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -36,7 +36,7 @@ def count(counts: Counts, event: Answered) -> None:
         counts.errors += 1
     elif not event.paid:
         counts.hits += 1
-    if (usage := event.result.usage) is None:
+    if (usage := event.usage) is None:
         return
     tokens = usage.input_tokens + usage.output_tokens
     counts.unpriced += usage.cost_usd is None

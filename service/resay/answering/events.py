@@ -11,7 +11,7 @@ from resay import apis
 from resay.answering.plan import Plan
 from resay.errors import CODES
 from resay.logs import get_logger
-from resay.messages import Result
+from resay.messages import Result, Usage
 from resay.metrics import Metrics
 from resay.settings import Settings
 from resay.tracing import Tracer
@@ -24,7 +24,7 @@ _OUTCOMES = ("hit", "miss", "shared", "bypass", "degraded", "error")
 class Answered(Struct, frozen=True):
     plan: Plan | None  # None for a message that is no request
     result: Result
-    paid: bool  # whether this request made the call
+    paid: Usage | None  # what this request's own call cost, if it made one that gave an answer
     seconds: float
 
     @property
@@ -33,10 +33,15 @@ class Answered(Struct, frozen=True):
         return "error" if self.result.error or cache is None else cache.outcome
 
     @property
+    def usage(self) -> Usage | None:
+        """What was spent, or else what was saved."""
+        return self.paid or self.result.usage
+
+    @property
     def stored(self) -> bool:
         """Whether this request put an answer in the cache."""
         cache = self.result.cache
-        return self.paid and self.outcome == "miss" and cache is not None and not cache.reason
+        return bool(self.paid and self.outcome == "miss" and cache and not cache.reason)
 
 
 class _Account(NamedTuple):
@@ -70,6 +75,7 @@ class Recorder:
         self._ids = {form: m.ids.labels(form) for form in ("tagged", "path")}
 
     def record(self, event: Answered) -> None:
+        """Call it once, with the result as it went to the caller."""
         outcome = event.outcome
         self._count(event, outcome)
         level = logging.DEBUG if outcome == "hit" else logging.INFO
@@ -93,7 +99,7 @@ class Recorder:
             self._metrics.hit_seconds.observe(event.seconds)
         elif event.paid and not result.error and result.cache and result.cache.reason:
             self._metrics.not_stored.labels(result.cache.reason).inc()
-        if usage := result.usage:
+        if usage := event.usage:
             account = (self._spent if event.paid else self._saved)[plan.provider]
             pending[account.input] += usage.input_tokens
             pending[account.output] += usage.output_tokens

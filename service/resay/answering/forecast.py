@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from resay.answering import lookup
 from resay.answering.plan import Plan
-from resay.metrics import Metrics
+from resay.memory import Hold
 from resay.store.entries import Entry
 from resay.store.link import RedisLink
 
@@ -17,18 +17,19 @@ class Forecast(NamedTuple):
     repeat: bool = False  # whether it is answered as a redelivery of a request with its id
 
 
-async def forecast(link: RedisLink, metrics: Metrics, plan: Plan) -> Forecast:
+async def forecast(link: RedisLink, plan: Plan) -> Forecast:
     """Raises CacheDown."""
-    return judge(plan, await lookup.read(link, metrics, plan), time.time())
+    return judge(plan, await lookup.read(link, plan, Hold()), time.time())
 
 
 def judge(plan: Plan, stored: lookup.Stored, now: float) -> Forecast:
     """The steps of `Answerer.without_provider`, in its order."""
     if plan.refusal:
         return Forecast("refused", None, calls=False)
-    if stored.receipt:
-        return Forecast(None, stored.receipt, calls=False, repeat=True)
+    if stored.receipt.entry:
+        return Forecast(None, stored.receipt.entry, calls=False, repeat=True)
+    entry = stored.answer.entry
     if plan.time_left_s(now) <= 0:
-        return Forecast("expired", stored.entry, calls=False)
-    miss = lookup.why_not(stored.entry, plan, now, now)
-    return Forecast(miss, stored.entry, calls=bool(miss) and plan.request.cache.mode != "only")
+        return Forecast("expired", entry, calls=False)
+    miss = lookup.why_not(stored.answer, plan, now, now)
+    return Forecast(miss, entry, calls=bool(miss) and plan.request.cache.mode != "only")

@@ -1,51 +1,67 @@
 """Which stored answer, if any, a request may be given."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from resay.answering.plan import Plan
-from resay.metrics import Metrics
-from resay.store.entries import Corrupt, Entry, unpack
+from resay.memory import Hold
+from resay.store.entries import Corrupt, Entry, UnknownFormat, mark_of, unpack_within
 from resay.store.link import RedisLink
 
 
+class Found(Struct, frozen=True):
+    """What one Redis key held."""
+
+    entry: Entry | None = None
+    mark: bytes = b""
+    unreadable: Literal["corrupt", "unknown_format"] | None = None
+
+
+NOTHING = Found()
+
+
 class Stored(Struct, frozen=True):
-    receipt: Entry | None  # what this very request was given within the hour
-    entry: Entry | None
+    receipt: Found = NOTHING  # what this very request was given within the hour
+    answer: Found = NOTHING  # not opened if there is a receipt
 
 
-async def read(
-    link: RedisLink, metrics: Metrics, plan: Plan, *, with_receipt: bool = True
-) -> Stored:
-    """Raises CacheDown."""
-    namespace = plan.request.namespace
-    name = link.names.answer(namespace, plan.key)
-    if with_receipt:
-        receipt_name = link.names.receipt(namespace, plan.key, plan.request.id)
-        entry, receipt = await link.read(name, receipt_name)
-        if receipt is not None and (paid := await _open(link, metrics, receipt_name, receipt)):
-            return Stored(paid, None)
-    else:
-        [entry] = await link.read(name)
-    return Stored(None, None if entry is None else await _open(link, metrics, name, entry))
+def names_of(link: RedisLink, plan: Plan) -> tuple[str, str]:
+    """The Redis keys of a request's receipt and of its answer."""
+    names, request = link.names, plan.request
+    receipt = names.receipt(request.namespace, plan.key, request.id)
+    return receipt, names.answer(request.namespace, plan.key)
 
 
-async def _open(link: RedisLink, metrics: Metrics, name: str, raw: bytes) -> Entry | None:
+async def read(link: RedisLink, plan: Plan, hold: Hold, *, with_receipt: bool = True) -> Stored:
+    """It changes nothing. Raises CacheDown."""
+    if not with_receipt:
+        [answer] = await link.read(link.names.answer(plan.request.namespace, plan.key), hold=hold)
+        return Stored(NOTHING, await _open(answer, hold))
+    receipt, answer = await link.read(*names_of(link, plan), hold=hold)
+    paid = await _open(receipt, hold)
+    return Stored(paid, NOTHING if paid.entry else await _open(answer, hold))
+
+
+async def _open(raw: bytes | None, hold: Hold) -> Found:
+    if raw is None:
+        return NOTHING
     try:
-        if isinstance(entry := unpack(raw), Entry):
-            return entry
+        if isinstance(entry := await unpack_within(hold, raw), Entry):
+            return Found(entry, mark_of(raw))
+    except UnknownFormat:
+        return Found(None, mark_of(raw), "unknown_format")
     except Corrupt:
         pass
-    # Removed, so that it is counted once and not at each look on the way to the provider.
-    metrics.corrupt_entries.inc(await link.run(lambda redis: redis.unlink(name)))
-    return None
+    return Found(None, mark_of(raw), "corrupt")
 
 
-def why_not(entry: Entry | None, plan: Plan, arrived_at: float, now: float) -> str | None:
+def why_not(found: Found, plan: Plan, arrived_at: float, now: float) -> str | None:
     """Why a request may not be given the cache's entry, or None if it may."""
     if plan.bypass:
         return plan.bypass
-    if entry is None:
-        return "absent"
+    if (entry := found.entry) is None:
+        return "unknown_format" if found.unreadable == "unknown_format" else "absent"
     if plan.request.cache.mode == "refresh" and entry.begun_at < arrived_at:
         return "refresh"
     if plan.max_age_s is not None and now - entry.stored_at > plan.max_age_s:

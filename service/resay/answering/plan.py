@@ -1,6 +1,7 @@
 """All that can be decided about a request without I/O: its provider, key and use of the cache."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from resay import apis, jsontext, keys
 from resay.apis.base import Api, Dialect
@@ -35,6 +36,10 @@ class Plan(Struct):
     def time_left_s(self, now: float) -> float:
         deadline = self.request.deadline
         return float("inf") if deadline is None else deadline.timestamp() - now
+
+    def without_text(self) -> "Plan":
+        """Enough to store an answer by, for one that is held long after its request."""
+        return replace(self, raw=b"", request=replace(self.request, body={"model": self.model}))
 
     def upstream_body(self) -> Json:
         """The caller's body as written, with the provider's ids and results in call order."""

@@ -1,12 +1,13 @@
 """One confirming channel. All that is published in a turn of the event loop goes in one write."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 from aiormq import Channel
 from aiormq.exceptions import ChannelClosed
 
 from resay.broker import wire
+from resay.broker.connection import Connection
 from resay.broker.wire import Outgoing
 from resay.errors import BrokerDown
 
@@ -22,7 +23,6 @@ class Confirms:
         self.channel = channel
         self._loop = asyncio.get_running_loop()
         self._frames: list[bytes] = []
-        self._writing: asyncio.Task[None] | None = None
         self._waiting: dict[asyncio.Future[Any], float] = {}  # since when
         self._check = self._loop.call_later(_CHECK_EVERY_S, self._end_overdue)
         channel.closing.add_done_callback(self._end_all)
@@ -35,35 +35,33 @@ class Confirms:
         # A returned message is matched to its publish by message id, so none may repeat.
         tag = channel.delivery_tag + 1
         size, message_id = channel.max_content_size, str(tag)
+        if not self._frames:
+            self._loop.call_soon(self._write)
         self._frames.append(
             wire.publish(channel.number, size, exchange, routing_key, message, message_id)
         )
         confirmed = channel.confirmations[tag] = self._loop.create_future()
         channel.delivery_tag = channel.message_id_delivery_tag[message_id] = tag
         self._waiting[confirmed] = self._loop.time()
-        if self._writing is None:
-            self._writing = self._loop.create_task(self._write())
         try:
             await confirmed
         finally:
             del self._waiting[confirmed], channel.message_id_delivery_tag[message_id]
 
-    async def _write(self) -> None:
-        while self._frames:
-            frames, self._frames = self._frames, []
-            await wire.write(self.channel, frames)
-        self._writing = None
+    def _write(self) -> None:
+        frames, self._frames = self._frames, []
+        wire.write(self.channel, frames)
 
     def _end_overdue(self) -> None:
         self._check = self._loop.call_later(_CHECK_EVERY_S, self._end_overdue)
+        if cast(Connection, self.channel.connection).alarm is not None:  # no queue is to blame
+            self._waiting = dict.fromkeys(self._waiting, self._loop.time())
         for confirmed, since in self._waiting.items():
             if self._loop.time() - since > _CONFIRM_TIMEOUT_S and not confirmed.done():
                 confirmed.set_exception(TimeoutError())
 
     def _end_all(self, closing: asyncio.Future[Any]) -> None:
         self._check.cancel()
-        if self._writing:
-            self._writing.cancel()
         cause = None if closing.cancelled() else closing.exception()
         # Not a TimeoutError, which would say that the queue is at fault.
         error = cause if isinstance(cause, ChannelClosed) else BrokerDown("RabbitMQ has gone")

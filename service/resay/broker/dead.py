@@ -5,12 +5,14 @@ import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, cast
 
 from aiormq import Channel
 
 from resay.broker.delivery import Delivery, Settler
-from resay.broker.link import Link, broker_errors, close_channel
+from resay.broker.faults import broker_errors
+from resay.broker.frames import ContentHeader
+from resay.broker.link import Link, close_channel
 from resay.broker.queues import Queue
 from resay.broker.wire import Outgoing
 from resay.jsontext import as_text
@@ -56,7 +58,7 @@ async def letters(link: Link, queue: Queue) -> AsyncIterator[AsyncIterator[Lette
     try:
         yield _get(channel, settler, queue, state.messages if state else 0)
     finally:
-        await settler.flush()
+        settler.flush()
         await close_channel(channel)
 
 
@@ -68,4 +70,5 @@ async def _get(
             message = await channel.basic_get(queue.name)
         if message.delivery_tag is None:  # someone else took the rest
             return
-        yield Letter(Delivery(message, settler))
+        header = cast(ContentHeader, message.header.properties)
+        yield Letter(Delivery(message.body, header, message.delivery_tag, False, settler))

@@ -5,7 +5,8 @@ import asyncio
 from aiormq.exceptions import ChannelClosed, DeliveryError
 
 from resay.broker.confirms import Confirms
-from resay.broker.link import Link, as_broker_down, pause_before_retry
+from resay.broker.faults import NotAllowed, as_broker_down
+from resay.broker.link import Link, pause_before_retry
 from resay.broker.queues import Queue
 from resay.broker.wire import Outgoing
 from resay.errors import BrokerDown, ResayError
@@ -25,9 +26,12 @@ class TooLarge(ResayError):
 class Publisher:
     """Give it a link of its own: a broker short of memory blocks a publisher's whole connection."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, *, wait_for_rights: bool = False) -> None:
+        """Unless it is to `wait_for_rights`, each method may raise NotAllowed."""
         self.link = link
-        self._shared: Confirms | None = None
+        self._wait_for_rights = wait_for_rights
+        # A channel for each exchange: a refusal closes it, and fails all that is in flight there.
+        self._shared: dict[str, Confirms] = {}
         self._opening = asyncio.Lock()
 
     async def put(self, queue: Queue, message: Outgoing) -> None:
@@ -47,8 +51,10 @@ class Publisher:
         while True:
             try:
                 return await self.send_once(routing_key, message, exchange)
-            except BrokerDown:
-                await pause_before_retry()
+            except BrokerDown as down:
+                if exchange and isinstance(down, NotAllowed):  # one request's wish must not wait
+                    raise
+                await self._pause_after(down)
                 if exchange:  # a missing exchange closes the channel
                     await self.declare(exchange)
 
@@ -57,10 +63,14 @@ class Publisher:
         if len(message.body) > _LARGE:
             async with self.link.own_channel(confirms=True) as own:
                 return await _publish(Confirms(own), exchange, routing_key, message)
-        shared = self._shared
+        shared = self._shared.get(exchange)
         if shared is None or shared.channel.is_closed:
-            shared = await self._reopen()
-        return await _publish(shared, exchange, routing_key, message)
+            shared = await self._reopen(exchange)
+        try:
+            return await _publish(shared, exchange, routing_key, message)
+        except NotAllowed as refusal:
+            self.link.note_refusal(refusal)
+            raise
 
     async def declare(self, *places: Queue | str) -> None:
         """Declare queues, and topic exchanges by name, waiting for the broker if it is away."""
@@ -75,14 +85,20 @@ class Publisher:
                                 place, exchange_type="topic", durable=True
                             )
                 return
-            except BrokerDown:
-                await pause_before_retry()
+            except BrokerDown as down:
+                await self._pause_after(down)
 
-    async def _reopen(self) -> Confirms:
+    async def _pause_after(self, down: BrokerDown) -> None:
+        if isinstance(down, NotAllowed) and not self._wait_for_rights:
+            raise down
+        await pause_before_retry()
+
+    async def _reopen(self, exchange: str) -> Confirms:
         async with self._opening:
-            if self._shared is None or self._shared.channel.is_closed:
-                self._shared = Confirms(await self.link.channel(confirms=True))
-            return self._shared
+            shared = self._shared.get(exchange)
+            if shared is None or shared.channel.is_closed:
+                shared = self._shared[exchange] = Confirms(await self.link.channel(confirms=True))
+            return shared
 
 
 async def _publish(confirms: Confirms, exchange: str, routing_key: str, message: Outgoing) -> None:

@@ -13,6 +13,9 @@ from resay.errors import ConfigError
 _QUORUM = {"x-queue-type": "quorum", "x-delivery-limit": -1}
 _REPLY_QUEUE_IDLE_MS = 30 * 60 * 1000
 
+# The header of a request whose caller is to be told of a fault in the set-up, at once.
+FAIL_FAST = "resay-fail-fast"
+
 
 class Queue(NamedTuple):
     name: str

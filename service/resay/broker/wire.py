@@ -1,18 +1,20 @@
-"""AMQP frames for the hot path, and a correction to pamqp, the codec under aio-pika.
+"""Writing AMQP frames on the hot path.
 
 Building a publish from pamqp's objects, and writing each with a system call of its own, costs as
 much as all the rest of a hit.
 """
 
+import asyncio
 import struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from aiormq import Channel
 from aiormq.abc import ChannelFrame
-from pamqp import decode, encode
+from pamqp import encode
 
-_METHOD, _HEADER, _BODY = 1, 2, 3
+METHOD, HEADER, BODY = 1, 2, 3
 _BASIC, _PUBLISH, _ACK, _NACK = 60, 40, 80, 120
+_CHANNEL_OPEN, _CHANNEL_CLOSE, _CHANNEL_CLOSE_OK = (struct.pack(">HH", 20, n) for n in (10, 40, 41))
 # The flags of the properties, in the order in which their values follow.
 _CONTENT_TYPE, _HEADERS, _DELIVERY_MODE, _PRIORITY = 0x8000, 0x2000, 0x1000, 0x0800
 _CORRELATION_ID, _REPLY_TO, _MESSAGE_ID = 0x0400, 0x0200, 0x0080
@@ -32,11 +34,6 @@ class Outgoing(NamedTuple):
     headers: dict[str, Any] | None = None
 
 
-def _read_short(data: bytes) -> tuple[int, str]:
-    end = data[0] + 1
-    return end, data[1:end].decode("utf-8", "surrogateescape")
-
-
 def _short(text: str) -> bytes:
     raw = str.encode(text, "utf-8", "surrogateescape")
     if len(raw) > 255:
@@ -45,15 +42,6 @@ def _short(text: str) -> bytes:
 
 
 _JSON = _short("application/json")
-
-
-def accept_any_bytes_in_properties() -> None:
-    """AMQP allows a binary correlation id, but pamqp ends the connection on one.
-
-    The message would then be redelivered, and end every worker's connection for ever.
-    """
-    decode.METHODS["shortstr"] = _read_short
-    encode.METHODS["shortstr"] = _short
 
 
 def _frame(kind: int, number: int, payload: bytes) -> bytes:
@@ -75,26 +63,53 @@ def publish(
         flags, values = flags | _CORRELATION_ID, values + _short(correlation_id)
     if reply_to:
         flags, values = flags | _REPLY_TO, values + _short(reply_to)
-    frames = [
-        _frame(
-            _METHOD, number, _PUBLISH_HEAD + _short(exchange) + _short(routing_key) + _MANDATORY
-        ),
-        _frame(_HEADER, number, _content_head(_BASIC, 0, len(body), flags) + values + _short(id)),
+    pieces: list[bytes | memoryview] = [
+        _frame(METHOD, number, _PUBLISH_HEAD + _short(exchange) + _short(routing_key) + _MANDATORY),
+        _frame(HEADER, number, _content_head(_BASIC, 0, len(body), flags) + values + _short(id)),
     ]
     for start in range(0, len(body), frame_bytes):
-        frames.append(_frame(_BODY, number, body[start : start + frame_bytes]))
-    return b"".join(frames)
+        part = memoryview(body)[start : start + frame_bytes]
+        pieces += (_frame_head(BODY, number, len(part)), part, _END)
+    return b"".join(pieces)
 
 
 def ack(number: int, tag: int, *, and_earlier: bool = False) -> bytes:
-    return _frame(_METHOD, number, _settlement(_BASIC, _ACK, tag, and_earlier))
+    return _frame(METHOD, number, _settlement(_BASIC, _ACK, tag, and_earlier))
 
 
 def requeue(number: int, tag: int) -> bytes:
-    return _frame(_METHOD, number, _settlement(_BASIC, _NACK, tag, 0b10))
+    return _frame(METHOD, number, _settlement(_BASIC, _NACK, tag, 0b10))
 
 
-async def write(channel: Channel, frames: list[bytes]) -> None:
-    """Send frames in one write. On a channel that has closed they would end the connection."""
-    if channel.connection.channels.get(channel.number) is channel and not channel.is_closed:
-        await channel.write_queue.put(ChannelFrame(b"".join(frames), should_close=False))
+class WriteQueue(asyncio.Queue[ChannelFrame]):
+    """A connection's outgoing frames. It sees each channel close, whoever closes it.
+
+    It has no bound, so that a frame takes its place in the same instant as `write` checks it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.open_channels: set[int] = set()
+
+    def put_nowait(self, item: ChannelFrame) -> None:
+        method = item.payload[7:11]
+        if method == _CHANNEL_OPEN:
+            self.open_channels.add(int.from_bytes(item.payload[1:3]))
+        elif method in (_CHANNEL_CLOSE, _CHANNEL_CLOSE_OK):
+            self.open_channels.discard(int.from_bytes(item.payload[1:3]))
+        super().put_nowait(item)
+
+
+def is_open(channel: Channel) -> bool:
+    """False from the moment that either side begins to close it. aiormq says so only later."""
+    return (
+        channel.number in cast(WriteQueue, channel.write_queue).open_channels
+        and channel.connection.channels.get(channel.number) is channel
+        and not channel.is_closed
+    )
+
+
+def write(channel: Channel, frames: list[bytes]) -> None:
+    """Send frames in one write. After their channel's close they would end the connection."""
+    if is_open(channel):
+        channel.write_queue.put_nowait(ChannelFrame(b"".join(frames), should_close=False))

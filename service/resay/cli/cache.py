@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import click
 
-from resay.errors import CacheDown, ConfigError
+from resay.errors import ConfigError
 from resay.settings import Settings
 from resay.store.link import RedisLink
 
@@ -16,10 +16,8 @@ async def open_cache(settings: Settings) -> AsyncIterator[RedisLink]:
     link = RedisLink(settings)
     try:
         await link.check()
-        try:
-            await link.run(lambda redis: redis.ping())
-        except CacheDown as down:
-            raise ConfigError(f"{down}. Check RESAY_REDIS_URL, or run `resay up`") from None
+        if down := link.health.problems.get("down"):
+            raise ConfigError(f"{down}. Check RESAY_REDIS_URL, or run `resay up`")
         yield link
     finally:
         await link.close()

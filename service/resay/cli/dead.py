@@ -8,6 +8,7 @@ import click
 
 from resay.broker.dead import Letter, letters
 from resay.broker.link import Link
+from resay.broker.probes import unless_alarm
 from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
 from resay.cli.shell import print_json, printable, run
@@ -43,9 +44,9 @@ async def _open(choice: _Choice) -> AsyncIterator[_Office]:
 
 
 async def _chosen(there: AsyncIterator[Letter], choice: _Choice) -> AsyncIterator[Letter]:
-    missing = set(choice.ids)
+    named, missing = set(choice.ids), set(choice.ids)
     async for letter in there:
-        if (letter.id in choice.ids or not choice.ids) and choice.reason in (None, letter.reason):
+        if (letter.id in named or not named) and choice.reason in (None, letter.reason):
             missing.discard(letter.id)
             yield letter
     if missing:
@@ -148,7 +149,7 @@ def retry(ids: tuple[str, ...], reason: str | None, everything: bool) -> None:
         try:
             async with _open(choice) as office:
                 async for letter in office.chosen:
-                    await _send_again(office, letter)
+                    await unless_alarm(office.publisher.link, _send_again(office, letter))
                     letter.delivery.ack()
                     count += 1
         finally:
@@ -159,7 +160,7 @@ def retry(ids: tuple[str, ...], reason: str | None, everything: bool) -> None:
 
 async def _send_again(office: _Office, letter: Letter) -> None:
     message, publisher = letter.delivery.as_it_came(), office.publisher
-    if message.reply_to and not await publisher.link.has_queue(message.reply_to):
+    if message.reply_to and not await publisher.link.may_have_queue(message.reply_to):
         message = message._replace(reply_to=None)
     if letter.kind != "result":
         await publisher.put(office.queues.requests, message)

@@ -3,26 +3,33 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
-from typing import Literal
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import click
 from msgspec import Struct
 
-from resay.broker.link import Link
+from resay.broker import probes
+from resay.broker.faults import NotAllowed, too_old
+from resay.broker.link import Link, version_of
 from resay.broker.queues import Queues
 from resay.cli.shell import print_json, printable, run
-from resay.errors import BrokerDown, CacheDown, ConfigError
+from resay.errors import BrokerDown, CacheCommandError, CacheDown, ConfigError
 from resay.jsontext import Json
 from resay.settings import Provider, Settings, api_key, load_settings, missing_key, shown_url
 from resay.store.link import RedisLink
+from resay.store.rights import missing_commands
 
 _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
+Level = Literal["ok", "warn", "fail"]
+
 
 class Finding(Struct):
-    level: Literal["ok", "warn", "fail"]
+    level: Level
     subject: str
     found: str
     fix: str | None = None
@@ -59,18 +66,49 @@ async def _examine(settings: Settings) -> list[Finding]:
 async def _broker(settings: Settings) -> AsyncIterator[Finding]:
     link = Link(settings.amqp_url, "doctor")
     try:
-        version = str((await link.connect()).server_properties.get("version"))
-        if version.startswith(("1.", "2.", "3.")):
+        version = version_of(await link.connect())
+        if too_old(version):
             yield Finding("fail", "RabbitMQ", f"version {version}", "Upgrade it to 4.0 or later.")
         else:
             yield Finding("ok", "RabbitMQ", f"version {version} at {link.address}")
         async for finding in _queues(link, settings):
             yield finding
+        async for finding in _broker_rights(link, settings):  # last, since an alarm blocks the link
+            yield finding
+    except NotAllowed as refusal:
+        yield _finding("fail", "RabbitMQ permissions", str(refusal))
     except (BrokerDown, ConfigError) as error:
         fix = "Check RESAY_AMQP_URL, or start a broker with `resay up`."
         yield Finding("fail", "RabbitMQ", str(error), fix)
     finally:
         await link.close()
+
+
+async def _broker_rights(link: Link, settings: Settings) -> AsyncIterator[Finding]:
+    queues = Queues(settings.prefix)
+    needed = [queues.requests, *map(queues.dispatch, settings.providers)]
+    checks: list[tuple[Level, Callable[[], Coroutine[Any, Any, None]]]] = [
+        *(("fail", partial(probes.try_consuming, link, queue.name)) for queue in needed),
+        ("warn", partial(probes.try_consuming, link, queues.new_replies().name)),
+        ("fail", partial(probes.try_publishing, link)),
+        ("warn", partial(probes.try_publishing, link, queues.tool_calls_exchange)),
+    ]
+    for level, check in checks:
+        try:
+            await probes.unless_alarm(link, check())
+        except NotAllowed as refusal:
+            yield _finding(level, "RabbitMQ permissions", str(refusal))
+        except BrokerDown as down:
+            if not link.alarm:
+                raise
+            yield _finding("fail", "RabbitMQ alarm", str(down))
+            return
+
+
+def _finding(level: Level, subject: str, problem: str) -> Finding:
+    """From words whose last sentence is the way out."""
+    found, _, fix = problem.rpartition(". ")
+    return Finding(level, subject, found, f"{fix}.")
 
 
 async def _queues(link: Link, settings: Settings) -> AsyncIterator[Finding]:
@@ -101,12 +139,35 @@ async def _redis(settings: Settings) -> list[Finding]:
     link = RedisLink(settings)
     try:
         await link.check()
-        info: Json = await link.run(lambda redis: redis.info())
-        return list(_judge_redis(info, link.address))
+        if down := link.health.problems.get("down"):
+            raise CacheDown(down)
+        return [*await _redis_state(link), *await _redis_rights(link)]
     except (CacheDown, ConfigError) as error:
         return [Finding("fail", "Redis", str(error), "Check RESAY_REDIS_URL.")]
     finally:
         await link.close()
+
+
+async def _redis_state(link: RedisLink) -> list[Finding]:
+    try:
+        info: Json = await link.run(lambda redis: redis.info())
+    except CacheDown:
+        if "down" in link.health.problems:
+            raise
+        found = f"at {link.address}; it does not allow INFO, so its memory was not checked"
+        return [Finding("ok", "Redis", found)]
+    return list(_judge_redis(info, link.address))
+
+
+async def _redis_rights(link: RedisLink) -> list[Finding]:
+    if refusal := await link.health.check_rights():
+        return [_finding("fail", "Redis permissions", refusal)]
+    with suppress(CacheCommandError):  # some hosted servers cannot say
+        if missing := await missing_commands(link):
+            found = f"the user may not run {', '.join(missing)}"
+            fix = "Allow them, or rate limits, stats, tools or purges will not work."
+            return [Finding("fail", "Redis permissions", found, fix)]
+    return []
 
 
 def _judge_redis(info: Json, address: str) -> Iterator[Finding]:

@@ -14,7 +14,6 @@ from resay.cli.one_request import read_request, request_options
 from resay.cli.shell import print_json, printable, run
 from resay.cli.words import duration
 from resay.jsontext import Json
-from resay.metrics import Metrics
 from resay.settings import Settings, load_settings
 from resay.store import recent
 from resay.store.link import RedisLink
@@ -23,6 +22,7 @@ _MOST_CHANGES_SHOWN = 20
 _REASONS = {
     "absent": "nothing is stored under its key",
     "gone": "its answer was stored, but has expired or was evicted or purged",
+    "unknown_format": "its key holds an entry in a format that this release does not know",
     "too_old": "the stored answer is older than it accepts",
     "refresh": "cache mode `refresh` always asks again",
     "expired": "its deadline has passed",
@@ -61,7 +61,7 @@ def explain(file: str, api: str, namespace: str | None, as_json: bool) -> None:
 
 async def _facts(settings: Settings, plan: Plan, encoded: bytes) -> Json:
     async with open_cache(settings) as link:
-        found = await forecast(link, Metrics(), plan)
+        found = await forecast(link, plan)
         reason, nearest = found.miss, None
         if reason == "absent":
             nearest = await _nearest(link, plan, parts.checksums(encoded, plan.api.history_member))

@@ -11,7 +11,7 @@ from resay.cli.shell import complain, print_json, run
 from resay.cli.words import counted
 from resay.errors import ResayError
 from resay.settings import Settings, load_settings
-from resay.store import sweep
+from resay.store import purges, sweep
 from resay.store.sweep import Selection
 
 _KEY = re.compile(r"v[0-9]+:[0-9a-f]{64}")
@@ -55,12 +55,16 @@ def purge(
     selection, settings = Selection(namespace, frozenset(keys), model, tool), load_settings()
     _check(selection)
     with names_on_disk() as names:
-        found, removed = run(_count(settings, selection, names)), 0
+        certain = yes and not dry_run
+        found, removed = run(_find(settings, selection, names, record=certain)), 0
         click.echo(_found_text(found), err=as_json)
-        if found and not dry_run:
-            if not yes:
+        if not (certain or dry_run):
+            if found:
                 _confirm()
+            run(_find(settings, selection, names, record=True))  # a call may have ended meanwhile
+        if not dry_run:
             removed = run(_remove(settings, names))
+        if found and not dry_run:
             click.echo("Removed.", err=as_json)
     if as_json:
         counts = {name: found[kind] for kind, (name, _) in _KINDS.items()}
@@ -77,9 +81,14 @@ def _check(selection: Selection) -> None:
             raise click.UsageError(f"{key!r} is not a key. Give all of what `resay key` prints.")
 
 
-async def _count(settings: Settings, selection: Selection, names: NameSet) -> Counter[str]:
+async def _find(
+    settings: Settings, selection: Selection, names: NameSet, *, record: bool
+) -> Counter[str]:
+    """With `record`, no call that is under way will store what the selection matches."""
     found: Counter[str] = Counter()
     async with open_cache(settings) as link:
+        if record:
+            await purges.record(link, selection)
         async for name in sweep.find(link, selection):
             if names.add(name):
                 found[link.names.parse(name).kind] += 1

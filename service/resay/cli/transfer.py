@@ -174,7 +174,9 @@ async def _items(link: RedisLink, namespace: str, names: NameSet) -> AsyncIterat
                 if digest := digests.get(parsed.key):
                     yield Parts(digest.key, digest.stored_at, digest.parts)
             else:
-                complain(f"The entry {parsed.key} is corrupt, and is left out.")
+                complain(
+                    f"The entry {parsed.key} is corrupt or in an unknown format, and is left out."
+                )
 
 
 async def _import(settings: Settings, namespace: str, items: Iterable[Item], ttl_s: float) -> None:

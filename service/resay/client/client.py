@@ -9,7 +9,8 @@ from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
 from resay import apis, jsontext, tracing
-from resay.client.line import BULK, INTERACTIVE, Line, Replies
+from resay.client.line import BULK, INTERACTIVE, Line
+from resay.client.replies import Replies
 from resay.client.stream import Stream
 from resay.jsontext import Json
 from resay.messages import Mode, RequestFailed, Result, check_size, decode_request, invalid

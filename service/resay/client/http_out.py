@@ -8,6 +8,7 @@ from resay import jsontext
 from resay.apis import sse
 from resay.apis.base import Api
 from resay.client.line import INTERACTIVE, Line
+from resay.client.replies import Replies
 from resay.client.stream import Follower
 from resay.errors import CODES, BrokerDown, Refused, ResultTimeout
 from resay.jsontext import Json
@@ -17,12 +18,21 @@ _JSON = {"content-type": "application/json"}
 _SSE = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _FINAL = {"x-should-retry": "false"}  # dispatch has already tried as often as is wise
 _BROKER_GRACE_S = 2
+_NO_RESULT = (BrokerDown, ResultTimeout, Refused)
 
 
 class HttpReply(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes | AsyncIterator[bytes]
+
+
+class Sent(NamedTuple):
+    """A request that is on the queue."""
+
+    api: Api
+    body: Json  # enough of it to tell whether and how it streams
+    replies: Replies
 
 
 def error_reply(
@@ -51,28 +61,40 @@ def result_reply(api: Api, body: Json, result: Result) -> HttpReply:
     return HttpReply(200, _JSON | headers, jsontext.encode(result.body))
 
 
-async def through_queue(
+async def send(
     line: Line, api: Api, body: Json, message: bytes, timeout_s: float, cleanup: AsyncExitStack
-) -> HttpReply:
-    """Send a message and give its reply. Keep `cleanup` open until the body has been read."""
+) -> Sent | HttpReply:
+    """Publish a message, or say why not. Keep `cleanup` open until the reply has been read."""
     try:
         if not line.connected:
             await line.wait_connected(_BROKER_GRACE_S)
         if problem := await line.why_no_worker():
-            code = "no_worker" if line.connected else "no_broker"
+            code = "no_worker" if line.connected and not line.problems() else "no_broker"
             return error_reply(api, 503, code, problem, retry=True)
-        replies = await cleanup.enter_async_context(line.send(message, INTERACTIVE, timeout_s))
+        sending = line.send(message, INTERACTIVE, timeout_s)
+        return Sent(api, body, await cleanup.enter_async_context(sending))
+    except _NO_RESULT as error:
+        return _no_result(api, error)
+
+
+async def reply_to(sent: Sent) -> HttpReply:
+    api, body, replies = sent
+    try:
         first = await replies.next()
-    except BrokerDown as error:
-        return error_reply(api, 503, "no_broker", str(error), retry=True)
-    except ResultTimeout as error:
-        return error_reply(api, 504, "timeout", str(error))
-    except Refused as refusal:
-        return refusal_reply(api, refusal)
+    except _NO_RESULT as error:
+        return _no_result(api, error)
     if isinstance(first, Result):
         return result_reply(api, body, first)
     batches = Follower(api, body, replies).batches(first)
     return HttpReply(200, _SSE | _cache_headers(first.cache), _events(api, batches))
+
+
+def _no_result(api: Api, error: BrokerDown | ResultTimeout | Refused) -> HttpReply:
+    if isinstance(error, Refused):
+        return refusal_reply(api, error)
+    if isinstance(error, BrokerDown):
+        return error_reply(api, 503, "no_broker", str(error), retry=True)
+    return error_reply(api, 504, "timeout", str(error))
 
 
 async def _events(api: Api, batches: AsyncIterator[list[Json]]) -> AsyncIterator[bytes]:
@@ -85,6 +107,8 @@ async def _events(api: Api, batches: AsyncIterator[list[Json]]) -> AsyncIterator
         yield sse.write(api.error_event(_status(error), error.code, error.message))
     except StreamBroken as broken:
         yield sse.write(api.error_event(502, "stream_cut", str(broken)))
+    except BrokerDown as down:
+        yield sse.write(api.error_event(503, "no_broker", str(down)))
     except ResultTimeout as late:
         yield sse.write(api.error_event(504, "timeout", str(late)))
     else:

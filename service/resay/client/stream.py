@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
 from resay.apis.base import Api
-from resay.client.line import Replies
+from resay.client.replies import Replies
 from resay.jsontext import Json
 from resay.messages import Chunk, RequestFailed, Result, StreamBroken
 

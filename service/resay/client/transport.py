@@ -63,7 +63,7 @@ class _Connection:
     async def line(self) -> Line:
         """Only for work that was submitted."""
         if self._line is None:
-            self._line = Line(self._url, self._prefix, tracing.for_library())
+            self._line = Line(self._url, self._prefix, tracing.for_library(), fail_fast=True)
             with suppress(BrokerDown):  # the request goes on to say so in its API's shape
                 await self._line.wait_connected(_FIRST_CONNECT_S)
         return self._line
@@ -167,7 +167,8 @@ class _Relay:
         try:
             message = self._message(api, target, request, timeout_s)
             line, body = await connection.line(), http_in.small_members(request.content)
-            return await http_out.through_queue(line, api, body, message, timeout_s, cleanup)
+            sent = await http_out.send(line, api, body, message, timeout_s, cleanup)
+            return sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
         except Refused as refusal:
             return http_out.refusal_reply(api, refusal)
         except ConfigError as error:  # raised, an SDK would report only "Connection error"

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from resay import monitoring
 from resay.answering.answerer import Answerer
+from resay.broker.link import PROBLEMS
 from resay.client.line import Line
 from resay.gateway.access import Access
 from resay.gateway.routes import Routes
@@ -34,30 +35,39 @@ class Gateway:
         async with AsyncExitStack() as stack:
             stack.push_async_callback(self._answerer.close)
             await self._answerer.start()
-            line = Line(settings.amqp_url, settings.prefix, self._answerer.tracer)
+            tracer, budgets = self._answerer.tracer, self._answerer.budgets
+            line = Line(settings.amqp_url, settings.prefix, tracer, budgets, fail_fast=True)
+            routes = Routes(self._answerer, line, self._access)
             stack.push_async_callback(line.close)
             server = web.Server(
-                self._handler(line),
+                self._handler(line, routes.serve),
                 access_log=None,
                 handler_cancellation=True,  # a caller who hangs up is forgotten at once
             )
             runner = web.ServerRunner(server, shutdown_timeout=settings.drain_s)
             await runner.setup()
             stack.push_async_callback(runner.cleanup)
+            stack.callback(routes.bodies.stop)
             address = (settings.gateway_host, settings.gateway_port)
             self.port = await monitoring.listen(runner, *address, "RESAY_GATEWAY_PORT")
             log.info("gateway started", host=settings.gateway_host, port=self.port)
-            await until_first(stop.wait(), _refusal_by_broker(line))
+            await until_first(stop.wait(), _refusal_by_broker(line), line.watch())
         log.info("gateway stopped")
 
-    def _handler(self, line: Line) -> monitoring.Handler:
+    def _handler(self, line: Line, serve: monitoring.Handler) -> monitoring.Handler:
+        metrics, link = self._answerer.metrics, self._answerer.link
+
         def not_ready() -> str | None:
             # With either, it can still answer: hits from Redis, or all through the queue.
-            usable = line.connected or self._answerer.link.healthy
-            return None if usable else "neither RabbitMQ nor Redis can be reached"
+            if not (line.connected or link.healthy):
+                return "neither RabbitMQ nor Redis can be reached"
+            return None
 
-        watching = monitoring.handlers(self._answerer.metrics, not_ready)
-        serve = Routes(self._answerer, line, self._access).serve
+        def warnings() -> list[str]:
+            return [*line.problems().values(), *link.health.problems.values()]
+
+        metrics.watch(metrics.broker_problem, PROBLEMS, line.problems)
+        watching = monitoring.handlers(metrics, not_ready, warnings)
         return lambda request: watching.get(request.rel_url.raw_path, serve)(request)
 
 

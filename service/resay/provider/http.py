@@ -1,6 +1,7 @@
 """One try at a provider, over HTTP."""
 
 import asyncio
+import io
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -13,6 +14,7 @@ from resay import jsontext
 from resay.apis import sse
 from resay.apis.base import Api, Assembler, Step
 from resay.jsontext import Json, as_text
+from resay.memory import Hold
 from resay.provider.retry import Failed, Retry, classify, retry_after_s
 from resay.settings import Provider, shown_url
 
@@ -28,6 +30,7 @@ class Try(NamedTuple):
     body: bytes
     assembler: Assembler | None
     relay: Relay  # is given a stream's events as they arrive
+    hold: Hold  # is to cover a reply that is not a stream
 
 
 class _Ended(Exception):
@@ -84,10 +87,19 @@ class ProviderClient:
                 return await self._refused(api, response)
             if attempt.assembler and response.content_type == "text/event-stream":
                 return await self._stream(attempt, attempt.assembler, response)
-            raw = b"".join([block async for block in self._blocks(response, self._max_bytes)])
+            raw = await self._whole(response, attempt.hold)
         if (answer := jsontext.decode_reply(raw)) is None:
             return self._failed("provider_error", "sent a reply that is not a JSON object")
         return self._error_in(api, answer) or answer
+
+    async def _whole(self, response: aiohttp.ClientResponse, hold: Hold) -> bytes:
+        """While it waits for room it reads nothing, and so the provider waits too."""
+        await hold.cover(min(response.content_length or 0, self._max_bytes))
+        raw = io.BytesIO()
+        async for block in self._blocks(response, self._max_bytes):
+            raw.write(block)
+            await hold.cover(raw.tell())
+        return raw.getvalue()
 
     async def _blocks(self, response: aiohttp.ClientResponse, limit: int) -> AsyncIterator[bytes]:
         size = 0
@@ -98,11 +110,12 @@ class ProviderClient:
             yield block
 
     async def _refused(self, api: Api, response: aiohttp.ClientResponse) -> Failed:
-        raw = b""
+        start = bytearray()
         async for block in response.content.iter_any():
-            if len(raw := raw + block) > _ERROR_BYTES:
+            start += block
+            if len(start) > _ERROR_BYTES:
                 break
-        raw, status = self._without_key(raw), response.status
+        raw, status = self._without_key(bytes(start)), response.status
         body = jsontext.decode_reply(raw)
         error = api.error_in(body or {}) or {}
         code, retry = classify(status, response.headers, error)

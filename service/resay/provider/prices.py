@@ -1,5 +1,6 @@
 """What a call costs: an estimate in tokens before it, and dollars after it."""
 
+import re
 from fnmatch import fnmatchcase
 
 import genai_prices
@@ -10,7 +11,10 @@ from resay.messages import Usage
 from resay.settings import Price, Provider
 
 _BYTES_PER_TOKEN = 4
-_INLINE_FILE_BYTES = 6000  # an image counts as about 1,500 tokens, whatever its size
+_INLINE_MEDIA_TOKENS = 1500  # about what an image counts as, whatever its size
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_BASE64_MEMBERS = ("data", "file_data", "result")  # of an image, audio, a file, a generated image
+_BASE64_START = re.compile(r"[A-Za-z0-9+/_-]{256}")
 
 
 def warm_up() -> None:
@@ -18,12 +22,21 @@ def warm_up() -> None:
     _listed("gpt-4o-mini", "", Tokens(1, 1))
 
 
-def estimate_tokens(body: bytes, output_limit: int) -> int:
-    strings = body.split(b'"')
-    size = sum(
-        len(s) if b" " in s or b"\\" in s else min(len(s), _INLINE_FILE_BYTES) for s in strings
-    )
-    return size // _BYTES_PER_TOKEN + output_limit
+def estimate_tokens(body: Json) -> int:
+    """A quarter of the bytes of a request's text, and one for each token id."""
+    return _weight(body, "") // _BYTES_PER_TOKEN
+
+
+def _weight(value: object, member: str) -> int:
+    if type(value) is dict:
+        return sum(len(name) + _weight(inner, name) for name, inner in value.items())
+    if type(value) is list:
+        return sum(_weight(item, member) for item in value)
+    if type(value) is not str:
+        return _BYTES_PER_TOKEN
+    if _DATA_URL.match(value) or (member in _BASE64_MEMBERS and _BASE64_START.match(value)):
+        return min(len(value), _INLINE_MEDIA_TOKENS * _BYTES_PER_TOKEN)
+    return len(value) if value.isascii() else len(value.encode())
 
 
 def usage(provider: Provider, asked: str, answered: str, tokens: Tokens | None) -> Usage:

@@ -7,20 +7,23 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from resay.errors import CacheDown
+from resay.store.faults import problem_of
 from resay.store.link import RedisLink
 
 
 async def write_aside(link: RedisLink, lua: str, keys: Sequence[str], *args: Any) -> bool:
     """Run a script, and say whether it is known to have run.
 
-    A Redis that refuses the write is not marked as down: it may still serve hits.
+    A replica, or a Redis that is full, is not marked as down: it may still serve hits.
     """
 
     async def attempt(redis: Redis) -> bool:
         try:
             await redis.eval(lua, len(keys), *keys, *args)
-        except ResponseError:
-            return False
+        except ResponseError as error:
+            if problem_of(error) in ("down", "full"):
+                return False
+            raise
         return True
 
     try:

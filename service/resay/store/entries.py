@@ -5,11 +5,13 @@ MessagePack with named members. A member that is added needs a default.
 """
 
 import zlib
+from contextlib import suppress
 
 import msgspec
 import zstandard
 from msgspec import Struct
 
+from resay.memory import Hold
 from resay.messages import Error, Usage
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
@@ -39,8 +41,16 @@ class Failure(Struct, tag="failure", omit_defaults=True):
     body: bytes = b"null"  # JSON
 
 
-class Corrupt(ValueError):
-    """Bytes that are no entry of any known format."""
+class Unreadable(ValueError):
+    """Bytes that give no entry."""
+
+
+class Corrupt(Unreadable):
+    """An entry that is damaged."""
+
+
+class UnknownFormat(Unreadable):
+    """What a later release may have written, and so must be left alone."""
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -56,12 +66,27 @@ def pack(outcome: Entry | Failure) -> bytes:
     return form + zlib.crc32(payload).to_bytes(4) + payload
 
 
+def mark_of(packed: bytes) -> bytes:
+    """What tells one stored value from another: its format and checksum."""
+    return packed[:6]
+
+
 def unpack(raw: bytes) -> Entry | Failure:
     form, checksum, payload = raw[:2], raw[2:6], memoryview(raw)[6:]
-    if form not in (_PLAIN, _ZSTD) or zlib.crc32(payload) != int.from_bytes(checksum):
+    if form not in (_PLAIN, _ZSTD):
+        raise UnknownFormat
+    if not payload or zlib.crc32(payload) != int.from_bytes(checksum):
         raise Corrupt
     try:
         outcome: Entry | Failure = _decode(_decompress(payload) if form == _ZSTD else payload)
-    except (msgspec.DecodeError, zstandard.ZstdError):
-        raise Corrupt from None
+    except (msgspec.DecodeError, zstandard.ZstdError):  # yet it is as it was written
+        raise UnknownFormat from None
     return outcome
+
+
+async def unpack_within(hold: Hold, raw: bytes) -> Entry | Failure:
+    """Wait for room first: a few stored kilobytes can unpack to many megabytes."""
+    if raw.startswith(_ZSTD):
+        with suppress(zstandard.ZstdError):
+            await hold.cover(zstandard.frame_content_size(memoryview(raw)[6:]))
+    return unpack(raw)

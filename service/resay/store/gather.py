@@ -1,10 +1,10 @@
 """Makes one round trip of what many requests ask of Redis at nearly the same time."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
-from resay.errors import CacheDown
 from resay.tasks import Tasks
 
 # A request reaches Redis a few turns of the event loop after its bytes arrive.
@@ -43,7 +43,7 @@ class Gatherer(Generic[_Question, _Reply]):
         except Exception as error:  # a task's edge: those who asked must not be left waiting
             for future in waiting:
                 if not future.done():
-                    future.set_exception(CacheDown(str(error)))
+                    future.set_exception(copy.copy(error))  # each raise adds to a traceback
             return
         for future, reply in zip(waiting, replies, strict=True):
             if not future.done():

@@ -1,101 +1,100 @@
-"""The connection to Redis: bounded waits, gathered commands, and one notion of being down."""
+"""The connection to Redis: bounded waits, gathered commands, and reads that fit in memory."""
 
 import asyncio
+import functools
+import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 from redis.asyncio import Redis, RedisCluster
-from redis.exceptions import (
-    AuthenticationError,
-    OutOfMemoryError,
-    RedisClusterException,
-    RedisError,
-)
+from redis.exceptions import AuthenticationError, DataError, NoScriptError
 
 from resay.errors import CacheDown, ConfigError
-from resay.logs import get_logger
+from resay.memory import Hold
 from resay.settings import Settings, shown_url
+from resay.store import faults
+from resay.store.faults import FAILURES
 from resay.store.gather import Gatherer
+from resay.store.health import Health
 from resay.store.names import Names
 from resay.store.urls import open_client
+from resay.store.watchdog import Watchdog
 from resay.tasks import Tasks
 
-log = get_logger(__name__)
+# What is read from a key that holds no string. It is in no format that resay knows.
+WRONG_TYPE = b"?"
 
 _CONNECTIONS = 32
-_LARGEST_GATHERED = 16 << 10
+_SPARE_CONNECTIONS = 4  # for probes and scans
+_LARGEST_GATHERED = 32 << 10
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
-_GRACE_S = 0.25
-_PROBE_EVERY_S = 0.25
-_SLOWEST_BYTES_PER_S = 10e6
-_FAILURES = (RedisError, RedisClusterException, OSError)  # TimeoutError is an OSError
 
 _T = TypeVar("_T")
 Values: TypeAlias = list[bytes | None]
 
 
 class RedisLink:
-    """Every command goes through here, and fails only with CacheDown.
+    """Every command goes through here, and what Redis fails is raised as CacheDown.
 
-    After one failure the rest fail at once, until a probe finds Redis back.
+    In an outage all commands fail at once, until a probe finds Redis back.
     """
 
     def __init__(self, settings: Settings) -> None:
         self.names = Names(settings.prefix)
         self.address = shown_url(settings.redis_url)
-        self._timeout_s = settings.redis_timeout_s
-        self._redis = open_client(settings.redis_url, _CONNECTIONS, self._timeout_s)
+        self._timeout_s = timeout_s = settings.redis_timeout_s
+        self._redis = open_client(settings.redis_url, _CONNECTIONS + _SPARE_CONNECTIONS, timeout_s)
+        self.health = Health(self._redis, self.address, self.names.probe(), timeout_s)
         # Waiting for a connection is outside the timeout: a busy pool is not an outage.
         self._connections = asyncio.Semaphore(_CONNECTIONS)
-        self._scripts: dict[str, Any] = {}
         self._tasks = Tasks()
+        self._watchdog = Watchdog(timeout_s, self._probe, self._note_silence)
         self._reads = Gatherer(self._read_together, self._tasks)
         self._script_calls = Gatherer(self._run_together, self._tasks)
-        self._down: str | None = None
-        self._full = False
 
     @property
     def healthy(self) -> bool:
-        return not self._down and not self._full
+        return not self.health.problems
 
     async def check(self) -> None:
         """Raise ConfigError for wrong credentials. Being down is no reason not to start."""
         try:
-            await self.run(lambda redis: redis.ping())
+            await self.run(lambda redis: redis.exists(self.names.probe()))
         except CacheDown as error:
             if isinstance(error.__cause__, AuthenticationError):
                 problem = f"Redis at {self.address} refuses the user name or password"
                 raise ConfigError(f"{problem}. Correct them in RESAY_REDIS_URL") from None
 
     async def run(self, command: Callable[[Redis], Awaitable[_T]], size: int = 0) -> _T:
-        """Run a command in bounded time. `size` is the bytes that it sends, if they are many."""
-        async with self._connections:
-            if self._down:
-                raise CacheDown(self._down)
-            try:
-                return await _in_time(
-                    command(self._redis), self._timeout_s + size / _SLOWEST_BYTES_PER_S
-                )
-            except OutOfMemoryError as error:
-                self._note_full()
-                raise CacheDown(f"Redis at {self.address} is full") from error
-            except _FAILURES as error:
-                raise CacheDown(self._note_down(error)) from error
+        """Run a command in bounded time. `size` is the bytes that it moves, if they are many."""
+        try:
+            async with self._connections:
+                self._require_up()
+                return await self._watchdog.guard(command(self._redis), size)
+        except TimeoutError:
+            self._require_up()
+            self.health.note_command_error("took too long over a command")
+            raise CacheDown(f"Redis at {self.address} took too long over a command") from None
+        except DataError:  # a bug of ours: the command was never sent
+            raise
+        except FAILURES as error:
+            raise await self.health.explain(error) from error
 
     async def script(self, lua: str, keys: Sequence[str], *args: Any, size: int = 0) -> Any:
         """Run a script. Small ones that come together share a round trip, except on Cluster."""
-        if lua not in self._scripts:
-            self._scripts[lua] = self._redis.register_script(lua)
-        script = self._scripts[lua]
+        rest: tuple[Any, ...] = (len(keys), *keys, *args)
         if size <= _LARGEST_GATHERED and not isinstance(self._redis, RedisCluster):
-            reply = await self._script_calls.ask(("EVALSHA", script.sha, len(keys), *keys, *args))
+            reply = await self._script_calls.ask(("EVALSHA", _sha(lua), *rest))
             if not isinstance(reply, Exception):
                 return reply
-        # Alone, a script is loaded if Redis lacks it, and an error in it is raised.
-        return await self.run(lambda _: script(keys, args), size)
+            if not isinstance(reply, NoScriptError):
+                raise await self.health.explain(reply) from reply
+        return await self.run(lambda redis: _run_script(redis, lua, rest), size)
 
     async def _run_together(self, commands: list[Sequence[Any]]) -> list[Any]:
+        """A command that fails has its error in place of its reply."""
+
         def send(redis: Redis) -> Awaitable[list[Any]]:
             pipeline = redis.pipeline(transaction=False)
             for command in commands:
@@ -112,90 +111,76 @@ class RedisLink:
             try:
                 async with asyncio.timeout(timeout_s):
                     batch = await _take(keys, _SCAN_STEP)
-            except _FAILURES as error:
-                raise CacheDown(self._note_down(error)) from error
+            except FAILURES as error:
+                raise await self.health.explain(error) from error
             if not batch:
                 return
             yield batch
 
-    def read(self, *names: str) -> Awaitable[Values]:
-        """Get some keys. Reads that come together share one round trip."""
-        if self._down:
-            raise CacheDown(self._down)
-        return self._reads.ask(names)
+    async def read(self, *names: str, hold: Hold | None = None) -> Values:
+        """Get some keys, in order. Reads that come together share one round trip.
 
-    async def _read_together(self, reads: list[Sequence[str]]) -> list[Values]:
-        # Once each: a thousand requests for one large answer must not fetch it a thousand times.
-        wanted = list({name for names in reads for name in names})
-        found = dict(zip(wanted, await self.run(lambda _: self._mget(wanted)), strict=True))
+        That fetches only the start of a large value. It is read alone, once `hold` covers it.
+        """
+        self._require_up()
+        values = await self._reads.ask(names)
+        for index, start in enumerate(values):
+            if isinstance(start, Exception):
+                values[index] = await self._unreadable(start)
+            elif len(start) > _LARGEST_GATHERED:
+                values[index] = await self._read_large(names[index], hold)
+        return [value or None for value in values]
+
+    async def _read_together(self, reads: list[Sequence[str]]) -> list[list[Any]]:
+        wanted = list(dict.fromkeys(name for names in reads for name in names))
+        commands: list[Sequence[Any]] = [
+            ("GETRANGE", name, 0, _LARGEST_GATHERED) for name in wanted
+        ]
+        found = dict(zip(wanted, await self._run_together(commands), strict=True))
         return [[found[name] for name in names] for names in reads]
 
-    def _mget(self, names: list[str]) -> Awaitable[Values]:
-        if isinstance(self._redis, RedisCluster):
-            return cast(Awaitable[Values], self._redis.mget_nonatomic(names))
-        return cast(Awaitable[Values], self._redis.execute_command("MGET", *names))  # type: ignore[no-untyped-call]
+    async def _read_large(self, name: str, hold: Hold | None) -> Any:
+        size = await self.run(lambda redis: redis.strlen(name))
+        if hold:
+            await hold.cover(size)
+        return await self.run(lambda redis: redis.get(name), size)
 
-    def _note_down(self, error: Exception) -> str:
-        if not self._down:
-            cause = "no reply in time" if isinstance(error, TimeoutError) else type(error).__name__
-            self._down = f"Redis at {self.address} cannot be used ({cause})"
-            log.warning("cache down", redis=self.address, cause=cause)
-            self._tasks.start(self._probe_until_up())
-        return self._down
+    async def _unreadable(self, error: Exception) -> bytes:
+        failure = await self.health.explain(error)
+        if faults.code_of(error) != "WRONGTYPE":
+            raise failure from error
+        return WRONG_TYPE
 
-    def _note_full(self) -> None:
-        if not self._full:
-            self._full = True
-            log.warning("cache full", redis=self.address, fix="set an eviction policy")
-            self._tasks.start(self._probe_until_room())
+    def _require_up(self) -> None:
+        if down := self.health.problems.get("down"):
+            raise CacheDown(down)
 
-    async def _probe_until_up(self) -> None:
-        while not await self._probe(tolerate=OutOfMemoryError):
-            pass
-        self._down = None
-        log.info("cache up", redis=self.address)
+    def _probe(self) -> None:
+        async def probe() -> None:
+            if await self.health.answers():
+                self._watchdog.heard()
 
-    async def _probe_until_room(self) -> None:
-        while not await self._probe():
-            pass
-        self._full = False
-        log.info("cache has room", redis=self.address)
+        self._tasks.start(probe())
 
-    async def _probe(self, tolerate: type[Exception] | tuple[()] = ()) -> bool:
-        """Try a write: a replica, or a server that cannot save, still answers a ping."""
-        await asyncio.sleep(_PROBE_EVERY_S)
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                await self._redis.set(self.names.probe(), b"", px=1000)
-        except tolerate:
-            pass
-        except _FAILURES:
-            await self._reconnect()
-            return False
-        return True
-
-    async def _reconnect(self) -> None:
-        """Drop the connections, so that a master that has moved is looked up again."""
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                await self._redis.aclose()
-        except _FAILURES:
-            pass
+    def _note_silence(self) -> None:
+        self.health.note_down("no reply in time")
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await self._reconnect()
+        self._watchdog.close()
+        await self.health.close()
 
 
-async def _in_time(reply: Awaitable[_T], seconds: float) -> _T:
-    """Wait, and then a moment more: the reply may lie unread because this process was busy."""
-    loop = asyncio.get_running_loop()
-    async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(seconds, lambda: timeout.reschedule(loop.time() + _GRACE_S))
-        try:
-            return await reply
-        finally:
-            timer.cancel()
+async def _run_script(redis: Redis, lua: str, rest: tuple[Any, ...]) -> Any:
+    try:
+        return await redis.evalsha(_sha(lua), *rest)
+    except NoScriptError:
+        return await redis.eval(lua, *rest)
+
+
+@functools.cache
+def _sha(lua: str) -> str:
+    return hashlib.sha1(lua.encode(), usedforsecurity=False).hexdigest()
 
 
 async def _take(items: AsyncIterator[bytes], count: int) -> list[bytes]:

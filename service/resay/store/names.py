@@ -53,6 +53,10 @@ class Names:
     def awaited(self, lease: str) -> str:
         return f"{lease}:awaited"
 
+    def holder(self, lease: str) -> str:
+        """Outlives a lease that ran out, and says whose it was."""
+        return f"{lease}:holder"
+
     def handoff(self, lease: str, token: str) -> str:
         return f"{lease}:handoff:{token}"
 
@@ -91,6 +95,9 @@ class Names:
 
     def starts(self, digest: str) -> str:
         return f"{self.prefix}:starts:{digest}"
+
+    def purges(self) -> str:
+        return f"{self.prefix}:purges"
 
     def probe(self) -> str:
         return f"{self.prefix}:probe"

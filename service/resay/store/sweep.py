@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-from resay.store.entries import Corrupt, Entry, unpack
+from msgspec import Struct
+
+from resay.store.entries import Entry, Unreadable, unpack
 from resay.store.link import RedisLink
 from resay.store.names import Parsed
 
@@ -15,13 +16,14 @@ EVERYTHING = (*ANSWERS, "tool", "outcome", "recent")
 _READ_STEP = 50  # answers can be large
 
 
-class Selection(NamedTuple):
+class Selection(Struct, frozen=True, omit_defaults=True):
     """What matches all that is given."""
 
     namespace: str | None = None
     keys: frozenset[str] = frozenset()
     model: str | None = None
     tool: str | None = None
+    digest: str | None = None  # of one call of that tool
 
     @property
     def kinds(self) -> Sequence[str]:
@@ -36,6 +38,7 @@ class Selection(NamedTuple):
             and self.namespace in (None, name.namespace)
             and (not self.keys or name.key in self.keys)
             and self.tool in (None, name.tool[0])
+            and self.digest in (None, name.tool[1])
         )
 
 
@@ -64,7 +67,7 @@ async def read_values(link: RedisLink, names: Sequence[str]) -> AsyncIterator[tu
 
 
 def as_entry(value: bytes) -> Entry | None:
-    with suppress(Corrupt):
+    with suppress(Unreadable):
         if isinstance(entry := unpack(value), Entry):
             return entry
     return None

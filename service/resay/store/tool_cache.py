@@ -8,8 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from resay import jsontext
+from resay.store import purges
 from resay.store.link import RedisLink
 from resay.store.names import escape
+from resay.store.sweep import Selection
 
 _STATS_IDLE_S = 90 * 86400
 
@@ -49,9 +51,13 @@ class ToolCache:
         return found if found and time.time() - found.stored_at <= max_age_s else None
 
     async def put(self, digest: str, content: str, seconds: float, life_s: float) -> None:
+        """Keep the output of a tool that has just run for `seconds`."""
+        begun = time.monotonic() - seconds
         packed = jsontext.encode(CachedOutput(content, seconds, time.time()))
         name, life_ms = self._name(digest), math.ceil(life_s * 1000)
         await self._link.run(lambda redis: redis.set(name, packed, px=life_ms), len(packed))
+        if await purges.purged(self._link, name, None, since=begun):
+            await self._unlink([name.encode()])
 
     async def count(self, hit: CachedOutput | None) -> None:
         tool = escape(self._tool)
@@ -61,9 +67,11 @@ class ToolCache:
         await self._link.script(_COUNT, [stats], *fields, f"{saved_s:.6f}", _STATS_IDLE_S)
 
     async def forget(self, digest: str) -> int:
+        await purges.record(self._link, Selection(self._namespace, tool=self._tool, digest=digest))
         return await self._unlink([self._name(digest).encode()])
 
     async def forget_all(self) -> int:
+        await purges.record(self._link, Selection(self._namespace, tool=self._tool))
         return sum([await self._unlink(names) async for names in self._link.scan(self._name("*"))])
 
     async def _unlink(self, names: list[bytes]) -> int:

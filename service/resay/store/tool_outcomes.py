@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from resay import jsontext
-from resay.errors import CacheDown, ResayError
+from resay.errors import CacheCommandError, CacheDown, ResayError
 from resay.store.link import RedisLink
 
 _PATIENCE = 3  # leases: how long to hold an outcome for a Redis that is away
@@ -123,8 +123,8 @@ class CallRecord:
                 first = await self._link.script(
                     _RECORD, self._keys, packed, self._keep_ms, size=len(packed)
                 )
-            except CacheDown:  # the tool has had its effect, so this is worth waiting for
-                if time.monotonic() > give_up_at:
+            except CacheDown as down:  # the tool has had its effect, so this is worth waiting for
+                if isinstance(down, CacheCommandError) or time.monotonic() > give_up_at:
                     raise
                 await asyncio.sleep(0.1)
             else:

@@ -4,9 +4,11 @@ import asyncio
 import os
 import random
 import time
+from typing import NamedTuple
 
 from resay import jsontext
 from resay.answering.answerer import echo_of
+from resay.answering.plan import Plan
 from resay.jsontext import Json, as_text
 from resay.logs import get_logger
 from resay.messages import Error, Usage
@@ -22,6 +24,13 @@ from resay.worker.throttle import Throttle
 from resay.worker.waiting import HandBack
 
 log = get_logger(__name__)
+
+_LARGE = 1 << 20
+
+
+class _Body(NamedTuple):
+    encoded: bytes
+    decoded: Json | None  # a large one is decoded again after the call, and not held through it
 
 
 class Caller:
@@ -65,11 +74,11 @@ class Caller:
         if not (limit := self._provider.tokens_per_minute):
             return 0
         output = job.plan.api.output_limit(job.plan.request.body)
-        return min(prices.estimate_tokens(job.plan.raw, output), limit)
+        return min(prices.estimate_tokens(job.plan.upstream_body()) + output, limit)
 
     async def _try_until_done(self, job: Job, tokens: int) -> Entry | Failure:
         begun_at, deadline = time.time(), time.monotonic() + self._provider.deadline_s
-        body = job.plan.upstream_body()
+        job.begun, body = time.monotonic(), self._prepare(job.plan)
         failures: list[Failed] = []
         while True:
             outcome = await self._try(job, body, begun_at, deadline - time.monotonic())
@@ -77,9 +86,16 @@ class Caller:
             if isinstance(outcome, Entry):
                 return outcome
             failures.append(outcome)
+            job.hold.release()
             if not await self._ready_to_retry(job, tokens, failures, deadline):
                 return _failure(failures, begun_at)
             self._retries.inc()
+
+    def _prepare(self, plan: Plan) -> _Body:
+        sent = decoded = plan.upstream_body()
+        if plan.streams and self._provider.stream_usage:
+            plan.api.ask_for_usage(sent := dict(decoded))
+        return _Body(jsontext.encode(sent), decoded if len(plan.raw) < _LARGE else None)
 
     async def _ready_to_retry(
         self, job: Job, tokens: int, failures: list[Failed], deadline: float
@@ -97,12 +113,10 @@ class Caller:
                 return False
         return True
 
-    async def _try(self, job: Job, body: Json, begun_at: float, left_s: float) -> Entry | Failed:
+    async def _try(self, job: Job, body: _Body, begun_at: float, left_s: float) -> Entry | Failed:
         plan, api = job.plan, job.plan.api
-        sent = body
-        if plan.streams and self._provider.stream_usage:
-            api.ask_for_usage(sent := dict(body))
-        attempt = Try(api, plan.headers, jsontext.encode(sent), api.assembler(body), job.relay)
+        assembler = api.assembler(plan.request.body)
+        attempt = Try(api, plan.headers, body.encoded, assembler, job.relay, job.hold)
         with self._tracer.span(f"{api.operation} {plan.model[:100]}", "CLIENT"):
             if self._tracer.on:
                 attempt = attempt._replace(headers=plan.headers | self._tracer.headers())
@@ -115,7 +129,7 @@ class Caller:
                 self._tracer.note(_span_attributes(job, outcome))
         return outcome
 
-    def _entry(self, job: Job, body: Json, answer: Json, begun_at: float) -> Entry:
+    def _entry(self, job: Job, body: _Body, answer: Json, begun_at: float) -> Entry:
         plan, api = job.plan, job.plan.api
         answered = as_text(answer.get("model"))
         return Entry(
@@ -128,7 +142,7 @@ class Caller:
             usage=prices.usage(self._provider, plan.model, answered, api.tokens(answer)),
             has_calls=bool(api.calls(answer)),
             echo=echo_of(plan),
-            flaw=api.flaw(body, answer),
+            flaw=api.flaw(body.decoded or plan.upstream_body(), answer),
         )
 
     async def _report(self, outcome: Entry | Failed, estimate: int) -> None:

@@ -5,17 +5,21 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 
+from resay.answering.answerer import Paid
 from resay.answering.plan import make_plan
 from resay.broker.delivery import Delivery
-from resay.errors import CacheDown
+from resay.broker.window import Window
+from resay.errors import CacheCommandError, CacheDown
+from resay.memory import Hold
 from resay.store.entries import Entry, Failure, pack
-from resay.store.leases import RECEIPT_S, Lease, Place
+from resay.store.leases import RECEIPT_S, Lease
 from resay.worker.caller import Caller
 from resay.worker.intake import waited_for_cache, without_provider
 from resay.worker.job import Job
+from resay.worker.keeper import LONGEST_OUTAGE_S, Finished, Keeper, Kept
 from resay.worker.stage import Reply, Shared, Stage
 from resay.worker.throttle import Throttle, prefetch
-from resay.worker.waiting import HandBack
+from resay.worker.waiting import LONGEST_DELIVERY_S, HandBack
 
 # The outcome that twins wait for. None tells them to look again, and to call if they must.
 Flight = asyncio.Future[Entry | Failure | None]
@@ -24,27 +28,28 @@ Flight = asyncio.Future[Entry | Failure | None]
 class Dispatch:
     """Serves one provider's queue."""
 
-    def __init__(self, shared: Shared, provider: str) -> None:
+    def __init__(self, shared: Shared, provider: str, keeper: Keeper) -> None:
         self._shared = shared
-        self._answerer = shared.answerer
-        self._names = shared.answerer.link.names
+        self._answerer = answerer = shared.answerer
+        self._names = answerer.link.names
         self._provider = provider
-        window = prefetch(shared.answerer.settings.providers[provider])
+        self._keeper = keeper
+        window = Window(prefetch(answerer.settings.providers[provider]), answerer.budgets.misses)
         self.stage = Stage(shared, shared.queues.dispatch(provider), window, self._decide)
         self.throttle = Throttle(shared, provider, self.stage.consumer)
         self.caller = Caller(shared, provider, self.throttle)
         # Of this worker's twins, only the first deals with Redis. The rest wait for it here.
         self._flights: dict[str, Flight] = {}
 
-    async def _decide(self, delivery: Delivery) -> Reply:
+    async def _decide(self, delivery: Delivery, hold: Hold) -> Reply:
         plan = make_plan(delivery.body, self._answerer.settings, self._provider)
-        job = Job(self._shared, delivery, plan)
+        job = Job(self._shared, delivery, plan, hold)
         try:
             return await self._answer(job)
         except HandBack:
             if plan.time_left_s(time.time()) > 0.01:
                 raise
-            return Reply(plan, self._answerer.expired(plan, job.arrived_at))
+            return Reply(self._answerer.expired(plan, job.arrived_at))
 
     async def _answer(self, job: Job) -> Reply:
         plan, request = job.plan, job.plan.request
@@ -52,7 +57,9 @@ class Dispatch:
         while True:
             if reply := await self._from_cache(job):
                 return reply
-            if flight := self._flights.get(name):
+            if held := self._keeper.held_for(name, plan, job.arrived_at):
+                reply = await self._share(job, held)
+            elif flight := self._flights.get(name):
                 reply = await self._share(job, await self._wait(job, asyncio.shield(flight)))
             else:
                 reply = await self._lead(job, name)
@@ -60,55 +67,69 @@ class Dispatch:
                 return reply
 
     async def _from_cache(self, job: Job) -> Reply | None:
-        result = await without_provider(self._shared, job.plan, job.arrived_at, job.held_since)
-        return Reply(job.plan, result) if result else None
+        times = (job.arrived_at, job.held_since)
+        answered = await without_provider(self._shared, job.plan, job.hold, *times)
+        return Reply(answered) if answered else None
 
     async def _lead(self, job: Job, name: str) -> Reply | None:
         """Take the lease and call, or wait for the worker that has it."""
         flight = self._flights[name] = asyncio.get_running_loop().create_future()
         lease = Lease(self._answerer.link, name, self._answerer.settings.lease_s)
-        outcome = None
+        for_twins = None
         try:
             try:
                 if holder := await lease.take():
-                    outcome = await self._wait(job, lease.outcome_of(holder))
-                    return await self._share(job, outcome)
-            except CacheDown:
-                if await waited_for_cache(self._shared, job.held_since):
+                    for_twins = await self._wait(job, lease.outcome_of(holder, job.hold))
+                    return await self._share(job, for_twins)
+            except CacheDown as down:
+                job.hold.release()
+                if await waited_for_cache(self._shared, down, job.held_since):
                     return None
                 job.degraded = True
             if reply := await self._from_cache(job):  # a twin may have just finished
                 return reply
-            outcome = await self.caller.call(job)
-            return await self._keep(job, lease, outcome)
+            own = await self.caller.call(job)
+            kept = await self._keep(job, lease, own)
+            for_twins = kept.for_twins
+            return await self._own_reply(job, own, kept)
         finally:
             del self._flights[name]
-            flight.set_result(outcome)
+            flight.set_result(for_twins)
             await lease.release()
 
-    async def _keep(self, job: Job, lease: Lease, outcome: Entry | Failure) -> Reply:
+    async def _keep(self, job: Job, lease: Lease, own: Entry | Failure) -> Kept:
         """Store this request's own outcome, before anything of it is final for the caller."""
-        plan, places = job.plan, []
-        if isinstance(outcome, Entry):
-            places.append(self._receipt(job))
-            if not (plan.bypass or outcome.flaw):
-                places.append(
-                    Place(self._names.answer(plan.request.namespace, plan.key), plan.ttl_s)
-                )
+        call = Finished(job.plan, own, lease, job.arrived_at, job.begun, job.told)
         try:
-            await lease.finish(outcome, *places)
-            job.degraded = False
-        except CacheDown:
+            kept = await self._keeper.keep(call, job.hold, self._patience_with_redis_s(job, own))
+        except CacheDown as down:
             job.degraded = True
-        if isinstance(outcome, Failure):
-            return Reply(
-                plan, self._answerer.failed(plan, outcome, job.own_outcome, job.arrived_at)
-            )
-        streamed = await job.end_stream()
-        result = await self._answerer.answered(
-            plan, outcome, job.own_outcome, job.arrived_at, paid_with=job.ids
-        )
-        return Reply(plan, result, streamed)
+            if not isinstance(down, CacheCommandError) and self._keeper.keep_later(call):
+                lease.hand_over()
+            return Kept(own, "cache_down")
+        job.degraded = False
+        return kept
+
+    def _patience_with_redis_s(self, job: Job, own: Entry | Failure) -> float:
+        if self._answerer.settings.on_cache_down != "wait" or isinstance(own, Failure):
+            return 0
+        now = time.time()
+        delivery_left_s = job.held_since + LONGEST_DELIVERY_S - now
+        return min(LONGEST_OUTAGE_S, delivery_left_s, job.plan.time_left_s(now))
+
+    async def _own_reply(self, job: Job, own: Entry | Failure, kept: Kept) -> Reply:
+        answerer, plan, given = self._answerer, job.plan, kept.given
+        if isinstance(given, Failure):
+            return Reply(answerer.failed(plan, given, job.own_outcome, job.arrived_at))
+        if isinstance(own, Failure):  # its own call failed, but another's answer was there
+            return Reply(await answerer.answered(plan, given, job.twin_outcome, job.arrived_at))
+        streamed = given is own and await job.end_stream()
+        await job.hold.cover(len(given.body))
+        paid = Paid(own, job.ids, kept.not_stored)
+        answered = await answerer.answered(plan, given, job.own_outcome, job.arrived_at, paid)
+        if job.degraded and (refusal := answerer.link.health.problems.get("permission")):
+            answered.result.warnings.append(refusal)
+        return Reply(answered, streamed)
 
     async def _wait(
         self, job: Job, twin: Awaitable[Entry | Failure | None]
@@ -127,15 +148,12 @@ class Dispatch:
         refreshing = plan.request.cache.mode == "refresh" and not plan.bypass
         if outcome is None or (refreshing and outcome.begun_at < job.arrived_at):
             return None
-        label = job.own_outcome if plan.bypass else "shared"
         if isinstance(outcome, Failure):
-            return Reply(plan, self._answerer.failed(plan, outcome, label, job.arrived_at))
+            return Reply(self._answerer.failed(plan, outcome, job.twin_outcome, job.arrived_at))
+        await job.hold.cover(len(outcome.body))
         if outcome.flaw or refreshing:  # a redelivery would not take this answer from the cache
-            name, packed = self._receipt(job).name, pack(outcome)
+            name = self._names.receipt(plan.request.namespace, plan.key, plan.request.id)
+            packed = pack(outcome)
             with suppress(CacheDown):
-                await link.run(lambda redis: redis.set(name, packed, ex=RECEIPT_S), len(packed))
-        return Reply(plan, await self._answerer.answered(plan, outcome, label, job.arrived_at))
-
-    def _receipt(self, job: Job) -> Place:
-        request = job.plan.request
-        return Place(self._names.receipt(request.namespace, job.plan.key, request.id), RECEIPT_S)
+                await link.run(lambda r: r.set(name, packed, ex=RECEIPT_S, nx=True), len(packed))
+        return Reply(await self._answerer.answered(plan, outcome, job.twin_outcome, job.arrived_at))

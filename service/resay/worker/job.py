@@ -7,6 +7,7 @@ from resay.answering.plan import Plan
 from resay.apis.base import Step
 from resay.broker.delivery import Delivery
 from resay.jsontext import Json
+from resay.memory import Hold
 from resay.messages import CacheInfo, Chunk, Outcome
 from resay.worker.outbox import arrival
 from resay.worker.stage import Shared
@@ -16,8 +17,9 @@ _DEFAULT_PRIORITY = 4  # RabbitMQ's, for a message without one
 
 
 class Job:
-    def __init__(self, shared: Shared, delivery: Delivery, plan: Plan) -> None:
+    def __init__(self, shared: Shared, delivery: Delivery, plan: Plan, hold: Hold) -> None:
         self.plan = plan
+        self.hold = hold  # for its answer
         self.delivery = delivery
         self.held_since = time.time()
         self.arrived_at = arrival(delivery, self.held_since)
@@ -26,6 +28,7 @@ class Job:
         self.answer_id = secrets.token_hex(12)
         self.ids = shared.answerer.id_maker(plan, self.answer_id)
         self.degraded = False  # whether it goes on without Redis
+        self.begun = time.monotonic()  # from its first try on, when that began
         self.chunks_sent = 0
         self._relaying = plan.streams
         self._outbox = shared.outbox
@@ -59,6 +62,16 @@ class Job:
         self.chunks_sent += 1
 
     @property
+    def told(self) -> bool:
+        """Whether the caller may have some of this call's answer."""
+        return self.chunks_sent > 0 and self.delivery.reply_to is not None
+
+    @property
     def own_outcome(self) -> Outcome:
         """The outcome to report if this request makes the call."""
         return "degraded" if self.degraded else "bypass" if self.plan.bypass else "miss"
+
+    @property
+    def twin_outcome(self) -> Outcome:
+        """The outcome to report if it is given another call's."""
+        return self.own_outcome if self.plan.bypass else "shared"

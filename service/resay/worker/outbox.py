@@ -4,10 +4,13 @@ import asyncio
 import secrets
 from typing import Any
 
+from msgspec.structs import replace
+
 from resay import jsontext
 from resay.answering.plan import Plan
 from resay.broker.dead import NO_REPLY_QUEUE, Kind, dead_letter
 from resay.broker.delivery import Delivery
+from resay.broker.faults import NotAllowed
 from resay.broker.publisher import NotTaken, Publisher, TooLarge
 from resay.broker.queues import Queue, Queues
 from resay.broker.wire import Outgoing
@@ -47,8 +50,11 @@ class Outbox:
             headers[ARRIVED_AT] = str(int(arrived_at * 1e6))
         await self._publisher.put(queue, delivery.as_it_came()._replace(headers=headers | trace))
 
-    async def reply(self, delivery: Delivery, plan: Plan | None, result: Result) -> None:
-        """Publish a result, with the tool calls or the dead letter that go with it."""
+    async def reply(self, delivery: Delivery, plan: Plan | None, result: Result) -> Result:
+        """Publish a result, with the tool calls or the dead letter that go with it.
+
+        Gives the result that was published: an error, if this one is too large.
+        """
         if plan and plan.request.publish_tool_calls:
             await self._publish_tool_calls(plan, result)
         error = result.error
@@ -68,9 +74,11 @@ class Outbox:
                 await self._bury(addressed, "result", NO_REPLY_QUEUE, str(cause))
         except TooLarge as cause:
             error = Error.of("result_too_large", f"The result cannot be published: {cause}")
-            await self.reply(
-                delivery, None, Result(result.id, "error", cache=result.cache, error=error)
-            )
+            instead = replace(result, status="error", error=error, body=None, usage=None)
+            instead.tool_calls = {}
+            if result.error is None or result.error.code != error.code:
+                return await self.reply(delivery, None, instead)
+        return result
 
     async def chunk(self, delivery: Delivery, chunk: Chunk) -> bool:
         """Try once to publish a chunk. A paid call must not wait for the broker."""
@@ -108,6 +116,8 @@ class Outbox:
             )
             try:
                 await self._publisher.send(call.name, message, exchange)
+            except NotAllowed as refusal:
+                result.warnings.append(f"The tool call {call_id} was not published: {refusal}")
             except (NotTaken, TooLarge):
                 why = f"bind one to the exchange {exchange} for {call.name!r}"
                 result.warnings.append(f"No queue took the tool call {call_id}: {why}")

@@ -7,7 +7,9 @@ from aiohttp import web
 
 from resay import monitoring
 from resay.answering.answerer import Answerer
-from resay.broker.link import Link
+from resay.broker import probes
+from resay.broker.faults import NotAllowed
+from resay.broker.link import PROBLEMS, Link, pause_before_retry, problems_of
 from resay.broker.publisher import Publisher
 from resay.broker.queues import Queues
 from resay.errors import BrokerDown, ConfigError
@@ -18,6 +20,7 @@ from resay.tasks import until_first
 from resay.tracing import Tracer
 from resay.worker.dispatch import Dispatch
 from resay.worker.intake import Intake
+from resay.worker.keeper import Keeper
 from resay.worker.outbox import Outbox
 from resay.worker.stage import Shared
 from resay.worker.suspects import Suspects
@@ -27,6 +30,7 @@ log = get_logger(__name__)
 
 _DEFAULT_METRICS_PORT = 9464
 _QUEUE_POLL_S = 5
+_LAST_HOLD_S = 15  # how long a worker that is stopping waits for Redis to take its answers
 
 
 class Worker:
@@ -38,25 +42,37 @@ class Worker:
         self.metrics = answerer.metrics
         self.metrics_port = 0  # once it listens
         self._queues = queues = Queues(settings.prefix)
-        self._publisher = Publisher(Link(settings.amqp_url, "worker publishing"))
+        publishing = Link(settings.amqp_url, "worker publishing", refuse_old=True)
+        self._publisher = Publisher(publishing, wait_for_rights=True)
         self._shared = shared = Shared(
             answerer,
-            Link(settings.amqp_url, "worker consuming"),
+            Link(settings.amqp_url, "worker consuming", refuse_old=True),
             queues,
             Outbox(self._publisher, queues, answerer.metrics),
             Suspects(answerer.link),
             WaitingRoom(),
         )
         self._intake = Intake(shared)
-        self._dispatches = [Dispatch(shared, name) for name in settings.providers]
+        self._keeper = Keeper(shared)
+        self._dispatches = [Dispatch(shared, name, self._keeper) for name in settings.providers]
         self._stages = [self._intake.stage, *(each.stage for each in self._dispatches)]
+        self._cannot_publish: str | None = None
+        self.metrics.watch(self.metrics.broker_problem, PROBLEMS, self._broker_problems)
+
+    def _broker_problems(self) -> dict[str, str]:
+        return problems_of(self._publisher.link, self._shared.link)
 
     def not_ready(self) -> str | None:
         if self._shared.until_drain.closed:
             return "draining"
+        if problem := self._publisher.link.alarm or self._cannot_publish:
+            return problem
+        link = self._shared.link
         for stage in self._stages:
-            if not (stage.consumer.attached.is_set() and self._shared.link.connected):
-                return self._shared.link.problem or f"not consuming {stage.consumer.queue.name}"
+            if not (stage.consumer.attached.is_set() and link.connected):
+                cause = link.problem or self._publisher.link.problem
+                cause = cause or self._broker_problems().get("permission")
+                return cause or f"not consuming {stage.consumer.queue.name}"
         return None
 
     async def run(self, stop: asyncio.Event) -> None:
@@ -74,6 +90,7 @@ class Worker:
             await self._answerer.start()
             prices.warm_up()
             log.info("worker started", metrics_port=port, providers=list(self._settings.providers))
+            stack.push_async_callback(self._keeper.holding.cancel)
             for stage in self._stages:
                 stack.push_async_callback(stage.tasks.cancel)
             await until_first(self._consume(), self._drain_on(stop))
@@ -81,7 +98,8 @@ class Worker:
 
     async def _serve_metrics(self, stack: AsyncExitStack) -> int:
         app = web.Application()
-        for path, handler in monitoring.handlers(self.metrics, self.not_ready).items():
+        warnings = self._answerer.link.health.problems.values
+        for path, handler in monitoring.handlers(self.metrics, self.not_ready, warnings).items():
             app.router.add_get(path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -96,7 +114,19 @@ class Worker:
     async def _consume(self) -> None:
         queues = self._queues
         await self._publisher.declare(queues.results, queues.dead, queues.tool_calls_exchange)
-        await until_first(self._watch_queues(), *(stage.consumer.run() for stage in self._stages))
+        while not await self._can_publish():  # what it took, another worker could answer
+            await pause_before_retry()
+        consuming = (stage.consumer.run() for stage in self._stages)
+        await until_first(self._watch_queues(), probes.repeat(self._can_publish), *consuming)
+
+    async def _can_publish(self) -> bool:
+        try:
+            await probes.try_publishing(self._publisher.link)
+        except BrokerDown as down:
+            self._cannot_publish = str(down) if isinstance(down, NotAllowed) else None
+            return False
+        self._cannot_publish = None
+        return True
 
     async def _watch_queues(self) -> None:
         """Export the queues' depths, so that dashboards need no plugin on the broker."""
@@ -126,6 +156,8 @@ class Worker:
                 for stage in self._stages:
                     await stage.consumer.idle()
                     await stage.tasks.wait()
-                    await stage.consumer.flush()
+                    stage.consumer.flush()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._keeper.holding.wait(), _LAST_HOLD_S)
         except TimeoutError:
             log.warning("drain_s is over; unfinished requests go back to their queues")

@@ -4,15 +4,19 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, assert_never
 
+from msgspec.structs import replace
+
 from resay.answering.answerer import Answerer
-from resay.answering.plan import Plan
+from resay.answering.events import Answered
 from resay.broker.consumer import Consumer
 from resay.broker.delivery import Delivery
 from resay.broker.link import Link
 from resay.broker.queues import Queue, Queues
+from resay.broker.window import Window
 from resay.errors import Refused
 from resay.logs import get_logger
-from resay.messages import Result, salvage_id
+from resay.memory import Hold
+from resay.messages import salvage_id
 from resay.tasks import Tasks
 from resay.worker.outbox import Outbox
 from resay.worker.suspects import SUSPECT_FROM, Door, Suspects
@@ -33,8 +37,7 @@ class Shared(NamedTuple):
 
 
 class Reply(NamedTuple):
-    plan: Plan | None
-    result: Result
+    answered: Answered
     streamed: bool = False  # whether its events have been relayed already
 
 
@@ -43,12 +46,13 @@ class Forward(NamedTuple):
     arrived_at: float
 
 
-Decide = Callable[[Delivery], Awaitable[Reply | Forward]]
+# The hold is for the answer, and lasts until that is published.
+Decide = Callable[[Delivery, Hold], Awaitable[Reply | Forward]]
 
 
 class Stage:
-    def __init__(self, shared: Shared, queue: Queue, prefetch: int, decide: Decide) -> None:
-        self.consumer = Consumer(shared.link, queue, prefetch, self._receive)
+    def __init__(self, shared: Shared, queue: Queue, window: Window, decide: Decide) -> None:
+        self.consumer = Consumer(shared.link, queue, window, self._receive)
         self.tasks = Tasks()
         self._shared = shared
         self._decide = decide
@@ -84,31 +88,38 @@ class Stage:
                 await self._handle(delivery)
 
     async def _handle(self, delivery: Delivery) -> None:
-        try:
-            action = await self._decide(delivery)
-        except HandBack:
-            return await self._hand_back(delivery)
-        except Refused as refusal:
-            action = self._rejection(delivery, refusal)
-        except Exception as error:  # a bug must cost one request, and not loop
-            log.exception("internal error")
-            message = f"resay failed on this request ({type(error).__name__}); see the worker's log"
-            action = self._rejection(delivery, Refused("internal", message))
-        return await self._settle(delivery, action)
+        with Hold(self._shared.answerer.budgets.answers) as hold:
+            try:
+                action = await self._decide(delivery, hold)
+            except HandBack:
+                return await self._hand_back(delivery)
+            except Refused as refusal:
+                action = self._rejection(delivery, refusal)
+            except Exception as error:  # a bug must cost one request, and not loop
+                log.exception("internal error")
+                why = f"resay failed on this request ({type(error).__name__}); see the worker's log"
+                action = self._rejection(delivery, Refused("internal", why))
+            return await self._settle(delivery, action)
 
     async def _settle(self, delivery: Delivery, action: Reply | Forward) -> None:
         shared = self._shared
         match action:
-            case Reply(plan, result, streamed):
-                if plan and plan.streams and not streamed and not result.error:
-                    await shared.outbox.replay(delivery, plan, result)
-                await shared.outbox.reply(delivery, plan, result)
+            case Reply(answered, streamed):
+                await self._reply(delivery, answered, streamed=streamed)
             case Forward(provider, arrived_at):
                 queue, trace = shared.queues.dispatch(provider), shared.answerer.tracer.headers()
                 await shared.outbox.forward(delivery, queue, arrived_at, trace)
             case other:
                 assert_never(other)
         delivery.ack()
+
+    async def _reply(self, delivery: Delivery, answered: Answered, *, streamed: bool) -> None:
+        outbox, plan, result = self._shared.outbox, answered.plan, answered.result
+        if plan and plan.streams and not streamed and not result.error:
+            await outbox.replay(delivery, plan, result)
+        if (published := await outbox.reply(delivery, plan, result)) is not result:
+            answered = replace(answered, result=published)
+        self._shared.answerer.recorder.record(answered)
 
     async def _hand_back(self, delivery: Delivery) -> None:
         # A requeue keeps the message's place but raises its delivery count. In a long outage
@@ -122,4 +133,4 @@ class Stage:
     def _rejection(self, delivery: Delivery, refusal: Refused) -> Reply:
         request_id = salvage_id(delivery.body) or delivery.correlation_id or ""
         printable = request_id.encode(errors="replace").decode()
-        return Reply(None, self._shared.answerer.rejected(printable, refusal))
+        return Reply(self._shared.answerer.rejected(printable, refusal))

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager
 # After this long a request that has not begun goes back to its queue. With a provider's
 # deadline_s, that keeps every delivery inside RabbitMQ's consumer timeout of 30 minutes.
 LONGEST_HOLD_S = 600
+LONGEST_DELIVERY_S = 1740
 
 
 class HandBack(Exception):

@@ -21,6 +21,7 @@ class MessagesAssembler:
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}
         self._inputs: dict[int, list[str]] = {}
+        self._texts: dict[int, dict[str, list[str]]] = {}  # by block and member
         self._calls = 0
         self._stopped = False
 
@@ -44,6 +45,7 @@ class MessagesAssembler:
 
     def _open(self, index: int, block: Json) -> list[Call]:
         self._blocks[index] = copy.deepcopy(block)
+        self._texts.pop(index, None)
         if block.get("type") != "tool_use":
             return []
         self._calls += 1
@@ -55,9 +57,12 @@ class MessagesAssembler:
             if name == "partial_json":
                 self._inputs.setdefault(index, []).append(as_text(value))
             elif name == "citation":
-                block["citations"] = [*objects(block.get("citations")), value]
+                if type(block.get("citations")) is not list:
+                    block["citations"] = []
+                block["citations"].append(value)
             elif name in ("text", "thinking"):
-                block[name] = as_text(block.get(name)) + as_text(value)
+                texts = self._texts.setdefault(index, {})
+                texts.setdefault(name, [as_text(block.get(name))]).append(as_text(value))
             elif name != "type":
                 block[name] = value
 
@@ -71,6 +76,8 @@ class MessagesAssembler:
     def answer(self, *, saw_done: bool) -> Json | None:
         if not self._stopped:
             return None
+        for index, texts in self._texts.items():
+            self._blocks[index] |= {name: "".join(pieces) for name, pieces in texts.items()}
         for index, pieces in self._inputs.items():
             self._blocks[index]["input"] = parsed_arguments("".join(pieces) or "{}")[0]
         return {**self._message, "content": [self._blocks[at] for at in sorted(self._blocks)]}

@@ -1,43 +1,15 @@
 """Chat streams: from chunks to an answer, and back."""
 
-import copy
 from dataclasses import dataclass, field
-from typing import Any
 
-from resay.apis.base import Call, Cut, Step, parsed_arguments
+from resay import jsontext
+from resay.apis.base import Call, Cut, Step
+from resay.apis.chat.deltas import ObjectEnd, joined, merge
 from resay.jsontext import Json, as_count, as_object, as_text, objects
 
-# Text in a delta is added to what came before, but servers repeat these whole.
-_REPEATED = frozenset({"role", "id", "type", "format", "name"})
 _CUT = ("reasoning_content", "reasoning", "content", "refusal")
 _NOT_IN_HEAD = ("choices", "object", "obfuscation")  # the last is padding against side channels
-
-
-def _merge(total: Json, delta: Json) -> None:
-    for name, value in delta.items():
-        before = total.get(name)
-        if value is None:
-            total.setdefault(name, None)
-        elif type(before) is not type(value):
-            total[name] = copy.deepcopy(value)
-        elif type(value) is dict:
-            _merge(total[name], value)
-        elif type(value) is list:
-            _extend(total[name], value)
-        elif type(value) is str:
-            total[name] = (value or before) if name in _REPEATED else total[name] + value
-        else:
-            total[name] = value
-
-
-def _extend(total: list[Any], delta: list[Any]) -> None:
-    """Add items to a list. One with the `index` and `type` of the last goes on with that one."""
-    for item in delta:
-        last, new = as_object(total[-1] if total else None), as_object(item)
-        if "index" in new and all(last.get(name) == new.get(name) for name in ("index", "type")):
-            _merge(last, new)
-        else:
-            total.append(copy.deepcopy(item))
+_ANY = b"null"
 
 
 def payload(call: Json) -> Json:
@@ -47,9 +19,12 @@ def payload(call: Json) -> Json:
 @dataclass
 class _OpenCall:
     position: int
-    said_index: object
+    said_index: bytes  # as JSON
     total: Json = field(default_factory=dict)
     relayed: bool = False
+    name: list[str] = field(default_factory=list)
+    name_length: int = 0
+    arguments_end: ObjectEnd = field(default_factory=ObjectEnd)
 
     @property
     def ready(self) -> bool:
@@ -64,7 +39,24 @@ class _OpenCall:
             return False
         new = payload(delta)
         opens = new.get("name") and (new.get("arguments") or (delta.get("type") and not theirs))
-        return not (opens and parsed_arguments(payload(self.total).get("arguments"))[1])
+        return not (opens and self.arguments_end.reached(payload(self.total).get("arguments")))
+
+    def add(self, piece: Json) -> None:
+        """A name may come in pieces, or whole in each. SDKs join them, so a repeat is emptied."""
+        body = payload(piece)
+        if name := as_text(body.get("name")):
+            if len(name) == self.name_length and name == "".join(self.name):
+                body["name"] = name = ""
+            else:
+                self.name.append(name)
+            self.name_length += len(name)
+        merge(self.total, piece)
+
+    def whole(self) -> Json:
+        call: Json = joined(self.total)
+        if self.name:
+            payload(call)["name"] = "".join(self.name)
+        return call
 
 
 @dataclass
@@ -73,17 +65,19 @@ class _Choice:
     rest: Json = field(default_factory=lambda: {"finish_reason": None})
     message: Json = field(default_factory=lambda: {"role": "assistant", "content": None})
     calls: list[_OpenCall] = field(default_factory=list)
+    latest: dict[tuple[bytes, bytes], _OpenCall] = field(default_factory=dict)  # by index and id
+    released: int = 0
 
     def feed(self, choice: Json) -> list[Call]:
         """Take one chunk's choice, and rewrite its calls as they are to be relayed."""
         for name, value in choice.items():
             if name == "logprobs":
-                _merge(self.rest, {name: value})
+                merge(self.rest, {name: value})
             elif name != "delta" and (value is not None or name not in self.rest):
                 self.rest[name] = value
         delta = as_object(choice.get("delta"))
         pieces = objects(delta.pop("tool_calls", None))
-        _merge(self.message, delta)
+        merge(self.message, delta)
         relayed = [more for piece in pieces if (more := self._take(piece))]
         opened = self._release(everything=bool(choice.get("finish_reason")))
         if relayed := relayed + [call.holder for call in opened]:
@@ -91,43 +85,37 @@ class _Choice:
         return opened
 
     def _take(self, piece: Json) -> Json | None:
-        said = piece.pop("index", None)
-        same = [call for call in self.calls if said is None or call.said_index == said]
-        named = [call for call in same if piece.get("id") and call.total.get("id") == piece["id"]]
-        call = (named or same)[-1] if same else None
+        said, id = (
+            jsontext.encode(piece.pop("index", None)),
+            jsontext.encode(piece.get("id") or None),
+        )
+        call = self.latest.get((said, id)) or self.latest.get((said, _ANY))
         if call is None or not call.goes_on_in(piece):
             self.calls.append(call := _OpenCall(len(self.calls), said))
-        body, so_far = payload(piece), payload(call.total)
-        if (name := as_text(body.get("name"))) and (before := as_text(so_far.get("name"))):
-            so_far["name"] = before if name == before else before + name
-            body["name"] = so_far["name"]
+            self.latest[said, _ANY] = self.latest[_ANY, _ANY] = call
         if call.relayed:
             piece.pop("id", None)  # ours is made, from the id that the call had then
-        _merge(call.total, piece)
-        if not call.relayed:
-            return None
-        if name:
-            body["name"] = so_far["name"].removeprefix(before)  # SDKs join the pieces
-        return {"index": call.position, **piece}
+        elif id != _ANY:
+            self.latest[call.said_index, id] = self.latest[_ANY, id] = call
+        call.add(piece)
+        return {"index": call.position, **piece} if call.relayed else None
 
     def _release(self, *, everything: bool) -> list[Call]:
         """The calls that can now be relayed for the first time. SDKs need them in order."""
         opened = []
-        for call in self.calls:
-            if call.relayed:
-                continue
+        for call in self.calls[self.released :]:
             if not (everything or call.ready or call is not self.calls[-1]):
                 break
-            call.relayed = True
+            call.relayed, self.released = True, self.released + 1
             call.total.setdefault("type", "function")
-            first = {"index": call.position, **copy.deepcopy(call.total)}
+            first = {"index": call.position, **call.whole()}
             name = as_text(payload(first).get("name"))
             opened.append(Call(first, "id", self.index, call.position, name, None))
         return opened
 
     def whole(self) -> Json:
-        calls = {"tool_calls": [call.total for call in self.calls]} if self.calls else {}
-        return {**self.rest, "index": self.index, "message": {**self.message, **calls}}
+        calls = {"tool_calls": [call.whole() for call in self.calls]} if self.calls else {}
+        return {**joined(self.rest), "index": self.index, "message": joined(self.message) | calls}
 
 
 class ChatAssembler:

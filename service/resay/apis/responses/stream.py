@@ -2,11 +2,12 @@
 
 import copy
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
 
+from resay import jsontext
 from resay.apis.base import Call, Cut, Step
 from resay.apis.responses import items
 from resay.jsontext import Json, as_count, as_object, as_text, objects
@@ -40,8 +41,8 @@ _PART_INDEX = {
 @dataclass
 class _OpenItem:
     index: object
-    name: object
     call_position: int
+    done: bool = False
     parts: Counter[str] = field(default_factory=Counter)  # how many have begun, by index name
 
     def place(self, event: Json) -> None:
@@ -63,7 +64,7 @@ class ResponsesAssembler:
         self._numbers = itertools.count()
         self._indexes = itertools.count()
         self._calls = 0
-        self._open: list[_OpenItem] = []
+        self._open: defaultdict[bytes, deque[_OpenItem]] = defaultdict(deque)  # by index and name
         self._done: list[tuple[int, Json]] = []
         self._answer: Json | None = None
 
@@ -85,18 +86,22 @@ class ResponsesAssembler:
         owner = None if kind == "response.output_item.added" else self._owner(event, _name(item))
         if owner is None:
             index = event.get("output_index", next(self._indexes))
-            self._open.append(owner := _OpenItem(index, _name(item), self._calls))
+            owner = _OpenItem(index, self._calls)
+            for label in ({"index": index}, {"name": _name(item)}):
+                self._open[jsontext.encode(label)].append(owner)
             self._calls += is_call
         owner.place(event)
         if kind == "response.output_item.done":
-            self._open.remove(owner)
+            owner.done = True
             self._done.append((as_count(owner.index), copy.deepcopy(item)))
         return [items.call(item, owner.call_position)] if is_call else []
 
     def _owner(self, event: Json, name: object) -> _OpenItem | None:
-        if "output_index" in event:
-            return next((each for each in self._open if each.index == event["output_index"]), None)
-        return next((each for each in self._open if each.name == name), None)
+        label = {"index": event["output_index"]} if "output_index" in event else {"name": name}
+        opened = self._open[jsontext.encode(label)]
+        while opened and opened[0].done:
+            opened.popleft()
+        return opened[0] if opened else None
 
     def answer(self, *, saw_done: bool) -> Json | None:
         return self._answer

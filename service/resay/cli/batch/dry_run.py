@@ -11,7 +11,6 @@ from resay.cli.batch.tally import Tally
 from resay.cli.cache import open_cache
 from resay.cli.scratch import NameSet, names_on_disk
 from resay.errors import Refused
-from resay.metrics import Metrics
 from resay.settings import Settings
 
 _STEP_ITEMS = 200
@@ -22,11 +21,11 @@ async def count_fates(
     settings: Settings, items: Iterable[Item | None], tally: Tally
 ) -> Counter[str]:
     """Counts of `cached`, `would_call`, `twins` and `would_fail`."""
-    fates, metrics = Counter[str](), Metrics()
+    fates = Counter[str]()
     with names_on_disk() as called:
         async with open_cache(settings) as link:
             for plans in _plans(settings, items, tally):
-                found = await asyncio.gather(*(forecast(link, metrics, plan) for plan in plans))
+                found = await asyncio.gather(*(forecast(link, plan) for plan in plans))
                 fates.update(_fate(*pair, called) for pair in zip(plans, found, strict=True))
     return fates
 

@@ -1,0 +1,88 @@
+"""What comes back for one request, until its caller reads it."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from resay.errors import ResayError, ResultTimeout
+from resay.memory import SMALL, Budget
+from resay.messages import Chunk, Result
+
+MAX_UNREAD_BYTES = 8 << 20  # of one stream
+
+
+class Replies:
+    """The chunks and the first result of one request. `advice` says why none may have come."""
+
+    def __init__(
+        self, timeout_s: float, advice: Callable[[], Awaitable[str]], unread: Budget
+    ) -> None:
+        self.overflowed = False  # whether chunks were dropped because nobody read them
+        self.answered = False
+        self.on_close: list[Callable[[], None]] = []
+        self._advice = advice
+        self._budget = unread
+        self._timeout_s = timeout_s
+        self._deadline = asyncio.get_running_loop().time() + timeout_s
+        self._unread: deque[tuple[Chunk | Result, int]] = deque()
+        self._unread_bytes = 0
+        self._arrived = asyncio.Event()
+        self._wait: asyncio.Timeout | None = None
+        self._failure: ResayError | None = None
+
+    def put(self, reply: Chunk | Result, size: int) -> None:
+        if isinstance(reply, Chunk):
+            allowed = MAX_UNREAD_BYTES if self._budget.has_room else SMALL
+            self.overflowed = self.overflowed or self._unread_bytes > allowed
+            if self.overflowed:
+                return
+        else:
+            self.answered, size = True, 0
+        self._unread.append((reply, size))
+        self._unread_bytes += size
+        self._budget.take(size)
+        self._arrived.set()
+
+    def fail(self, error: ResayError) -> None:
+        """End the present wait, and any later one, with this error."""
+        self._failure = self._failure or error
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
+
+    def close(self) -> None:
+        self._budget.give_back(self._unread_bytes)
+        self._unread.clear()
+        self._unread_bytes = 0
+        while self.on_close:
+            self.on_close.pop()()
+
+    async def next(self) -> Chunk | Result:
+        if not self._unread:
+            self._arrived.clear()
+            async with self.in_time():
+                await self._arrived.wait()
+        reply, size = self._unread.popleft()
+        self._unread_bytes -= size
+        self._budget.give_back(size)
+        return reply
+
+    async def result(self) -> Result:
+        while isinstance(reply := await self.next(), Chunk):
+            pass
+        return reply
+
+    @asynccontextmanager
+    async def in_time(self) -> AsyncIterator[None]:
+        if self._failure:
+            raise self._failure
+        try:
+            async with asyncio.timeout_at(self._deadline) as self._wait:
+                try:
+                    yield
+                finally:
+                    self._wait = None
+        except TimeoutError:
+            raise self._failure or ResultTimeout(
+                f"No result within {self._timeout_s:g} s. {await self._advice()}"
+            ) from None
