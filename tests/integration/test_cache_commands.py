@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -315,3 +316,18 @@ async def test_a_cut_or_foreign_file_is_refused_with_its_line(lab, worker, clien
     assert ran.code == 0 and "the provider openai was http://127.0.0.1" in ran.err
     lives = [await lab.redis.ttl(name) for name in await lab.keys("answer")]
     assert len(lives) == 2 and all(0 < life <= 60 for life in lives)
+
+
+async def test_the_documented_user_works_on_a_cluster(lab, cluster_url):
+    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    patterns = ("ACL SETUSER resay on >PASSWORD (.*)", "Cluster, add `(.*?)`")
+    rules = " ".join(re.search(each, page)[1] for each in patterns).replace("resay", lab.prefix)
+    async with redis.asyncio.RedisCluster.from_url(cluster_url.replace("+cluster", "")) as admin:
+        words = ("ACL SETUSER", "narrow", "on", ">secret", *rules.split())
+        await admin.execute_command(*words, target_nodes="primaries")
+    lab.configure(redis_url=cluster_url.replace("//", "//narrow:secret@"))
+    await lab.worker()
+    client = await lab.client()
+    assert outcomes([await client.request(ask()) for _ in "12"]) == ["miss", "hit"]
+    assert (await report(lab, "purge", "-n", "default", "--yes"))["found"]["answers"] == 1
+    assert await lab.doctor() == (0, [])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 
 import aiormq
@@ -113,7 +114,8 @@ asyncio.run(main())
 
 
 async def test_a_program_that_imports_resay_keeps_its_own_pamqp(lab):
-    assert await run_program(sys.executable, "-c", UNCHANGED, env=lab.env) == (0, "True\n", "")
+    ran = await run_program(sys.executable, "-c", UNCHANGED, env=os.environ | lab.env)
+    assert ran == (0, "True\n", "")
 
 
 async def test_a_connection_that_keeps_dropping_is_logged_with_its_cause(lab, servers):

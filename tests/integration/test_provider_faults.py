@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from resay import jsontext
 from resay.local import free_port
 from resay.testing import Drop, Http, default_script
 from resay.testing.script import Events
@@ -154,7 +155,7 @@ async def test_tokens_are_estimated_within_a_factor_of_two(lab, provider, body, 
     lab.configure("providers.openai.tokens_per_minute = 120_000")  # two each millisecond
     await lab.worker()
     provider.hold()
-    await lab.publish({"id": "1", "api": api, "body": body})
+    await lab.publish(jsontext.encode({"id": "1", "api": api, "body": body}))
     await provider.wait_for_calls(1)
     used_until_ms = float(await lab.redis.hget(f"{lab.prefix}:limits:openai", "tokens"))
     assert tokens / 2 < (used_until_ms - time.time() * 1000) * 2 < tokens * 2

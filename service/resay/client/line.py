@@ -47,6 +47,7 @@ class Line:
         fail_fast: bool = False,
     ) -> None:
         self._tracer = tracer
+        self._bounded = budgets is not None
         self._budgets = budgets or Budgets(*(unlimited() for _ in Budgets._fields))
         self._queues = Queues(prefix)
         self._link = Link(url, "client consuming")
@@ -165,7 +166,7 @@ class Line:
             except jsontext.UNREADABLE:
                 log.warning("unreadable reply", queue=self._consumer.queue.name)
             else:
-                if isinstance(reply, Result) and len(delivery.body) > SMALL:
+                if self._bounded and isinstance(reply, Result) and len(delivery.body) > SMALL:
                     # Until it is acked it counts as held, and holds back other large ones.
                     replies.on_close.append(delivery.ack)
                     return
