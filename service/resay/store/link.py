@@ -4,10 +4,11 @@ import asyncio
 import functools
 import hashlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from redis.asyncio import Redis, RedisCluster
-from redis.exceptions import AuthenticationError, DataError, NoScriptError
+from redis.exceptions import AuthenticationError, DataError, NoScriptError, ResponseError
 
 from resay.errors import CacheDown, ConfigError
 from resay.memory import Hold
@@ -29,6 +30,11 @@ _SPARE_CONNECTIONS = 4  # for probes and scans
 _LARGEST_GATHERED = 32 << 10
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
+_READ_STARTS = f"""
+local starts = {{}}
+for at, key in ipairs(KEYS) do starts[at] = redis.call('GETRANGE', key, 0, {_LARGEST_GATHERED}) end
+return starts
+"""
 
 _T = TypeVar("_T")
 Values: TypeAlias = list[bytes | None]
@@ -45,6 +51,7 @@ class RedisLink:
         self.address = shown_url(settings.redis_url)
         self._timeout_s = timeout_s = settings.redis_timeout_s
         self._redis = open_client(settings.redis_url, _CONNECTIONS + _SPARE_CONNECTIONS, timeout_s)
+        self._is_cluster = isinstance(self._redis, RedisCluster)
         self.health = Health(self._redis, self.address, self.names.probe(), timeout_s)
         # Waiting for a connection is outside the timeout: a busy pool is not an outage.
         self._connections = asyncio.Semaphore(_CONNECTIONS)
@@ -84,7 +91,7 @@ class RedisLink:
     async def script(self, lua: str, keys: Sequence[str], *args: Any, size: int = 0) -> Any:
         """Run a script. Small ones that come together share a round trip, except on Cluster."""
         rest: tuple[Any, ...] = (len(keys), *keys, *args)
-        if size <= _LARGEST_GATHERED and not isinstance(self._redis, RedisCluster):
+        if size <= _LARGEST_GATHERED and not self._is_cluster:
             reply = await self._script_calls.ask(("EVALSHA", _sha(lua), *rest))
             if not isinstance(reply, Exception):
                 return reply
@@ -133,11 +140,18 @@ class RedisLink:
 
     async def _read_together(self, reads: list[Sequence[str]]) -> list[list[Any]]:
         wanted = list(dict.fromkeys(name for names in reads for name in names))
-        commands: list[Sequence[Any]] = [
-            ("GETRANGE", name, 0, _LARGEST_GATHERED) for name in wanted
-        ]
-        found = dict(zip(wanted, await self._run_together(commands), strict=True))
+        found = dict(zip(wanted, await self._read_starts(wanted), strict=True))
         return [[found[name] for name in names] for names in reads]
+
+    async def _read_starts(self, names: list[str]) -> list[Any]:
+        """One script costs far less than a command for each key, where Redis allows it."""
+        if not (self._is_cluster or "permission" in self.health.problems):
+            size = len(names) * _LARGEST_GATHERED
+            if starts := await self.run(lambda redis: _read_by_script(redis, names), size):
+                return starts
+        return await self._run_together(
+            [("GETRANGE", name, 0, _LARGEST_GATHERED) for name in names]
+        )
 
     async def _read_large(self, name: str, hold: Hold | None) -> Any:
         size = await self.run(lambda redis: redis.strlen(name))
@@ -169,6 +183,12 @@ class RedisLink:
         await self._tasks.cancel()
         self._watchdog.close()
         await self.health.close()
+
+
+async def _read_by_script(redis: Redis, names: list[str]) -> list[Any] | None:
+    with suppress(ResponseError):  # the plain commands will say what is wrong, and with which key
+        return list(await _run_script(redis, _READ_STARTS, (len(names), *names)))
+    return None
 
 
 async def _run_script(redis: Redis, lua: str, rest: tuple[Any, ...]) -> Any:
