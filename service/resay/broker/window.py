@@ -3,16 +3,17 @@
 RabbitMQ's prefetch counts messages, and it cannot count bytes. So when the budget is spent, the
 bodies that are already on their way are dropped unread and requeued. The window then narrows to a
 prefetch of one, and takes each further message by replacing that subscription while there is room.
+That is slow, so once there is room to spare it widens to a prefetch that fits the recent sizes.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
 from resay.memory import SMALL, Budget
 
 _OWN_SHARE = 1 / 16  # of a budget that other queues have spent, so that they cannot stop this one
-_SAMPLE = 64  # messages whose sizes decide whether to widen again
+_SAMPLE = 64  # messages whose sizes decide how far to widen
+_LEAST_WIDE = 8
 
 
 class Subscription(NamedTuple):
@@ -30,22 +31,23 @@ class Window:
         self.on_change: Callable[[], None] = lambda: None
         self.budget = budget
         self._bytes = self._messages = 0
-        self._narrow = False
-        self._step = 0  # numbers the narrow subscriptions, downwards
+        self._cap = float("inf")  # on the prefetch
+        self._step = 0  # numbers the capped subscriptions, downwards
         self._step_used = False
-        self._sizes: deque[int] = deque(maxlen=_SAMPLE)
+        self._sizes: list[int] = []
 
     @property
     def has_room(self) -> bool:
         return self.budget.has_room or self._bytes < self.budget.limit * _OWN_SHARE
 
     def subscriptions(self) -> list[Subscription]:
-        if not (self._narrow and self.prefetches):
+        whole = sum(self.prefetches)
+        if whole < self._cap:
             return [Subscription(*each) for each in enumerate(self.prefetches, 1)]
         # It stays subscribed even when it is full: a queue with no consumer looks abandoned.
-        if self._step_used and self.has_room and self._messages < sum(self.prefetches):
-            self._step, self._step_used = self._step - 1, False
-        return [Subscription(self._step, 1)]
+        if self._cap == 1 and self._step_used and self.has_room and self._messages < whole:
+            self._set_cap(1)
+        return [Subscription(self._step, int(self._cap))]
 
     def admits(self, size: int) -> bool:
         """Whether to take a message. If so, it counts until `settled`."""
@@ -55,8 +57,8 @@ class Window:
         self.budget.take(size)
         self._bytes += size
         self._messages += 1
-        if self._narrow:
-            self._note_step(size)
+        if self._cap <= sum(self.prefetches):
+            self._note_size(size)
         return True
 
     def settled(self, size: int) -> None:
@@ -68,19 +70,25 @@ class Window:
         return self.has_room  # whatever its size, or a large one might never fit
 
     def _on_full(self) -> None:
-        if not self._narrow:
-            self._narrow, self._step, self._step_used = True, self._step - 1, False
+        if self._cap > 1:
+            self._set_cap(1)
             self._sizes.clear()
             self.budget.on_room.add(self.on_change)
 
-    def _note_step(self, size: int) -> None:
+    def _note_size(self, size: int) -> None:
         self._step_used = True
         self._sizes.append(size)
-        whole_window = sum(self._sizes) / _SAMPLE * sum(self.prefetches)
-        if len(self._sizes) == _SAMPLE and whole_window < self.budget.limit / 2:
-            self._narrow = False
-            self.budget.on_room.discard(self.on_change)
+        if len(self._sizes) == _SAMPLE:
+            half = self.budget.limit / 2
+            fitting = half * _SAMPLE // (sum(self._sizes) or 1)
+            self._sizes.clear()
+            if self.budget.used < half and fitting >= max(2 * self._cap, _LEAST_WIDE):
+                self._set_cap(fitting)
+                self.budget.on_room.discard(self.on_change)
         self.on_change()
+
+    def _set_cap(self, prefetch: float) -> None:
+        self._cap, self._step, self._step_used = prefetch, self._step - 1, False
 
 
 class ReplyWindow(Window):

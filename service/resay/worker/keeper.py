@@ -100,7 +100,7 @@ class Keeper:
     async def _keep_held(self, call: Finished, size: int) -> None:
         try:
             with Hold(self._budgets.answers) as hold:
-                await self.keep(call, hold, LONGEST_OUTAGE_S)
+                await self.keep(call, hold, min(LONGEST_OUTAGE_S, call.plan.ttl_s))
         except CacheDown as down:
             self._note_lost(str(down))
         except asyncio.CancelledError:

@@ -76,6 +76,7 @@ class Outbox:
             error = Error.of("result_too_large", f"The result cannot be published: {cause}")
             instead = replace(result, status="error", error=error, body=None, usage=None)
             instead.tool_calls = {}
+            # If not even that error fits, its dead letter is all that can be left.
             if result.error is None or result.error.code != error.code:
                 return await self.reply(delivery, None, instead)
         return result
