@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import psutil
 
-from resay.broker.consumer import Consumer
-from resay.broker.link import Link
-from resay.broker.publisher import Publisher
-from resay.broker.queues import Queues
-from resay.broker.window import Window
-from resay.broker.wire import Outgoing
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.consumer import Consumer
+from resay.broker.rabbitmq.publisher import Publisher
+from resay.broker.rabbitmq.queues import Queues
+from resay.broker.rabbitmq.window import Window
+from resay.broker.rabbitmq.wire import Outgoing
 from resay.memory import unlimited
 from resay.tasks import cancel_all
 

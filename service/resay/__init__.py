@@ -12,7 +12,7 @@ from resay.errors import (
     ResultTimeout,
 )
 from resay.messages import PublishedToolCall, RequestFailed, Result, StreamBroken, ToolCall
-from resay.store.tool_outcomes import ToolOutcome
+from resay.store.redis.tool_outcomes import ToolOutcome
 
 __all__ = [
     "BrokerDown",

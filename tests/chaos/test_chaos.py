@@ -13,12 +13,12 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 
 from resay.apis import APIS
-from resay.broker.consumer import Consumer
-from resay.broker.link import Link
-from resay.broker.publisher import Publisher
-from resay.broker.queues import Queues
-from resay.broker.window import Window
-from resay.broker.wire import Outgoing
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.consumer import Consumer
+from resay.broker.rabbitmq.publisher import Publisher
+from resay.broker.rabbitmq.queues import Queues
+from resay.broker.rabbitmq.window import Window
+from resay.broker.rabbitmq.wire import Outgoing
 from resay.errors import BrokerDown
 from resay.local import RabbitMQ, Redis, find_programs
 from resay.memory import unlimited

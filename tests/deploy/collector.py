@@ -6,7 +6,7 @@ from typing import NamedTuple
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from resay import monitoring
+from resay.telemetry import health
 
 
 class Span(NamedTuple):
@@ -51,7 +51,7 @@ async def run_collector():
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        port = await monitoring.listen(runner, "127.0.0.1", 0, "the collector's port")
+        port = await health.listen(runner, "127.0.0.1", 0, "the collector's port")
         collector.url = f"http://127.0.0.1:{port}"
         yield collector
     finally:

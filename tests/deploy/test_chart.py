@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import yaml
 
-from resay.broker.queues import Queues
+from resay.broker.rabbitmq.queues import Queues
 from resay.settings import GatewayKey, Price, Provider, Settings, load_settings
 from tests.deploy.collector import run_collector
 from tests.deploy.containers import Container, assert_miss_then_hit, chat, start

@@ -13,9 +13,9 @@ import redis.asyncio
 
 from resay import Toolbox
 from resay.local import Redis, find_programs, free_port
-from resay.store import stats
-from resay.store.link import RedisLink
-from resay.store.stats import Counts, StatsWriter
+from resay.store.redis import stats
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.stats import Counts, StatsWriter
 from tests.support.bodies import CHAT, CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
 from tests.support.lab import RESAY, eventually
 

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from resay.broker.consumer import Consumer
-from resay.broker.dead import letters
-from resay.broker.link import Link
-from resay.broker.queues import Queues
-from resay.broker.window import Window
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.consumer import Consumer
+from resay.broker.rabbitmq.dead import letters
+from resay.broker.rabbitmq.queues import Queues
+from resay.broker.rabbitmq.window import Window
 from resay.memory import unlimited
 from resay.tasks import cancel_all
 

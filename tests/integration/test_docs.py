@@ -13,8 +13,8 @@ import pytest
 from resay import messages
 from resay.apis import APIS
 from resay.errors import CODES
-from resay.metrics import Metrics
 from resay.settings import Provider, Settings
+from resay.telemetry.metrics import Metrics
 from tests.support.lab import run_program
 
 ROOT = Path(__file__).parents[2]

@@ -4,8 +4,8 @@ import asyncio
 import json
 
 from resay.local import free_port
-from resay.store import recent
-from resay.store.link import RedisLink
+from resay.store.redis import recent
+from resay.store.redis.connection import RedisLink
 from tests.support.bodies import ask, tool
 from tests.support.keys import key_of
 from tests.support.lab import eventually

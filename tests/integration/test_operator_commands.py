@@ -3,9 +3,9 @@
 import asyncio
 import json
 
-from resay.broker.dead import letters
-from resay.broker.link import Link
-from resay.broker.queues import Queues
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.dead import letters
+from resay.broker.rabbitmq.queues import Queues
 from resay.local import free_port
 from resay.testing import Http
 from tests.support.bodies import ask

@@ -12,8 +12,8 @@ import pytest
 from redis.exceptions import DataError
 
 import resay
-from resay.store.link import RedisLink
-from resay.store.names import Names
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.names import Names
 from resay.testing import Say
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
 from tests.support.lab import eventually

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 import resay
 from resay.apis import APIS
 from resay.local import Redis, find_programs, free_port
-from resay.store.names import Names
+from resay.store.redis.names import Names
 from resay.testing import Http, Say
 from tests.support.bodies import CONVERSATIONAL, ask, completion, function_call, text_of, with_tool
 from tests.support.lab import eventually, run_program

@@ -170,7 +170,7 @@ async def test_a_client_whose_reply_queue_stops_answering_moves_and_asks_again(
     lab, worker, provider, proxy, monkeypatch
 ):
     client = await lab.stack.enter_async_context(resay.connect(proxy.url, prefix=lab.prefix))
-    monkeypatch.setattr("resay.broker.consumer._STUCK_AFTER_S", 2)
+    monkeypatch.setattr("resay.broker.rabbitmq.consumer._STUCK_AFTER_S", 2)
     provider.hold()
     waiting = asyncio.create_task(client.request(ask(), cache="off", timeout=60))
     await provider.wait_for_calls(1)

@@ -15,7 +15,7 @@ import yaml
 
 from resay import errors, messages, settings
 from resay.cli import main
-from resay.metrics import Metrics
+from resay.telemetry.metrics import Metrics
 
 WHOLE_MODULES = (
     *("resay", "resay.client", "resay.testing", "resay.worker", "resay.gateway"),

@@ -2,9 +2,9 @@
 
 import pytest
 
-from resay.cli.batch.items import Shared
-from resay.cli.batch.job import open_job, record_path
-from resay.cli.batch.tally import affordable
+from resay.batch.items import Shared
+from resay.batch.job import open_job, record_path
+from resay.batch.tally import affordable
 from resay.errors import InputError
 
 

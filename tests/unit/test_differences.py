@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from resay.admin.differences import compare, views_of
 from resay.answering import parts
-from resay.answering.differences import compare, views_of
 from resay.answering.plan import plan_with_parts
-from resay.store.recent import Digest
+from resay.store.redis.recent import Digest
 from tests.support.bodies import MESSAGES, ask, tool
 from tests.support.keys import DEFAULTS
 

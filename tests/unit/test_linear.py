@@ -13,7 +13,7 @@ from contextlib import suppress
 import pytest
 
 from resay import files
-from resay.answering.differences import compare, views_of
+from resay.admin.differences import compare, views_of
 from resay.answering.parts import checksums
 from resay.answering.plan import make_plan, plan_with_parts
 from resay.apis import APIS, sse

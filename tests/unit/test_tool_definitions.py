@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec import Meta
 
 from resay import Toolbox
-from resay.client.tool import ToolError, describe
+from resay.tools.tool import ToolError, describe
 
 
 @dataclass

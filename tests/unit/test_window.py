@@ -1,4 +1,4 @@
-from resay.broker.window import Window
+from resay.broker.rabbitmq.window import Window
 from resay.memory import Budget
 
 

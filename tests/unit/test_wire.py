@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import body, commands, frame, header
 
-from resay.broker import frames, wire
+from resay.broker.rabbitmq import frames, wire
 from tests.support.raw_amqp import ODD, content_header, short
 
 names = st.text(st.characters(codec="utf-8"), min_size=1, max_size=60)

@@ -8,21 +8,21 @@ import msgspec
 
 from resay import jsontext
 from resay.answering import lookup
-from resay.answering.bookkeeper import Bookkeeper
 from resay.answering.events import Answered, Recorder
 from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
+from resay.answering.stats_flusher import Bookkeeper
 from resay.errors import CacheDown, Refused
 from resay.jsontext import Json
 from resay.memory import Budgets, Hold
 from resay.messages import CacheInfo, Error, Outcome, Result, ToolCall, Usage
-from resay.metrics import Metrics
 from resay.settings import Settings
 from resay.store.entries import Entry, Failure
-from resay.store.faults import Problem
-from resay.store.leases import discard
-from resay.store.link import RedisLink
-from resay.tracing import Tracer
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.faults import Problem
+from resay.store.redis.leases import discard
+from resay.telemetry.metrics import Metrics
+from resay.telemetry.traces import Tracer
 
 
 class Paid(NamedTuple):

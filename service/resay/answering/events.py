@@ -10,11 +10,11 @@ from prometheus_client import Counter
 from resay import apis
 from resay.answering.plan import Plan
 from resay.errors import CODES
-from resay.logs import get_logger
 from resay.messages import Result, Usage
-from resay.metrics import Metrics
 from resay.settings import Settings
-from resay.tracing import Tracer
+from resay.telemetry.logs import get_logger
+from resay.telemetry.metrics import Metrics
+from resay.telemetry.traces import Tracer
 
 log = get_logger(__name__)
 

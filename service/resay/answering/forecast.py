@@ -7,7 +7,7 @@ from resay.answering import lookup
 from resay.answering.plan import Plan
 from resay.memory import Hold
 from resay.store.entries import Entry
-from resay.store.link import RedisLink
+from resay.store.redis.connection import RedisLink
 
 
 class Forecast(NamedTuple):

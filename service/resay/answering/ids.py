@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from resay.answering.plan import Plan
 from resay.apis.base import Call
 from resay.errors import CacheDown
-from resay.metrics import Metrics
-from resay.store.claims import claim_attempt
-from resay.store.link import RedisLink
+from resay.store.redis.claims import claim_attempt
+from resay.store.redis.connection import RedisLink
+from resay.telemetry.metrics import Metrics
 from resay.tool_ids import MAX_PATH_BYTES, Origin, path_id, tagged_id
 
 _TAGGED_INSTEAD = "Tool calls got tagged ids, not path ids: "

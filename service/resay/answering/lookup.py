@@ -7,7 +7,7 @@ from msgspec import Struct
 from resay.answering.plan import Plan
 from resay.memory import Hold
 from resay.store.entries import Corrupt, Entry, UnknownFormat, mark_of, unpack_within
-from resay.store.link import RedisLink
+from resay.store.redis.connection import RedisLink
 
 
 class Found(Struct, frozen=True):

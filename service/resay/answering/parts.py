@@ -12,7 +12,7 @@ from msgspec import Raw
 from resay import jsontext
 from resay.apis.canonical import tool_name
 from resay.jsontext import as_object, as_text
-from resay.store.recent import Digest
+from resay.store.redis.recent import Digest
 
 # What a user calls each member of KeyParts, other than the body.
 SCOPE = {

@@ -1,1 +1,1 @@
-"""RabbitMQ: queues, confirmed publishing and consuming, through any loss of connection."""
+"""The queues that carry requests and results."""

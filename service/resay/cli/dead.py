@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import click
 
-from resay.broker.dead import Letter, letters
-from resay.broker.link import Link
-from resay.broker.probes import unless_alarm
-from resay.broker.publisher import Publisher
-from resay.broker.queues import Queues
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.dead import Letter, letters
+from resay.broker.rabbitmq.probes import unless_alarm
+from resay.broker.rabbitmq.publisher import Publisher
+from resay.broker.rabbitmq.queues import Queues
 from resay.cli.shell import print_json, printable, run
 from resay.errors import ResayError
 from resay.jsontext import Json

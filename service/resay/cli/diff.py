@@ -9,7 +9,7 @@ import click
 from msgspec import UNSET
 
 from resay import jsontext
-from resay.answering.differences import Comparison, Difference, compare, views_of
+from resay.admin.differences import Comparison, Difference, compare, views_of
 from resay.cli.one_request import NEW_ID, read_request, request_options
 from resay.cli.shell import print_json, printable
 from resay.settings import load_settings

@@ -12,16 +12,16 @@ from urllib.parse import urlsplit
 import click
 from msgspec import Struct
 
-from resay.broker import probes
-from resay.broker.faults import NotAllowed, too_old
-from resay.broker.link import Link, version_of
-from resay.broker.queues import Queues
+from resay.broker.rabbitmq import probes
+from resay.broker.rabbitmq.connection import Link, version_of
+from resay.broker.rabbitmq.faults import NotAllowed, too_old
+from resay.broker.rabbitmq.queues import Queues
 from resay.cli.shell import print_json, printable, run
 from resay.errors import BrokerDown, CacheCommandError, CacheDown, ConfigError
 from resay.jsontext import Json
 from resay.settings import Provider, Settings, api_key, load_settings, missing_key, shown_url
-from resay.store.link import RedisLink
-from resay.store.rights import missing_commands
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.rights import missing_commands
 
 _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 

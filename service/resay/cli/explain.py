@@ -9,14 +9,14 @@ import click
 from resay.answering import parts
 from resay.answering.forecast import forecast
 from resay.answering.plan import Plan, plan_with_parts
-from resay.cli.cache import open_cache
+from resay.backends import open_cache
 from resay.cli.one_request import read_request, request_options
 from resay.cli.shell import print_json, printable, run
-from resay.cli.words import duration
 from resay.jsontext import Json
 from resay.settings import Settings, load_settings
-from resay.store import recent
-from resay.store.link import RedisLink
+from resay.store.redis import recent
+from resay.store.redis.connection import RedisLink
+from resay.words import duration
 
 _MOST_CHANGES_SHOWN = 20
 _REASONS = {

@@ -11,8 +11,8 @@ import msgspec
 
 from resay import apis, jsontext
 from resay.answering.plan import make_plan
-from resay.cli.batch import formats
-from resay.cli.cache import checked_name
+from resay.batch import formats
+from resay.cli.options import checked_name
 from resay.errors import InputError, Refused
 from resay.files import read_records
 from resay.messages import decode_request

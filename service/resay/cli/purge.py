@@ -5,14 +5,15 @@ from collections import Counter
 
 import click
 
-from resay.cli.cache import checked_name, open_cache
-from resay.cli.scratch import NameSet, names_on_disk
+from resay.backends import open_cache
+from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run
-from resay.cli.words import counted
 from resay.errors import ResayError
+from resay.scratch import NameSet, names_on_disk
 from resay.settings import Settings, load_settings
-from resay.store import purges, sweep
-from resay.store.sweep import Selection
+from resay.store.redis import purges, sweep
+from resay.store.redis.sweep import Selection
+from resay.words import counted
 
 _KEY = re.compile(r"v[0-9]+:[0-9a-f]{64}")
 _KINDS = {  # each kind's name in JSON, and in words

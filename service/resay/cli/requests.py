@@ -9,10 +9,10 @@ from resay import jsontext
 from resay.answering.plan import make_plan
 from resay.cli.shell import complain, print_json, run
 from resay.client import connect
-from resay.client.line import INTERACTIVE
 from resay.errors import InputError, Refused
 from resay.files import read_records
 from resay.messages import check_size, decode_request
+from resay.relay.channel import INTERACTIVE
 from resay.settings import load_settings
 
 

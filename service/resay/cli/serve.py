@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from resay import logs, tracing
 from resay.cli.shell import run, stop_on_signal
 from resay.settings import Settings, load_settings
+from resay.telemetry import logs, traces
 
 if TYPE_CHECKING:
     from resay.gateway import Gateway
@@ -34,11 +34,11 @@ def allow_many_connections() -> None:
 
 
 def _serve(
-    name: str, settings: Settings, make: Callable[[Settings, tracing.Tracer], "Worker | Gateway"]
+    name: str, settings: Settings, make: Callable[[Settings, traces.Tracer], "Worker | Gateway"]
 ) -> None:
     async def serve() -> None:
         stop = stop_on_signal()
-        await make(settings, tracing.for_process(name)).run(stop)
+        await make(settings, traces.for_process(name)).run(stop)
 
     logs.configure(settings.log_level)
     tune_collector()

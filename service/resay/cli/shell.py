@@ -13,8 +13,9 @@ import click
 import msgspec
 import uvloop
 
-from resay import jsontext, logs
+from resay import jsontext
 from resay.errors import ConfigError, InputError, ResayError
+from resay.telemetry import logs
 
 _T = TypeVar("_T")
 

@@ -12,17 +12,18 @@ from msgspec.structs import asdict
 from rich.console import Console
 from rich.live import Live
 
-from resay.broker.link import Link
-from resay.broker.queues import Queues
-from resay.cli.cache import checked_name, open_cache
+from resay.backends import open_cache
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.queues import Queues
+from resay.cli.options import checked_name
 from resay.cli.shell import print_json, run
 from resay.cli.stats_view import render
-from resay.cli.words import share
 from resay.errors import BrokerDown, CacheDown
 from resay.jsontext import Json
 from resay.settings import Settings, load_settings
-from resay.store import stats as store
-from resay.store.link import RedisLink
+from resay.store.redis import stats as store
+from resay.store.redis.connection import RedisLink
+from resay.words import share
 
 _WATCH_EVERY_S = 2
 _SCAN_EVERY_S = 30  # finding the namespaces that have tools takes a walk through all keys

@@ -7,9 +7,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from resay.cli.shell import printable
-from resay.cli.words import counted, dollars, duration, percent, share
 from resay.jsontext import Json
-from resay.store.stats import Counts
+from resay.store.redis.stats import Counts
+from resay.words import counted, dollars, duration, percent, share
 
 
 def render(report: Json) -> RenderableType:

@@ -11,18 +11,20 @@ from typing import IO
 
 import click
 
-from resay.cli.cache import checked_name, open_cache
-from resay.cli.scratch import NameSet, names_on_disk, rereadable
+from resay.backends import open_cache
+from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, printable, run
-from resay.cli.words import counted
 from resay.errors import InputError, ResayError
 from resay.files import read_records
 from resay.messages import MAX_TTL_S
+from resay.scratch import NameSet, names_on_disk, rereadable
 from resay.settings import Settings, load_settings, shown_url
-from resay.store import archive, recent, sweep
+from resay.store import archive
 from resay.store.archive import Answer, End, Header, Item, Parts, ToolResult
-from resay.store.link import RedisLink
-from resay.store.loader import Loader
+from resay.store.redis import recent, sweep
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.loader import Loader
+from resay.words import counted
 
 
 @click.command()

@@ -7,13 +7,13 @@ from pathlib import Path
 import click
 import msgspec
 
-from resay import logs, tracing
 from resay.cli.serve import allow_many_connections, tune_collector
 from resay.cli.shell import run, stop_on_signal
 from resay.errors import ResayError
 from resay.local.servers import Servers, require_free, run_servers
 from resay.settings import Settings, load_settings, missing_key
 from resay.tasks import until_first
+from resay.telemetry import logs, traces
 
 _PORT = click.IntRange(1, 65535)
 _REDIS_OPTIONS = ("appendonly yes", "maxmemory 2gb", "maxmemory-policy allkeys-lru")
@@ -75,7 +75,7 @@ async def _serve(settings: Settings, servers: Servers, folder: Path, stop: async
 
     urls = {"amqp_url": servers.rabbitmq.url, "redis_url": servers.redis.url}
     settings = msgspec.structs.replace(settings, **urls)
-    tracer = tracing.for_process("resay")
+    tracer = traces.for_process("resay")
     gateway, worker = Gateway(settings, tracer), Worker(settings, tracer)
     tune_collector()
     allow_many_connections()

@@ -2,6 +2,6 @@
 
 from resay.client.client import Client, Run, connect
 from resay.client.stream import Stream
-from resay.client.toolbox import Toolbox
+from resay.tools.toolbox import Toolbox
 
 __all__ = ["Client", "Run", "Stream", "Toolbox", "connect"]

@@ -8,14 +8,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
 
-from resay import apis, jsontext, tracing
-from resay.client.line import BULK, INTERACTIVE, Line
-from resay.client.replies import Replies
+from resay import apis, jsontext
 from resay.client.stream import Stream
 from resay.jsontext import Json
 from resay.messages import Mode, RequestFailed, Result, check_size, decode_request, invalid
+from resay.relay.channel import BULK, INTERACTIVE, Line
+from resay.relay.replies import Replies
 from resay.settings import Settings, check_url, load_settings
 from resay.tasks import cancel_all
+from resay.telemetry import traces
 
 _READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
 
@@ -169,7 +170,7 @@ async def connect(
     settings = load_settings()
     if url is not None:
         check_url("The broker's URL", url, ("amqp", "amqps"))
-    line = Line(url or settings.amqp_url, prefix or settings.prefix, tracing.for_library())
+    line = Line(url or settings.amqp_url, prefix or settings.prefix, traces.for_library())
     try:
         await line.wait_connected(connect_timeout)
         yield Client(line, settings, timeout)

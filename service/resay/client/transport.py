@@ -12,16 +12,16 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from resay import tracing
 from resay.apis import api_of_caller
 from resay.apis.base import Api
-from resay.client import http_in, http_out
-from resay.client.http_out import HttpReply
-from resay.client.line import Line
 from resay.errors import BrokerDown, ConfigError, Refused
 from resay.messages import Mode, check_size
+from resay.relay import http_in, http_out
+from resay.relay.channel import Line
+from resay.relay.http_out import HttpReply
 from resay.settings import check_url, load_settings
 from resay.tasks import cancel_all
+from resay.telemetry import traces
 
 _T = TypeVar("_T")
 
@@ -63,7 +63,7 @@ class _Connection:
     async def line(self) -> Line:
         """Only for work that was submitted."""
         if self._line is None:
-            self._line = Line(self._url, self._prefix, tracing.for_library(), fail_fast=True)
+            self._line = Line(self._url, self._prefix, traces.for_library(), fail_fast=True)
             with suppress(BrokerDown):  # the request goes on to say so in its API's shape
                 await self._line.wait_connected(_FIRST_CONNECT_S)
         return self._line

@@ -6,16 +6,16 @@ from contextlib import AsyncExitStack
 
 from aiohttp import web
 
-from resay import monitoring
 from resay.answering.answerer import Answerer
-from resay.broker.link import PROBLEMS
-from resay.client.line import Line
+from resay.broker.rabbitmq.connection import PROBLEMS
 from resay.gateway.access import Access
 from resay.gateway.routes import Routes
-from resay.logs import get_logger
+from resay.relay.channel import Line
 from resay.settings import Settings
 from resay.tasks import until_first
-from resay.tracing import Tracer
+from resay.telemetry import health
+from resay.telemetry.logs import get_logger
+from resay.telemetry.traces import Tracer
 
 log = get_logger(__name__)
 
@@ -49,12 +49,12 @@ class Gateway:
             stack.push_async_callback(runner.cleanup)
             stack.callback(routes.bodies.stop)
             address = (settings.gateway_host, settings.gateway_port)
-            self.port = await monitoring.listen(runner, *address, "RESAY_GATEWAY_PORT")
+            self.port = await health.listen(runner, *address, "RESAY_GATEWAY_PORT")
             log.info("gateway started", host=settings.gateway_host, port=self.port)
             await until_first(stop.wait(), _refusal_by_broker(line), line.watch())
         log.info("gateway stopped")
 
-    def _handler(self, line: Line, serve: monitoring.Handler) -> monitoring.Handler:
+    def _handler(self, line: Line, serve: health.Handler) -> health.Handler:
         metrics, link = self._answerer.metrics, self._answerer.link
 
         def not_ready() -> str | None:
@@ -67,7 +67,7 @@ class Gateway:
             return [*line.problems().values(), *link.health.problems.values()]
 
         metrics.watch(metrics.broker_problem, PROBLEMS, line.problems)
-        watching = monitoring.handlers(metrics, not_ready, warnings)
+        watching = health.handlers(metrics, not_ready, warnings)
         return lambda request: watching.get(request.rel_url.raw_path, serve)(request)
 
 

@@ -13,16 +13,16 @@ from resay.answering.answerer import Answerer
 from resay.answering.plan import Plan, make_plan
 from resay.apis import api_of_caller
 from resay.apis.base import Api
-from resay.client import http_in, http_out
-from resay.client.http_in import Target
-from resay.client.http_out import HttpReply, Sent
-from resay.client.line import Line
 from resay.errors import CacheDown, Refused
 from resay.gateway.access import Access, Denied
 from resay.gateway.bodies import SLOWEST_BYTES_PER_S, Bodies
-from resay.logs import get_logger
 from resay.memory import SMALL, Hold, NoRoom
+from resay.relay import http_in, http_out
+from resay.relay.channel import Line
+from resay.relay.http_in import Target
+from resay.relay.http_out import HttpReply, Sent
 from resay.settings import Settings
+from resay.telemetry.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -1,1 +1,1 @@
-"""Redis: answers, leases, claims and limits."""
+"""What resay stores: the formats here, and each backend in a package of its own."""

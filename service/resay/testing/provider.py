@@ -10,10 +10,11 @@ from typing import Self
 
 from aiohttp import web
 
-from resay import jsontext, monitoring
+from resay import jsontext
 from resay.apis import APIS, sse
 from resay.apis.base import Api
 from resay.jsontext import Json
+from resay.telemetry import health
 from resay.testing.model import MakeId, Model, Rejected, random_id
 from resay.testing.script import Asked, Drop, Events, Http, Reply, Say, Script, default_script
 
@@ -50,7 +51,7 @@ class ScriptedProvider:
 
     async def __aenter__(self) -> Self:
         await self._runner.setup()
-        port = await monitoring.listen(self._runner, *self._address, "the provider's port")
+        port = await health.listen(self._runner, *self._address, "the provider's port")
         self.url = f"http://{self._address[0]}:{port}"
         self.openai_url = f"{self.url}/v1"
         return self

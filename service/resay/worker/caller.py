@@ -10,15 +10,15 @@ from resay import jsontext
 from resay.answering.answerer import echo_of
 from resay.answering.plan import Plan
 from resay.jsontext import Json, as_text
-from resay.logs import get_logger
 from resay.messages import Error, Usage
 from resay.provider import prices, retry
 from resay.provider.http import ProviderClient, Try
 from resay.provider.retry import Failed
 from resay.settings import api_key, missing_key
 from resay.store.entries import Entry, Failure
-from resay.store.limits import Verdict
-from resay.worker.job import Job
+from resay.store.redis.limits import Verdict
+from resay.telemetry.logs import get_logger
+from resay.worker.miss import Job
 from resay.worker.stage import Shared
 from resay.worker.throttle import Throttle
 from resay.worker.waiting import HandBack

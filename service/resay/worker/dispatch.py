@@ -7,16 +7,16 @@ from contextlib import suppress
 
 from resay.answering.answerer import Paid
 from resay.answering.plan import make_plan
-from resay.broker.delivery import Delivery
-from resay.broker.window import Window
+from resay.broker.rabbitmq.delivery import Delivery
+from resay.broker.rabbitmq.window import Window
 from resay.errors import CacheCommandError, CacheDown
 from resay.memory import Hold
 from resay.store.entries import Entry, Failure, pack
-from resay.store.leases import RECEIPT_S, Lease
+from resay.store.redis.leases import RECEIPT_S, Lease
 from resay.worker.caller import Caller
 from resay.worker.intake import waited_for_cache, without_provider
-from resay.worker.job import Job
 from resay.worker.keeper import LONGEST_OUTAGE_S, Finished, Keeper, Kept
+from resay.worker.miss import Job
 from resay.worker.stage import Reply, Shared, Stage
 from resay.worker.throttle import Throttle, prefetch
 from resay.worker.waiting import LONGEST_DELIVERY_S, HandBack

@@ -5,9 +5,9 @@ import time
 
 from resay.answering.events import Answered
 from resay.answering.plan import Plan, make_plan
-from resay.broker.delivery import Delivery
-from resay.broker.queues import FAIL_FAST
-from resay.broker.window import Window
+from resay.broker.rabbitmq.delivery import Delivery
+from resay.broker.rabbitmq.queues import FAIL_FAST
+from resay.broker.rabbitmq.window import Window
 from resay.errors import CacheCommandError, CacheDown, Refused
 from resay.memory import Hold
 from resay.worker.stage import Forward, Reply, Shared, Stage

@@ -9,12 +9,12 @@ from resay.answering import lookup
 from resay.answering.lookup import Found, Stored
 from resay.answering.plan import Plan
 from resay.errors import CacheCommandError, CacheDown
-from resay.logs import Throttled, get_logger
 from resay.memory import Hold
-from resay.store import purges
 from resay.store.entries import Entry, Failure, mark_of, pack
-from resay.store.leases import RECEIPT_S, Lease, Place, discard
+from resay.store.redis import purges
+from resay.store.redis.leases import RECEIPT_S, Lease, Place, discard
 from resay.tasks import Tasks
+from resay.telemetry.logs import Throttled, get_logger
 from resay.worker.stage import Shared
 
 log = get_logger(__name__)

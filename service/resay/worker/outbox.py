@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from resay import jsontext
 from resay.answering.plan import Plan
-from resay.broker.dead import NO_REPLY_QUEUE, Kind, dead_letter
-from resay.broker.delivery import Delivery
-from resay.broker.faults import NotAllowed
-from resay.broker.publisher import NotTaken, Publisher, TooLarge
-from resay.broker.queues import Queue, Queues
-from resay.broker.wire import Outgoing
+from resay.broker.rabbitmq.dead import NO_REPLY_QUEUE, Kind, dead_letter
+from resay.broker.rabbitmq.delivery import Delivery
+from resay.broker.rabbitmq.faults import NotAllowed
+from resay.broker.rabbitmq.publisher import NotTaken, Publisher, TooLarge
+from resay.broker.rabbitmq.queues import Queue, Queues
+from resay.broker.rabbitmq.wire import Outgoing
 from resay.errors import CODES, BrokerDown
-from resay.logs import get_logger
 from resay.messages import Chunk, Error, PublishedToolCall, Result
-from resay.metrics import Metrics
-from resay.tracing import CONTEXT_HEADERS
+from resay.telemetry.logs import get_logger
+from resay.telemetry.metrics import Metrics
+from resay.telemetry.traces import CONTEXT_HEADERS
 
 log = get_logger(__name__)
 

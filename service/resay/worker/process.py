@@ -5,25 +5,25 @@ from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
 
-from resay import monitoring
 from resay.answering.answerer import Answerer
-from resay.broker import probes
-from resay.broker.faults import NotAllowed
-from resay.broker.link import PROBLEMS, Link, pause_before_retry, problems_of
-from resay.broker.publisher import Publisher
-from resay.broker.queues import Queues
+from resay.broker.rabbitmq import probes
+from resay.broker.rabbitmq.connection import PROBLEMS, Link, pause_before_retry, problems_of
+from resay.broker.rabbitmq.faults import NotAllowed
+from resay.broker.rabbitmq.publisher import Publisher
+from resay.broker.rabbitmq.queues import Queues
 from resay.errors import BrokerDown, ConfigError
-from resay.logs import get_logger
 from resay.provider import prices
 from resay.settings import Settings
 from resay.tasks import until_first
-from resay.tracing import Tracer
+from resay.telemetry import health
+from resay.telemetry.logs import get_logger
+from resay.telemetry.traces import Tracer
 from resay.worker.dispatch import Dispatch
 from resay.worker.intake import Intake
 from resay.worker.keeper import Keeper
 from resay.worker.outbox import Outbox
+from resay.worker.poison import Suspects
 from resay.worker.stage import Shared
-from resay.worker.suspects import Suspects
 from resay.worker.waiting import WaitingRoom
 
 log = get_logger(__name__)
@@ -99,7 +99,7 @@ class Worker:
     async def _serve_metrics(self, stack: AsyncExitStack) -> int:
         app = web.Application()
         warnings = self._answerer.link.health.problems.values
-        for path, handler in monitoring.handlers(self.metrics, self.not_ready, warnings).items():
+        for path, handler in health.handlers(self.metrics, self.not_ready, warnings).items():
             app.router.add_get(path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
@@ -108,8 +108,8 @@ class Worker:
         if port is None:  # a second worker on one machine takes the next port
             for port in range(_DEFAULT_METRICS_PORT, _DEFAULT_METRICS_PORT + 64):
                 with suppress(ConfigError):
-                    return await monitoring.listen(runner, host, port, "RESAY_METRICS_PORT")
-        return await monitoring.listen(runner, host, port or 0, "RESAY_METRICS_PORT")
+                    return await health.listen(runner, host, port, "RESAY_METRICS_PORT")
+        return await health.listen(runner, host, port or 0, "RESAY_METRICS_PORT")
 
     async def _consume(self) -> None:
         queues = self._queues

@@ -8,18 +8,18 @@ from msgspec.structs import replace
 
 from resay.answering.answerer import Answerer
 from resay.answering.events import Answered
-from resay.broker.consumer import Consumer
-from resay.broker.delivery import Delivery
-from resay.broker.link import Link
-from resay.broker.queues import Queue, Queues
-from resay.broker.window import Window
+from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.consumer import Consumer
+from resay.broker.rabbitmq.delivery import Delivery
+from resay.broker.rabbitmq.queues import Queue, Queues
+from resay.broker.rabbitmq.window import Window
 from resay.errors import Refused
-from resay.logs import get_logger
 from resay.memory import Hold
 from resay.messages import salvage_id
 from resay.tasks import Tasks
+from resay.telemetry.logs import get_logger
 from resay.worker.outbox import Outbox
-from resay.worker.suspects import SUSPECT_FROM, Door, Suspects
+from resay.worker.poison import SUSPECT_FROM, Door, Suspects
 from resay.worker.waiting import HandBack, WaitingRoom
 
 log = get_logger(__name__)

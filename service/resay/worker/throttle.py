@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from resay.broker.consumer import Consumer
+from resay.broker.rabbitmq.consumer import Consumer
 from resay.errors import CacheDown
-from resay.logs import get_logger
 from resay.settings import Provider
-from resay.store.limits import Admission, Limits, Verdict
+from resay.store.redis.limits import Admission, Limits, Verdict
+from resay.telemetry.logs import get_logger
 from resay.worker.stage import Shared
 from resay.worker.waiting import Slots, WaitingRoom
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, get_args
 
 import click
 
+from resay.batch.dry_run import count_fates
+from resay.batch.items import Item, Reader, Shared
+from resay.batch.job import Job, new_state, open_job, record_path
+from resay.batch.runner import Limits, Runner
+from resay.batch.tally import Tally
 from resay.cli.batch import report
-from resay.cli.batch.dry_run import count_fates
-from resay.cli.batch.items import Item, Reader, Shared
-from resay.cli.batch.job import Job, new_state, open_job, record_path
 from resay.cli.batch.progress import Progress
-from resay.cli.batch.runner import Limits, Runner
-from resay.cli.batch.tally import Tally
-from resay.cli.cache import checked_name
-from resay.cli.scratch import names_on_disk, rereadable
+from resay.cli.options import checked_name
 from resay.cli.shell import print_json, printable, run, stop_on_signal
 from resay.client import connect
 from resay.errors import BrokerDown, ConfigError, InputError
 from resay.files import Record, read_records
 from resay.jsontext import Json
 from resay.messages import Mode
+from resay.scratch import names_on_disk, rereadable
 from resay.settings import Settings, load_settings
 from resay.tasks import until_first
 

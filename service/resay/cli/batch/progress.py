@@ -11,9 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from resay.cli.batch.tally import Tally
+from resay.batch.tally import Tally
 from resay.cli.shell import printable
-from resay.cli.words import dollars, duration, percent, share
+from resay.words import dollars, duration, percent, share
 
 _DRAW_EVERY_S = 0.25
 _LINE_EVERY_S = 10

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from resay.cli.batch.runner import Runner
-from resay.cli.batch.tally import Tally
-from resay.cli.words import counted, dollars, percent, share
+from resay.batch.runner import Runner
+from resay.batch.tally import Tally
 from resay.jsontext import Json
+from resay.words import counted, dollars, percent, share
 
 _FATES = {
     "cached": "cached",

@@ -1,0 +1,1 @@
+"""The logic of the commands that examine requests and the cache."""

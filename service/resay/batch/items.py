@@ -1,0 +1,110 @@
+"""From the lines of the input to the requests that are still to be answered."""
+
+import hashlib
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from resay import jsontext
+from resay.batch import formats
+from resay.batch.tally import Tally
+from resay.errors import Refused
+from resay.files import Record
+from resay.messages import MAX_ID_BYTES, Mode, Request, check_size, invalid
+from resay.scratch import NameSet
+
+
+class Shared(Struct, frozen=True):
+    """The options that change what a job's requests ask. A job keeps them to its end."""
+
+    namespace: str | None = None
+    provider: str | None = None
+    samples: int = 1
+
+
+class Item(NamedTuple):
+    line: int
+    name: str  # the user's id, with the sample's number if there are several
+    message: bytes
+    checksum: int  # of what it asks
+    write: formats.Writer
+
+
+class Reader:
+    """`answered` gives the checksum of a request whose result is in the output already."""
+
+    def __init__(
+        self,
+        job_id: str,
+        shared: Shared,
+        mode: Mode | None,
+        max_bytes: int,
+        answered: Callable[[str], int | None],
+    ) -> None:
+        self._job_id = job_id
+        self._shared = shared
+        self._mode = mode
+        self._max_bytes = max_bytes
+        self._answered = answered
+
+    def items(
+        self, records: Iterable[Record], seen: NameSet, tally: Tally
+    ) -> Iterator[Item | None]:
+        """None stands for a line that needs no request, so that the caller keeps control."""
+        for record in records:
+            try:
+                parsed = formats.parse(record.raw)
+                if not seen.add(name := parsed.request.id, record.line):
+                    raise invalid(f"its id {name[:80]!r} is on line {seen.number_of(name)} too")
+                for item in self._samples(record.line, parsed):
+                    if self._is_due(item):
+                        yield item
+                    else:
+                        tally.earlier += 1
+                        yield None
+            except Refused as refusal:
+                tally.bad_line(record.line, str(refusal))
+                yield None
+
+    def _is_due(self, item: Item) -> bool:
+        checksum = self._answered(item.name)
+        if checksum not in (None, item.checksum):
+            why = "It has changed since its result was written. Use a new output file to ask again"
+            raise Refused("invalid_request", why)
+        return checksum is None
+
+    def _samples(self, line: int, parsed: formats.Parsed) -> Iterator[Item]:
+        request, count = self._with_options(parsed.request), self._shared.samples
+        if count > 1 and request.cache.sample:
+            raise invalid("it sets cache.sample, and so cannot be used with --samples")
+        checksum = _checksum(request)
+        for sample in range(count):
+            name = request.id if count == 1 else f"{request.id}#{sample}"
+            cache = request.cache if count == 1 else replace(request.cache, sample=sample)
+            message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
+            check_size(len(message), self._max_bytes)
+            yield Item(line, name, message, checksum, parsed.write)
+
+    def _with_options(self, request: Request) -> Request:
+        request.namespace = self._shared.namespace or request.namespace
+        request.provider = self._shared.provider or request.provider
+        if self._mode:
+            request.cache = replace(request.cache, mode=self._mode)
+        if request.body.get("stream") is True:  # a file holds whole answers
+            del request.body["stream"]
+            request.body.pop("stream_options", None)
+        return request
+
+    def _request_id(self, name: str) -> str:
+        """The same in every run of the job, so that a request sent twice is paid for once."""
+        if len((plain := f"{self._job_id}-{name}").encode()) <= MAX_ID_BYTES:
+            return plain
+        return f"{self._job_id}.{hashlib.sha256(name.encode()).hexdigest()}"
+
+
+def _checksum(request: Request) -> int:
+    scope = (request.api, request.namespace, request.provider, request.cache.sample)
+    return zlib.crc32(jsontext.encode_sorted((scope, request.headers, request.body)))

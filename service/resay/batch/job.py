@@ -1,0 +1,222 @@
+"""A job's output file, and the record beside it that lets the job resume.
+
+Format 1: a SQLite file. Results are committed to it before they are appended to the output, so
+after a kill it can tell, byte for byte, whether the output is its own, and complete it.
+
+Failures wait in the record, and go to the end of the output when a run ends. The next run takes
+them off again and repeats their requests, so no request ever has two lines.
+"""
+
+import fcntl
+import itertools
+import os
+import secrets
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+from msgspec import Struct
+
+from resay.batch.items import Shared
+from resay.errors import InputError, ResayError
+
+_APPLICATION_ID = 0x72736179
+_VERSION = 1
+_BLOCK = 1 << 20
+_TABLES = f"""
+BEGIN;
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {_VERSION};
+CREATE TABLE state (state BLOB);
+CREATE TABLE answered (name TEXT PRIMARY KEY, checksum INTEGER) WITHOUT ROWID;
+CREATE TABLE failures (line BLOB);
+COMMIT;
+"""
+
+
+class State(Struct):
+    id: str
+    shared: Shared
+    begun_at: float
+    size: int = 0  # of the part of the output that is known to be on disk
+    checksum: int = 0  # of that part
+    pending: bytes = b""  # the lines that follow it, which may be written only in part
+    answered: int = 0
+    spent: float = 0
+    in_flight: frozenset[str] = frozenset()  # sent, and perhaps paid for, with no result yet
+
+
+def new_state(shared: Shared) -> State:
+    return State(secrets.token_hex(12), shared, time.time())
+
+
+def record_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.resay-job")
+
+
+class Job:
+    """Made by `open_job`. It changes no file until `begin`."""
+
+    def __init__(self, path: Path, file: BinaryIO, record: sqlite3.Connection, shared: Shared):
+        self._path = path
+        self._file = file
+        self._record = record
+        found = self._resumable_state()
+        if found and found.shared != shared:
+            raise InputError(
+                f"{path} was begun with {_as_options(found.shared)}. Give the same options, or "
+                "another output file"
+            )
+        self.state = found or new_state(shared)
+        self._resumed_with = self.state.answered
+        self._lines: list[bytes] = []
+        self.unsaved_bytes = 0
+
+    def answered(self, name: str) -> int | None:
+        """The checksum of a request whose result an earlier run wrote."""
+        if not self._resumed_with:
+            return None
+        select = "SELECT checksum FROM answered WHERE name = ?"
+        row = self._record.execute(select, (name,)).fetchone()
+        return int(row[0]) if row else None
+
+    def begin(self) -> None:
+        """Complete what a kill left half written, and take the failures off the end."""
+        if not _has_tables(self._record):
+            self._record.executescript(_TABLES)
+        self._file.truncate(self.state.size)
+        self._append_pending()
+        if not self._resumed_with:
+            self._record.execute("DELETE FROM answered")
+        self._record.execute("DELETE FROM failures")
+        self._commit()
+
+    def add_answer(self, name: str, checksum: int, line: bytes) -> None:
+        self._record.execute("INSERT INTO answered VALUES (?, ?)", (name, checksum))
+        self._lines.append(line)
+        self.unsaved_bytes += len(line)
+
+    def add_failure(self, line: bytes) -> None:
+        self._record.execute("INSERT INTO failures VALUES (?)", (line,))
+
+    def save(self, spent: float, in_flight: frozenset[str] = frozenset()) -> None:
+        state = self.state
+        if not self._record.in_transaction and in_flight == state.in_flight:
+            return
+        state.pending, state.spent, state.in_flight = b"".join(self._lines), spent, in_flight
+        state.answered += len(self._lines)
+        self._lines, self.unsaved_bytes = [], 0
+        self._commit()
+        self._append_pending()
+
+    def end(self) -> None:
+        """Call it after the last `save`."""
+        self._commit()
+        self._file.writelines(self._failures())
+        self._sync()
+
+    def _commit(self) -> None:
+        self._record.execute("DELETE FROM state")
+        self._record.execute("INSERT INTO state VALUES (?)", (msgspec.msgpack.encode(self.state),))
+        self._record.commit()
+
+    def _append_pending(self) -> None:
+        state = self.state
+        self._file.write(state.pending)
+        self._sync()
+        state.size += len(state.pending)
+        state.checksum = zlib.crc32(state.pending, state.checksum)
+        state.pending = b""
+
+    def _sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def _failures(self) -> Iterator[bytes]:
+        rows = self._record.execute("SELECT line FROM failures ORDER BY rowid")
+        return (line for (line,) in rows)
+
+    def _resumable_state(self) -> State | None:
+        """None for a new job. Raises InputError if the output is not this job's own."""
+        rows = _has_tables(self._record) and self._record.execute("SELECT * FROM state").fetchone()
+        state = msgspec.msgpack.decode(rows[0], type=State) if rows else None
+        if os.fstat(self._file.fileno()).st_size == 0:
+            return state if state and state.size == 0 else None
+        if state is None:
+            raise _not_ours(self._path)
+        if not self._holds(state):
+            raise InputError(
+                f"{self._path} has changed since resay wrote it, and is left as it is. Choose "
+                "another output file: answers that are cached cost nothing again"
+            )
+        return state
+
+    def _holds(self, state: State) -> bool:
+        self._file.seek(0)
+        checksum, left = 0, state.size
+        while left and (block := self._file.read(min(left, _BLOCK))):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+        if left or checksum != state.checksum:
+            return False
+        tail = itertools.chain([state.pending], self._failures())
+        written = all(part.startswith(self._file.read(len(part))) for part in tail)
+        return written and not self._file.read(1)
+
+
+@contextmanager
+def open_job(path: Path, shared: Shared, *, write: bool = True) -> Iterator[Job]:
+    """Without `write`, the output and its record must exist."""
+    record = record_path(path)
+    with ExitStack() as stack:
+        try:
+            if path.exists() and not path.is_file():
+                raise InputError(f"{path} is not a regular file, so a job could not resume from it")
+            if not record.exists() and path.exists() and path.stat().st_size:
+                raise _not_ours(path)
+            is_new = not path.exists()
+            file = stack.enter_context(open(path, "a+b" if write else "rb"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            database = stack.enter_context(closing(sqlite3.connect(record.absolute())))
+            if is_new and write and _has_tables(database):  # the output was removed: start anew
+                with database:
+                    database.execute("DELETE FROM state")
+            job = Job(path, file, database, shared)
+        except BlockingIOError:
+            raise InputError(f"Another resay batch is writing {path}") from None
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}") from None
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            why = f"Cannot use {record} as the job's record ({error})"
+            raise InputError(f"{why}. Choose another output file") from None
+        try:
+            yield job
+        except (OSError, sqlite3.Error) as error:
+            with suppress(OSError):  # what is still buffered cannot be written either
+                file.close()
+            why = f"Cannot write {path} or its record ({error})"
+            raise ResayError(f"{why}. Put that right, and run the same command again") from None
+
+
+def _has_tables(record: sqlite3.Connection) -> bool:
+    pragmas = ("application_id", "user_version", "page_count")
+    owner, version, pages = (record.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
+    if pages and (owner, version) != (_APPLICATION_ID, _VERSION):
+        raise sqlite3.DatabaseError("another program, or another version of resay, wrote it")
+    return bool(pages)
+
+
+def _not_ours(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists, and {record_path(path).name} does not show it to be a job's output. "
+        "Choose another output file"
+    )
+
+
+def _as_options(shared: Shared) -> str:
+    values = msgspec.structs.asdict(shared).items()
+    return ", ".join(f"--{name} {value}" if value else f"no --{name}" for name, value in values)

@@ -1,0 +1,170 @@
+"""Keeps a bounded number of a job's requests in flight, and writes each result as it comes."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from resay import jsontext
+from resay.batch.items import Item
+from resay.batch.job import Job
+from resay.batch.tally import Tally, affordable
+from resay.errors import Refused, ResultTimeout
+from resay.messages import Error, Result
+from resay.relay.channel import BULK, Line
+from resay.tasks import cancel_all
+from resay.words import counted
+
+_SAVE_EVERY_S = 0.25
+_MOST_BYTES = 32 << 20  # in flight, and again not yet saved
+_GRACE_S = 5  # for requests in flight, after a signal
+
+Stop = Literal["interrupted", "max_cost", "unknown_price", "timeout"]
+
+
+class Limits(NamedTuple):
+    concurrency: int
+    timeout_s: float
+    max_cost: float | None
+
+
+class Runner:
+    def __init__(self, line: Line, job: Job, tally: Tally, limits: Limits) -> None:
+        self.stopped: Stop | None = None  # why it ended early
+        self._line = line
+        self._job = job
+        self._tally = tally
+        self._limits = limits
+        self._spent_earlier = job.state.spent
+        self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
+        self._claimed_keys: set[str] = set()
+        self._flying: dict[asyncio.Task[Result], Item] = {}
+        self._flying_bytes = 0
+        self._landed: list[asyncio.Task[Result]] = []
+        self._changed = asyncio.Event()
+        self._saved_at = time.monotonic()
+
+    @property
+    def spent(self) -> float:
+        """By all runs of the job."""
+        return self._spent_earlier + self._tally.spent
+
+    async def run(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
+        """A None among the items is a line that needs no request."""
+        try:
+            await self._send_all(items, interrupt)
+            while self._flying and not interrupt.is_set():
+                await self._step()
+            if interrupt.is_set():
+                await self._wind_down()
+            self._save()
+        finally:
+            await self._abandon()
+
+    async def _send_all(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
+        for passed, item in enumerate(items):
+            if item:
+                await self._wait_for_room(interrupt)
+            elif passed % 100 == 0:  # a long stretch must not starve the connection
+                await asyncio.sleep(0)
+                self._collect()
+            if interrupt.is_set() or self.stopped:
+                return
+            if item:
+                self._send(item)
+
+    async def _wait_for_room(self, interrupt: asyncio.Event) -> None:
+        while not (interrupt.is_set() or self.stopped):
+            if len(self._flying) < self._window() and self._flying_bytes < _MOST_BYTES:
+                return
+            if not self._flying:
+                self.stopped = "unknown_price" if self._tally.unpriced else "max_cost"
+                return
+            await self._step()
+
+    def _window(self) -> int:
+        most, max_cost = self._limits.concurrency, self._limits.max_cost
+        if max_cost is None:
+            return most
+        if self._tally.unpriced:
+            return 0
+        return affordable(max_cost - self.spent, self._tally.dearest, most)
+
+    def _send(self, item: Item) -> None:
+        task = asyncio.create_task(self._ask(item))
+        task.add_done_callback(self._land)
+        self._flying[task] = item
+        self._flying_bytes += len(item.message)
+
+    async def _ask(self, item: Item) -> Result:
+        try:
+            async with self._line.send(item.message, BULK, self._limits.timeout_s) as replies:
+                return await replies.result()
+        except Refused as refusal:
+            return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))
+
+    def _land(self, task: asyncio.Task[Result]) -> None:
+        self._landed.append(task)
+        self._changed.set()
+
+    async def _step(self) -> None:
+        if not self._landed:
+            self._changed.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SAVE_EVERY_S):
+                    await self._changed.wait()
+        self._collect()
+
+    def _collect(self) -> None:
+        while self._landed:
+            item = self._flying.pop(task := self._landed.pop(0))
+            self._flying_bytes -= len(item.message)
+            try:
+                self._write(item, task.result())
+            except ResultTimeout as timeout:
+                self._left_behind.add(item.name)
+                if not self.stopped:
+                    self._tally.say(f"line {item.line}: {timeout}")
+                self.stopped = self.stopped or "timeout"
+        due = time.monotonic() - self._saved_at >= _SAVE_EVERY_S
+        if due or self._job.unsaved_bytes >= _MOST_BYTES:
+            self._save()
+
+    def _save(self) -> None:
+        flying = (item.name for item in self._flying.values())
+        self._job.save(self.spent, frozenset((*flying, *self._left_behind)))
+        self._saved_at = time.monotonic()
+
+    def _write(self, item: Item, result: Result) -> None:
+        line = jsontext.encode(item.write(item.name, result)) + b"\n"
+        if result.error:
+            self._job.add_failure(line)
+        else:
+            self._job.add_answer(item.name, item.checksum, line)
+        self._tally.add(item.line, result, paid=self._is_paid_by_job(item.name, result))
+        self._left_behind.discard(item.name)
+
+    def _is_paid_by_job(self, name: str, result: Result) -> bool:
+        """A call that an earlier run left behind comes back as a hit, and still counts as spent."""
+        cache = result.cache
+        if cache is None or cache.outcome not in ("hit", "shared"):
+            return True
+        is_new = (cache.age_s or 0) <= time.time() - self._job.state.begun_at
+        if name not in self._left_behind or not is_new or cache.key in self._claimed_keys:
+            return False
+        self._claimed_keys.add(cache.key)
+        return True
+
+    async def _wind_down(self) -> None:
+        self.stopped = "interrupted"
+        if self._flying:
+            waiting = counted(len(self._flying), "request")
+            self._tally.say(f"Stopping. Waiting up to {_GRACE_S} s for {waiting} in flight.")
+        give_up_at = time.monotonic() + _GRACE_S
+        while self._flying and time.monotonic() < give_up_at:
+            await self._step()
+
+    async def _abandon(self) -> None:
+        """Leave what is still in flight. Workers finish it, and the next run gets it for free."""
+        await cancel_all(self._flying)

@@ -1,0 +1,1 @@
+"""RabbitMQ: queues, confirmed publishing and consuming, through any loss of connection."""

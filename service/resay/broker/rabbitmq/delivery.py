@@ -1,0 +1,90 @@
+"""A message from a queue, and how it is settled."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiormq import Channel
+
+from resay.broker.rabbitmq import wire
+from resay.broker.rabbitmq.frames import ContentHeader
+from resay.broker.rabbitmq.wire import Outgoing
+from resay.jsontext import as_count
+
+
+class Settler:
+    """Sends one channel's acks, many in one frame where it can."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._latest = 0
+        self._unsettled: dict[int, None] = {}  # in order of delivery
+        self._acks: list[int] = []
+        self._returns: list[int] = []
+
+    def received(self, tag: int) -> None:
+        self._latest = tag
+        self._unsettled[tag] = None
+
+    def settle(self, tag: int, *, requeue: bool) -> None:
+        self._unsettled.pop(tag, None)
+        if not (self._acks or self._returns):
+            asyncio.get_running_loop().call_soon(self.flush)
+        (self._returns if requeue else self._acks).append(tag)
+
+    def flush(self) -> None:
+        # Without its channel a message is redelivered, and there is nothing left to settle.
+        if self._acks or self._returns:
+            wire.write(self.channel, self._take_frames())
+
+    def _take_frames(self) -> list[bytes]:
+        acks, returns, self._acks, self._returns = self._acks, self._returns, [], []
+        number, oldest = self.channel.number, next(iter(self._unsettled), self._latest + 1)
+        frames = [wire.requeue(number, tag) for tag in returns]
+        frames += [wire.ack(number, tag) for tag in acks if tag > oldest]
+        if together := max((tag for tag in acks if tag < oldest), default=0):
+            frames.append(wire.ack(number, together, and_earlier=True))
+        return frames
+
+
+class Delivery:
+    __slots__ = (
+        *("_settler", "_tag", "body", "correlation_id", "headers"),
+        *("on_settled", "priority", "redeliveries", "reply_to"),
+    )
+
+    def __init__(
+        self, body: bytes, header: ContentHeader, tag: int, redelivered: bool, settler: Settler
+    ) -> None:
+        self.body = body
+        self.reply_to = header.reply_to or None
+        self.correlation_id = header.correlation_id or None
+        self.priority = header.priority
+        self.headers = header.headers
+        # On a first delivery the header is not the broker's, but a publisher's stale copy.
+        self.redeliveries = as_count(self.headers.get("x-delivery-count")) if redelivered else 0
+        self.on_settled: Callable[[int], None] | None = None  # is given the body's size
+        self._tag = tag
+        self._settler = settler
+        settler.received(tag)
+
+    @property
+    def held(self) -> bool:
+        """False once the channel is lost: the broker has then taken the message back."""
+        return wire.is_open(self._settler.channel)
+
+    def as_it_came(self) -> Outgoing:
+        """The message to publish again. It has no headers, and so no old delivery count."""
+        return Outgoing(self.body, self.correlation_id, self.reply_to, self.priority)
+
+    def ack(self) -> None:
+        self._settle(requeue=False)
+
+    def requeue(self) -> None:
+        self._settle(requeue=True)
+
+    def _settle(self, *, requeue: bool) -> None:
+        if tag := self._tag:  # settling twice would close the channel
+            self._tag = 0
+            self._settler.settle(tag, requeue=requeue)
+            if self.on_settled:
+                self.on_settled(len(self.body))

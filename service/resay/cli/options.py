@@ -1,0 +1,12 @@
+"""Checks that several commands' options share."""
+
+import click
+
+
+def checked_name(_ctx: click.Context, option: click.Parameter, name: str | None) -> str | None:
+    """An empty name, as from an unset shell variable, must not come to mean all of them."""
+    if name is not None and (not name or name.encode(errors="replace").decode() != name):
+        raise click.BadParameter("it is empty, or is not UTF-8")
+    if name is not None and option.name in ("namespace", "provider") and len(name) > 128:
+        raise click.BadParameter("it is longer than 128 characters")
+    return name

@@ -1,0 +1,41 @@
+"""From a request's chunks to one unbroken run of events."""
+
+from collections.abc import AsyncIterator
+
+from resay.apis.base import Api
+from resay.jsontext import Json
+from resay.messages import Chunk, RequestFailed, Result, StreamBroken
+from resay.relay.replies import Replies
+
+
+class Follower:
+    """Follows the first stream that a request gets. A redelivery may start others."""
+
+    def __init__(self, api: Api, body: Json, replies: Replies) -> None:
+        self.result: Result | None = None
+        self._api = api
+        self._body = body
+        self._replies = replies
+        self._answer: str | None = None
+        self._seq = 0
+        self._whole = False
+
+    async def batches(self, first: Chunk | Result) -> AsyncIterator[list[Json]]:
+        """Raises RequestFailed, StreamBroken or ResultTimeout."""
+        reply = first
+        while isinstance(reply, Chunk):
+            if reply.seq == self._seq and self._answer in (None, reply.answer):
+                self._answer, self._seq, self._whole = reply.answer, self._seq + 1, reply.last
+                yield reply.events
+            reply = await self._replies.next()
+        self.result = reply
+        if reply.error:
+            raise RequestFailed(reply)
+        if self._answer is None:
+            yield self._api.replay(self._body, reply.body)
+        elif not self._whole:
+            slow = self._replies.overflowed
+            cause = "it was not read fast enough" if slow else "a worker or its connection was lost"
+            raise StreamBroken(
+                f"The stream broke off: {cause}. Ask again for the whole answer", reply
+            )

@@ -1,0 +1,1 @@
+"""Redis: answers, leases, claims and limits."""

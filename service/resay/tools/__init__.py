@@ -1,0 +1,1 @@
+"""The Toolbox, which runs each of a model's tool calls once."""

@@ -1,0 +1,149 @@
+"""Takes one tool call to its one outcome."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter
+
+from resay.errors import CacheDown, ResayError
+from resay.jsontext import Json
+from resay.settings import Settings
+from resay.store.redis.connection import RedisLink
+from resay.store.redis.tool_cache import ToolCache
+from resay.store.redis.tool_outcomes import CallRecord, ToolOutcome, Turn
+from resay.telemetry.logs import get_logger
+from resay.tools.tool import Function, Tool, ToolError, as_content, canonical
+
+log = get_logger(__name__)
+
+_THREADS = 64
+_INTERRUPTED = "the call was interrupted. It may or may not have had its effect"
+
+
+class Call(NamedTuple):
+    namespace: str
+    id: str
+    name: str
+    arguments: Any
+
+
+class ToolMetrics:
+    """Only registered tools become labels, never a name that a model made up."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        counter = functools.partial(Counter, labelnames=["tool"], registry=registry)
+        self.hits = counter("resay_tool_cache_hits", "Calls answered from a tool's cache")
+        self.misses = counter("resay_tool_cache_misses", "Calls for which a cacheable tool ran")
+
+
+metrics_in = functools.cache(ToolMetrics)  # a registry takes each metric's name once
+
+
+class Runner:
+    def __init__(
+        self, tools: Mapping[str, Tool], settings: Settings, keep_s: float, metrics: ToolMetrics
+    ) -> None:
+        self.link = RedisLink(settings)
+        self._tools = tools
+        self._lives = (settings.lease_s, keep_s)
+        self._metrics = metrics
+        # Not the loop's own pool: slow tools there would hold up the look-up of Redis's address.
+        self._threads = ThreadPoolExecutor(_THREADS, "resay-tool")
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        await self.link.close()
+
+    def record_of(self, namespace: str, tool_call_id: str) -> CallRecord:
+        if not tool_call_id:
+            raise ValueError("the tool_call_id is empty")
+        return CallRecord(self.link, namespace, tool_call_id, *self._lives)
+
+    async def run(self, call: Call) -> ToolOutcome:
+        record = self.record_of(call.namespace, call.id)
+        found = await record.take()
+        if isinstance(found, Turn):
+            async with record.held():
+                found = await record.record(await self._outcome(call, found))
+        return _checked(call, found)
+
+    async def wait(self, call: Call) -> ToolOutcome:
+        return _checked(call, await self.record_of(call.namespace, call.id).wait())
+
+    async def _outcome(self, call: Call, turn: Turn) -> ToolOutcome:
+        tool = self._tools.get(call.name)
+        try:
+            if turn is Turn.AFTER_A_DEATH and not (tool and tool.idempotent):
+                raise ToolError(_INTERRUPTED)
+            if tool is None:
+                known = ", ".join(sorted(self._tools)) or "none"
+                raise ToolError(f"there is no tool named {call.name!r}. The tools are: {known}")
+            keywords = tool.keywords(call.arguments, call.id)
+            if tool.cache_s is None:
+                return await self._execute(tool, call, keywords)
+            return await self._through_cache(tool, tool.cache_s, call, keywords)
+        except ToolError as error:
+            content = as_content(f"Error: {error}")
+            return ToolOutcome(call.name, call.arguments, content, is_error=True)
+
+    async def _through_cache(
+        self, tool: Tool, life_s: float, call: Call, keywords: Json
+    ) -> ToolOutcome:
+        cache, digest = ToolCache(self.link, call.namespace, tool.name), tool.digest(call.arguments)
+        hit = await cache.get(digest, life_s)
+        (self._metrics.hits if hit else self._metrics.misses).labels(tool.name).inc()
+        with suppress(CacheDown):
+            await cache.count(hit)
+        if hit:
+            return ToolOutcome(
+                call.name, call.arguments, hit.content, cached=True, seconds=hit.seconds
+            )
+        outcome = await self._execute(tool, call, keywords)
+        with suppress(CacheDown):
+            await cache.put(digest, outcome.content, outcome.seconds, life_s)
+        return outcome
+
+    async def _execute(self, tool: Tool, call: Call, keywords: Json) -> ToolOutcome:
+        begun = time.monotonic()
+        try:
+            output = await self._call(tool.function, keywords)
+        except Exception as error:  # the edge of the user's code
+            cause = error.__cause__ if isinstance(error, _Stopped) else error
+            log.warning("tool raised", tool=tool.name, exception=type(cause).__name__)
+            raise ToolError(f"{tool.name} raised {type(cause).__name__}: {cause}") from None
+        seconds = round(time.monotonic() - begun, 6)
+        return ToolOutcome(call.name, call.arguments, as_content(output), seconds=seconds)
+
+    async def _call(self, function: Function, keywords: Json) -> object:
+        if inspect.iscoroutinefunction(function):
+            return await function(**keywords)
+        work = functools.partial(contextvars.copy_context().run, _in_thread, function, keywords)
+        output = await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await output if inspect.isawaitable(output) else output
+
+
+class _Stopped(Exception):
+    """Carries a StopIteration, which a future cannot: whoever awaited it would wait for ever."""
+
+
+def _in_thread(function: Function, keywords: Json) -> object:
+    try:
+        return function(**keywords)
+    except StopIteration as error:
+        raise _Stopped from error
+
+
+def _checked(call: Call, outcome: ToolOutcome) -> ToolOutcome:
+    if canonical((call.name, call.arguments)) != canonical((outcome.name, outcome.arguments)):
+        raise ResayError(
+            f"The id {call.id} already has the outcome of another call in the namespace "
+            f"{call.namespace!r}. Give the Toolbox the namespace that the request had"
+        )
+    return outcome

@@ -1,0 +1,67 @@
+"""Finds the message that keeps killing its worker, without blaming its neighbours.
+
+A crash raises the delivery count of every message that the worker held. So a high count only makes
+a suspect. A suspect is handled alone, and a crash while it is alone is its own.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from resay.errors import CacheDown, Refused
+from resay.store.redis.claims import count_start, forget_starts
+from resay.store.redis.connection import RedisLink
+
+SUSPECT_FROM = 20  # redeliveries
+MAX_STARTS = 3
+
+
+class Door:
+    """Counts the messages inside one stage, and can keep the next ones out."""
+
+    def __init__(self) -> None:
+        self.open = asyncio.Event()
+        self.open.set()
+        self._inside = 0
+        self._empty: asyncio.Event | None = None
+
+    def enter(self) -> None:
+        self._inside += 1
+
+    def leave(self) -> None:
+        self._inside -= 1
+        if self._empty and not self._inside:
+            self._empty.set()
+
+    async def shut(self) -> None:
+        self.open.clear()
+        if self._inside:
+            self._empty = asyncio.Event()
+            await self._empty.wait()
+
+
+class Suspects:
+    def __init__(self, link: RedisLink) -> None:
+        self._link = link
+        self._one_at_a_time = asyncio.Lock()  # across stages, since a crash ends them all
+
+    @asynccontextmanager
+    async def alone(self, door: Door, message: bytes) -> AsyncIterator[Refused | None]:
+        """Clear a stage for a suspect. Gives a refusal if it has had all its starts."""
+        digest = hashlib.sha256(message).hexdigest()
+        async with self._one_at_a_time:
+            try:
+                await door.shut()
+                yield await self._verdict(digest)
+            finally:
+                door.open.set()
+            with suppress(CacheDown):
+                await forget_starts(self._link, digest)
+
+    async def _verdict(self, digest: str) -> Refused | None:
+        with suppress(CacheDown):
+            if await count_start(self._link, digest) > MAX_STARTS:
+                message = f"Workers died {MAX_STARTS} times while handling only this request"
+                return Refused("worker_crashed", message + ". Is it too large for their memory?")
+        return None
