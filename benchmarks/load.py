@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import psutil
 
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.queues import Queues
@@ -107,7 +107,7 @@ class Amqp:
     """A publisher and its reply queue. Each request gets an id of its own."""
 
     def __init__(self, url: str, prefix: str) -> None:
-        self._links = [Link(url, "benchmark") for _ in range(2)]
+        self._links = [AmqpConnection(url, "benchmark") for _ in range(2)]
         self._publisher = Publisher(self._links[0])
         self._consumer = Consumer(
             self._links[1], Queues(prefix).new_replies(), Window(512, unlimited()), self._receive

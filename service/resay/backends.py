@@ -5,13 +5,13 @@ from contextlib import asynccontextmanager
 
 from resay.errors import ConfigError
 from resay.settings import Settings
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 
 @asynccontextmanager
-async def open_cache(settings: Settings) -> AsyncIterator[RedisLink]:
+async def open_cache(settings: Settings) -> AsyncIterator[RedisConnection]:
     """Raises ConfigError if Redis is not there."""
-    link = RedisLink(settings)
+    link = RedisConnection(settings)
     try:
         await link.check()
         if down := link.health.problems.get("down"):

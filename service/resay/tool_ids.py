@@ -83,7 +83,7 @@ def provider_id(given: str) -> str | None:
 Rank = tuple[int, str]
 
 
-class History:
+class IdRewriter:
     """Rewrites the ids in one request's history, which an API's module walks in order.
 
     Each id becomes the one that the provider is sent, or, if `numbered`, its call's position.

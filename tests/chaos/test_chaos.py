@@ -13,7 +13,7 @@ from contextlib import AsyncExitStack, suppress
 import pytest
 
 from resay.apis import APIS
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.queues import Queues
@@ -118,7 +118,7 @@ class Run:
         self.workers = list(await asyncio.gather(*map(self.start_worker, range(3))))
         # The publisher and the consumer stay on the last node. The first is the one to be lost.
         url, queues = self.nodes[-1].url, Queues(self.lab.prefix)
-        links, replies = [Link(url, "chaos") for _ in "12"], queues.new_replies()
+        links, replies = [AmqpConnection(url, "chaos") for _ in "12"], queues.new_replies()
         consumer = Consumer(links[0], replies, Window(500, unlimited()), self.receive)
         consuming = asyncio.create_task(consumer.run())
         await consumer.attached.wait()
@@ -145,7 +145,7 @@ class Run:
                 self.sent.append(request)
                 outgoing = Outgoing(message, request.id, reply_to)
                 if odd:
-                    group.create_task(put_odd(publisher.link, queue, outgoing, odd))
+                    group.create_task(put_odd(publisher.amqp, queue, outgoing, odd))
                 else:
                     group.create_task(publisher.put(queue, outgoing))
                 await asyncio.sleep(0.001)

@@ -14,7 +14,7 @@ import redis.asyncio
 from resay import Toolbox
 from resay.local import Redis, find_programs, free_port
 from resay.store.redis import stats
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.stats import Counts, StatsWriter
 from tests.support.bodies import CHAT, CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
 from tests.support.lab import RESAY, eventually
@@ -56,7 +56,7 @@ def on_cluster(lab, cluster_url):
 
 
 def open_link(lab):
-    link = RedisLink(lab.settings())
+    link = RedisConnection(lab.settings())
     lab.stack.push_async_callback(link.close)
     return link
 

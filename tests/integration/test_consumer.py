@@ -2,7 +2,7 @@
 
 import asyncio
 
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.dead import letters
 from resay.broker.rabbitmq.queues import Queues
@@ -14,7 +14,7 @@ from resay.tasks import cancel_all
 async def test_an_ack_that_comes_while_its_channel_closes_does_not_end_the_connection(lab):
     await lab.declare("requests")
     await asyncio.gather(*(lab.publish(b"") for _ in range(100)))
-    link, held = Link(lab.env["RESAY_AMQP_URL"], "test"), asyncio.Queue()
+    link, held = AmqpConnection(lab.env["RESAY_AMQP_URL"], "test"), asyncio.Queue()
     lab.stack.push_async_callback(link.close)
     connection, queue = await link.connect(), Queues(lab.prefix).requests
     consumer = Consumer(link, queue, Window(100, unlimited()), held.put_nowait)
@@ -35,7 +35,7 @@ async def test_an_ack_after_aiormq_has_closed_its_channel_does_not_end_the_conne
     """aiormq closes a channel by itself when a command is cancelled."""
     await lab.declare("requests")
     await asyncio.gather(*(lab.publish(b"") for _ in range(50)))
-    link = Link(lab.env["RESAY_AMQP_URL"], "test")
+    link = AmqpConnection(lab.env["RESAY_AMQP_URL"], "test")
     lab.stack.push_async_callback(link.close)
     connection = await link.connect()
     async with letters(link, Queues(lab.prefix).requests) as there:

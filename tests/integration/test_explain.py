@@ -5,7 +5,7 @@ import json
 
 from resay.local import free_port
 from resay.store.redis import recent
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from tests.support.bodies import ask, tool
 from tests.support.keys import key_of
 from tests.support.lab import eventually
@@ -54,7 +54,7 @@ async def test_a_miss_is_explained_by_the_parts_that_differ(lab, client, provide
 
 
 async def test_only_the_latest_digests_are_kept_and_they_expire(lab):
-    link = RedisLink(lab.settings())
+    link = RedisConnection(lab.settings())
     lab.stack.push_async_callback(link.close)
     for start in (0, recent.KEPT):
         digests = [recent.Digest(str(n), n, {}) for n in range(start, start + recent.KEPT)]

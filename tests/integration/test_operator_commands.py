@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.dead import letters
 from resay.broker.rabbitmq.queues import Queues
 from resay.local import free_port
@@ -85,7 +85,7 @@ async def test_thirty_looks_lose_nothing_and_a_retry_has_no_old_count(lab, worke
         await lab.publish({"id": str(number)})
     await lab.until_depth("dead", 3)
     await worker.stop()
-    before, link = await listed(lab), Link(lab.env["RESAY_AMQP_URL"], "test")
+    before, link = await listed(lab), AmqpConnection(lab.env["RESAY_AMQP_URL"], "test")
     lab.stack.push_async_callback(link.close)
     for _ in range(30):  # what each command does, without the cost of starting it
         await lab.until_depth("dead", 3)

@@ -12,7 +12,7 @@ import pytest
 from redis.exceptions import DataError
 
 import resay
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.names import Names
 from resay.testing import Say
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
@@ -100,7 +100,7 @@ async def test_a_busy_pool_is_not_an_outage(lab, provider):
 
 
 async def test_a_busy_process_is_not_an_outage(lab):
-    link = RedisLink(lab.settings(RESAY_REDIS_TIMEOUT_S="0.2"))
+    link = RedisConnection(lab.settings(RESAY_REDIS_TIMEOUT_S="0.2"))
     lab.stack.push_async_callback(link.close)
     await link.run(lambda redis: redis.ping())
 
@@ -135,7 +135,7 @@ async def test_a_key_of_the_wrong_type_fails_only_its_command(lab, caplog, kind,
 
 
 async def test_a_bug_of_ours_is_no_outage(lab):
-    link = RedisLink(lab.settings())
+    link = RedisConnection(lab.settings())
     lab.stack.push_async_callback(link.close)
     with pytest.raises(DataError):
         await link.run(lambda redis: redis.set("key", None))

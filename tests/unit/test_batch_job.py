@@ -2,7 +2,7 @@
 
 import pytest
 
-from resay.batch.items import Shared
+from resay.batch.items import JobOptions
 from resay.batch.job import open_job, record_path
 from resay.batch.tally import affordable
 from resay.errors import InputError
@@ -14,7 +14,7 @@ def out(tmp_path):
 
 
 def killed_after_two_saves(out):
-    with open_job(out, Shared()) as job:
+    with open_job(out, JobOptions()) as job:
         job.begin()
         for names in ("a", "bc"):
             for name in names:
@@ -28,7 +28,7 @@ def killed_after_two_saves(out):
 def test_a_write_cut_at_any_byte_is_completed(out, written):
     job_id = killed_after_two_saves(out)
     out.write_bytes(out.read_bytes()[:written])
-    with open_job(out, Shared()) as job:
+    with open_job(out, JobOptions()) as job:
         job.begin()
         assert (job.state.id, job.state.spent) == (job_id, 0.5)
         assert [job.answered(name) for name in ("a", "c", "unsaved")] == [7, 7, None]
@@ -37,7 +37,7 @@ def test_a_write_cut_at_any_byte_is_completed(out, written):
 
 @pytest.mark.parametrize("cut", [0, 1, 7])
 def test_failures_come_off_the_end_for_the_next_run(out, cut):
-    with open_job(out, Shared()) as job:
+    with open_job(out, JobOptions()) as job:
         job.begin()
         job.add_failure(b"failed\n")
         job.add_answer("a", 7, b"aa\n")
@@ -45,7 +45,7 @@ def test_failures_come_off_the_end_for_the_next_run(out, cut):
         job.end()
     assert out.read_bytes() == b"aa\nfailed\n"
     out.write_bytes(out.read_bytes()[: 10 - cut])
-    with open_job(out, Shared()) as job:
+    with open_job(out, JobOptions()) as job:
         job.begin()
         job.end()
     assert out.read_bytes() == b"aa\n"
@@ -55,7 +55,7 @@ def test_failures_come_off_the_end_for_the_next_run(out, cut):
 def test_an_output_that_someone_changed_is_left_alone(out, other):
     killed_after_two_saves(out)
     out.write_bytes(other)
-    with pytest.raises(InputError, match="has changed since"), open_job(out, Shared()):
+    with pytest.raises(InputError, match="has changed since"), open_job(out, JobOptions()):
         pass
     assert out.read_bytes() == other
 
@@ -63,7 +63,7 @@ def test_an_output_that_someone_changed_is_left_alone(out, other):
 def test_removing_the_output_starts_a_new_job(out):
     job_id = killed_after_two_saves(out)
     out.unlink()
-    with open_job(out, Shared(samples=2)) as job:
+    with open_job(out, JobOptions(samples=2)) as job:
         job.begin()
         assert job.state.id != job_id
         job.add_answer("a", 8, b"new\n")
@@ -74,7 +74,7 @@ def test_removing_the_output_starts_a_new_job(out):
 def test_a_job_killed_before_its_first_result_keeps_its_id(out):
     ids = set()
     for _ in range(2):
-        with open_job(out, Shared()) as job:
+        with open_job(out, JobOptions()) as job:
             job.begin()
             ids.add(job.state.id)
     assert len(ids) == 1
@@ -82,20 +82,24 @@ def test_a_job_killed_before_its_first_result_keeps_its_id(out):
 
 def test_other_options_a_second_writer_and_a_foreign_record_are_refused(out):
     killed_after_two_saves(out)
-    with pytest.raises(InputError, match="--samples 1"), open_job(out, Shared(samples=3)):
+    with pytest.raises(InputError, match="--samples 1"), open_job(out, JobOptions(samples=3)):
         pass
-    second = open_job(out, Shared())
-    with open_job(out, Shared()), pytest.raises(InputError, match="Another resay batch"), second:
+    second = open_job(out, JobOptions())
+    with (
+        open_job(out, JobOptions()),
+        pytest.raises(InputError, match="Another resay batch"),
+        second,
+    ):
         pass
     record_path(out).write_text("my own notes")
-    with pytest.raises(InputError, match="as the job's record"), open_job(out, Shared()):
+    with pytest.raises(InputError, match="as the job's record"), open_job(out, JobOptions()):
         pass
     assert record_path(out).read_text() == "my own notes"
 
 
 @pytest.mark.parametrize(
-    ("left", "dearest", "window"),
+    ("left", "max_price", "window"),
     [(1, None, 1), (1, 0.25, 4), (1, 5, 1), (1, 0, 64), (1, 1e-320, 64), (0, 0.1, 0)],
 )
-def test_no_more_is_in_flight_than_the_budget_covers(left, dearest, window):
-    assert affordable(left, dearest, 64) == window
+def test_no_more_is_in_flight_than_the_budget_covers(left, max_price, window):
+    assert affordable(left, max_price, 64) == window

@@ -62,10 +62,13 @@ def test_a_paid_reply_is_read_even_if_it_is_not_quite_json():
 )
 def test_which_recorded_answers_of_a_real_server_are_stored(sample, api, flaw):
     recorded = json.loads((ROOT / f"tests/data/llama-cpp/{sample}.json").read_text())
-    assert APIS[api].flaw(recorded["request"], recorded["response"]) == flaw
+    assert APIS[api].uncacheable_reason(recorded["request"], recorded["response"]) == flaw
 
 
 @pytest.mark.parametrize("reason", ["length", "stop"])
 def test_truncated_structured_output_is_not_stored(reason):
     body = ask(response_format={"type": "json_object"})
-    assert APIS[CHAT].flaw(body, completion({"content": '{"a": '}, reason)) == "truncated"
+    assert (
+        APIS[CHAT].uncacheable_reason(body, completion({"content": '{"a": '}, reason))
+        == "truncated"
+    )

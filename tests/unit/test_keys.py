@@ -115,7 +115,7 @@ def test_a_body_of_any_shape_has_a_key_and_an_answer_of_any_shape_a_verdict(body
     assert plan.key == key_of(copy.deepcopy(body), api)
     for member in ("choices", "output", "content", "data"):
         answer = {**body, member: [body]}
-        assert plan.api.flaw(plan.upstream_body(), answer) != ""
+        assert plan.api.uncacheable_reason(plan.upstream_body(), answer) != ""
         assert isinstance(plan.api.text(answer), str)
 
 

@@ -194,7 +194,7 @@ def test_assembling_and_replaying_a_stream(kind):
             for event in events:
                 assembler.feed(event)
             answer = assembler.answer(saw_done=True)
-            return api.flaw({}, answer), api.replay({}, answer)
+            return api.uncacheable_reason({}, answer), api.replay({}, answer)
 
         return job
 

@@ -1,6 +1,6 @@
 import pytest
 
-from resay.provider.retry import Failed, classify, next_wait_s, pause_s, retry_after_s
+from resay.provider.retry import FailedTry, classify, next_wait_s, pause_s, retry_after_s
 
 SPEND_LIMIT = {"details": {"error_code": "enforced_spend_limit_reached"}}
 
@@ -40,12 +40,15 @@ def test_retry_after_and_its_kin(headers, seconds):
     assert retry_after_s(headers, now=60) == seconds
 
 
-FREE, BILLED = Failed("provider_error", "", "free"), Failed("provider_unreachable", "", "billed")
+FREE, BILLED = (
+    FailedTry("provider_error", "", "free"),
+    FailedTry("provider_unreachable", "", "billed"),
+)
 
 
 def test_waits_double_with_jitter_until_the_tries_run_out():
-    assert [next_wait_s([FREE] * n, 5, 900, luck=0) for n in range(1, 6)] == [0.5, 1, 2, 4, None]
-    assert next_wait_s([FREE] * 3, 5, 900, luck=1) == 1
+    assert [next_wait_s([FREE] * n, 5, 900, jitter=0) for n in range(1, 6)] == [0.5, 1, 2, 4, None]
+    assert next_wait_s([FREE] * 3, 5, 900, jitter=1) == 1
 
 
 def test_a_request_that_may_have_been_billed_is_tried_twice_at_most():
@@ -54,6 +57,6 @@ def test_a_request_that_may_have_been_billed_is_tried_twice_at_most():
 
 
 def test_a_wait_past_the_deadline_is_an_error_and_no_pause():
-    soon, late = (Failed("rate_limited", "", "free", retry_after_s=s) for s in (2, 900_000))
+    soon, late = (FailedTry("rate_limited", "", "free", retry_after_s=s) for s in (2, 900_000))
     assert (next_wait_s([soon], 5, 900, 0), pause_s(soon, 900)) == (2, 2)
     assert (next_wait_s([late], 5, 900, 0), pause_s(late, 900)) == (None, 0)

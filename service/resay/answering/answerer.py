@@ -11,14 +11,14 @@ from resay.answering import lookup
 from resay.answering.events import Answered, Recorder
 from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
-from resay.answering.stats_flusher import Bookkeeper
+from resay.answering.stats_flusher import StatsFlusher
 from resay.errors import CacheDown, Refused
 from resay.jsontext import Json
 from resay.memory import Budgets, Hold
 from resay.messages import CacheInfo, Error, Outcome, Result, ToolCall, Usage
 from resay.settings import Settings
-from resay.store.entries import Entry, Failure
-from resay.store.redis.connection import RedisLink
+from resay.store.entries import Entry, FailedCall
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.faults import Problem
 from resay.store.redis.leases import discard
 from resay.telemetry.metrics import Metrics
@@ -41,10 +41,10 @@ class Answerer:
         self.tracer = tracer
         self.metrics = Metrics()
         self.budgets = Budgets.of(settings.max_held_bytes)
-        self.link = RedisLink(settings)
+        self.link = RedisConnection(settings)
         self.recorder = Recorder(settings, self.metrics, tracer)
-        self._bookkeeper = Bookkeeper(settings, self.link)
-        self.recorder.listeners.append(self._bookkeeper.note)
+        self._stats = StatsFlusher(settings, self.link)
+        self.recorder.listeners.append(self._stats.note)
         health = self.link.health
         self.metrics.cache_up.set_function(lambda: self.link.healthy)
         self.metrics.watch(self.metrics.cache_problem, get_args(Problem), lambda: health.problems)
@@ -56,13 +56,13 @@ class Answerer:
         await self.link.check()
         if self.link.healthy:
             await self.link.health.check_rights()
-        self._bookkeeper.start()
+        self._stats.start()
 
     async def close(self) -> None:
-        await self._bookkeeper.close()
+        await self._stats.close()
         await self.link.close()
 
-    async def without_provider(
+    async def try_cache(
         self, plan: Plan, arrived_at: float, hold: Hold, *, new_id: bool = False
     ) -> Answered | None:
         """The result of a request that needs no call, or None if it needs one. Raises CacheDown.
@@ -80,7 +80,7 @@ class Answerer:
         now = time.time()
         if plan.time_left_s(now) <= 0:
             return self.expired(plan, arrived_at)
-        miss = lookup.why_not(stored.answer, plan, arrived_at, now)
+        miss = lookup.miss_reason(stored.answer, plan, arrived_at, now)
         if stored.answer.entry and not miss:
             return await self.answered(plan, stored.answer.entry, "hit", arrived_at)
         hold.release()
@@ -128,16 +128,18 @@ class Answerer:
             result.body = plan.dialect.answer(body) if plan.dialect else body
         return _event(plan, result, arrived_at, (paid.entry.usage or Usage()) if paid else None)
 
-    def failed(self, plan: Plan, failure: Failure, outcome: Outcome, arrived_at: float) -> Answered:
+    def call_failed(
+        self, plan: Plan, failure: FailedCall, outcome: Outcome, arrived_at: float
+    ) -> Answered:
         cache = CacheInfo(outcome, plan.key, None, plan.bypass or failure.error.code)
         body = jsontext.decode(failure.body)
         result = Result(plan.request.id, "error", body, cache=cache, error=failure.error)
         return _event(plan, result, arrived_at)
 
     def refused(self, plan: Plan, refusal: Refused, arrived_at: float) -> Answered:
-        failure = Failure(Error.of(refusal.code, str(refusal)), arrived_at)
+        failure = FailedCall(Error.of(refusal.code, str(refusal)), arrived_at)
         outcome: Outcome = "bypass" if plan.bypass or plan.refusal else "miss"
-        return self.failed(
+        return self.call_failed(
             plan, failure, "degraded" if refusal.code == "cache_down" else outcome, arrived_at
         )
 
@@ -145,7 +147,7 @@ class Answerer:
         refusal = Refused("expired", "The request's deadline passed before it could be answered")
         return self.refused(plan, refusal, arrived_at)
 
-    def rejected(self, request_id: str, refusal: Refused) -> Answered:
+    def unplannable(self, request_id: str, refusal: Refused) -> Answered:
         """The result of a message that has no plan."""
         result = Result(request_id, "error", error=Error.of(refusal.code, str(refusal)))
         return _event(None, result, time.time())

@@ -6,7 +6,7 @@ from resay.answering.plan import Plan
 from resay.apis.base import Call
 from resay.errors import CacheDown
 from resay.store.redis.claims import claim_attempt
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.telemetry.metrics import Metrics
 from resay.tool_ids import MAX_PATH_BYTES, Origin, path_id, tagged_id
 
@@ -16,7 +16,7 @@ _TAGGED_INSTEAD = "Tool calls got tagged ids, not path ids: "
 class IdMaker:
     """A stream and its result share one, so that they agree on whether ids are paths."""
 
-    def __init__(self, plan: Plan, answer_id: str, link: RedisLink, metrics: Metrics) -> None:
+    def __init__(self, plan: Plan, answer_id: str, link: RedisConnection, metrics: Metrics) -> None:
         self.origin = Origin(plan.request.namespace, plan.request.id, answer_id)
         self.warnings: list[str] = []
         self._plan = plan

@@ -7,7 +7,7 @@ from msgspec import Struct
 from resay.answering.plan import Plan
 from resay.memory import Hold
 from resay.store.entries import Corrupt, Entry, UnknownFormat, mark_of, unpack_within
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 
 class Found(Struct, frozen=True):
@@ -26,14 +26,16 @@ class Stored(Struct, frozen=True):
     answer: Found = NOTHING  # not opened if there is a receipt
 
 
-def names_of(link: RedisLink, plan: Plan) -> tuple[str, str]:
+def names_of(link: RedisConnection, plan: Plan) -> tuple[str, str]:
     """The Redis keys of a request's receipt and of its answer."""
     names, request = link.names, plan.request
     receipt = names.receipt(request.namespace, plan.key, request.id)
     return receipt, names.answer(request.namespace, plan.key)
 
 
-async def read(link: RedisLink, plan: Plan, hold: Hold, *, with_receipt: bool = True) -> Stored:
+async def read(
+    link: RedisConnection, plan: Plan, hold: Hold, *, with_receipt: bool = True
+) -> Stored:
     """It changes nothing. Raises CacheDown."""
     if not with_receipt:
         [answer] = await link.read(link.names.answer(plan.request.namespace, plan.key), hold=hold)
@@ -56,7 +58,7 @@ async def _open(raw: bytes | None, hold: Hold) -> Found:
     return Found(None, mark_of(raw), "corrupt")
 
 
-def why_not(found: Found, plan: Plan, arrived_at: float, now: float) -> str | None:
+def miss_reason(found: Found, plan: Plan, arrived_at: float, now: float) -> str | None:
     """Why a request may not be given the cache's entry, or None if it may."""
     if plan.bypass:
         return plan.bypass

@@ -9,7 +9,7 @@ from resay.errors import Refused
 from resay.jsontext import Json, as_text
 from resay.messages import Request, check_size, decode_request, invalid
 from resay.settings import Settings
-from resay.tool_ids import History
+from resay.tool_ids import IdRewriter
 
 
 class Plan(Struct):
@@ -46,7 +46,7 @@ class Plan(Struct):
         body: Json = jsontext.decode(jsontext.without_bom(self.raw))["body"]
         if self.dialect:
             body = self.dialect.request(body)
-        self.api.restore_ids(body, History(numbered=False))
+        self.api.restore_ids(body, IdRewriter(numbered=False))
         return body
 
 
@@ -71,14 +71,14 @@ def plan_with_parts(
 
     refusal = api.refusal(body, cached=policy.mode != "off")
     bypass, max_age_s = _bypass(request, api)
-    history = History(numbered=api.numbers_ids)
-    api.restore_ids(body, history)
-    if len(history.held) > 1 and len(set(history.held)) < len(history.held):
+    ids = IdRewriter(numbered=api.numbers_ids)
+    api.restore_ids(body, ids)
+    if len(ids.held) > 1 and len(set(ids.held)) < len(ids.held):
         bypass = bypass or "ambiguous_ids"
 
     scope = (request.namespace, provider, target.base_url, target.account, api.name)
     parts = keys.KeyParts(*scope, headers, policy.sample, api.canonical(body))
-    encoded = keys.encode_parts(parts, history.sent if api.numbers_ids else ())
+    encoded = keys.encode_parts(parts, ids.sent if api.numbers_ids else ())
     body.pop(api.history_member, None)  # keying has rewritten it
 
     ttl_s = min(policy.ttl_s or settings.ttl_s, api.longest_life_s(body))

@@ -11,7 +11,7 @@ from resay.answering.parts import checksums
 from resay.answering.plan import Plan, plan_with_parts
 from resay.settings import Settings
 from resay.store.redis import recent
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.stats import MAX_ROWS, OTHER, Counts, Row, StatsWriter
 from resay.telemetry.logs import get_logger
 
@@ -48,8 +48,8 @@ def count(counts: Counts, event: Answered) -> None:
         counts.dollars_saved += usage.cost_usd or 0
 
 
-class Bookkeeper:
-    def __init__(self, settings: Settings, link: RedisLink) -> None:
+class StatsFlusher:
+    def __init__(self, settings: Settings, link: RedisConnection) -> None:
         self._settings = settings
         self._link = link
         self._writer = StatsWriter(link)

@@ -10,7 +10,7 @@ from resay import jsontext
 from resay.errors import Refused
 from resay.jsontext import Json, as_object, as_text
 from resay.settings import Provider
-from resay.tool_ids import History
+from resay.tool_ids import IdRewriter
 
 
 class Bypass(NamedTuple):
@@ -101,8 +101,8 @@ class Api(ABC):
     def canonical(self, body: Json) -> Json:
         """The body as it is keyed. For speed, this may rewrite the history in place."""
 
-    def restore_ids(self, body: Json, history: History) -> None:  # noqa: B027
-        """Pass each call and result to `history`, and put results in the order of their calls."""
+    def restore_ids(self, body: Json, ids: IdRewriter) -> None:  # noqa: B027
+        """Pass each call and result to `ids`, and put results in the order of their calls."""
 
     def refusal(self, body: Json, *, cached: bool) -> Refused | None:
         return None
@@ -129,7 +129,7 @@ class Api(ABC):
     # Answers
 
     @abstractmethod
-    def flaw(self, body: Json, answer: Json) -> str | None:
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         """Why an answer must not be stored, if there is a reason."""
 
     @abstractmethod

@@ -29,7 +29,7 @@ class Embeddings(Api):
     def canonical(self, body: Json) -> Json:
         return as_object(_BODY(body))
 
-    def flaw(self, body: Json, answer: Json) -> str | None:
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         data = objects(answer.get("data"))
         return None if data and all(item.get("embedding") for item in data) else "empty"
 

@@ -17,7 +17,7 @@ from resay.messages import MAX_ID_BYTES, Mode, Request, check_size, invalid
 from resay.scratch import NameSet
 
 
-class Shared(Struct, frozen=True):
+class JobOptions(Struct, frozen=True):
     """The options that change what a job's requests ask. A job keeps them to its end."""
 
     namespace: str | None = None
@@ -39,7 +39,7 @@ class Reader:
     def __init__(
         self,
         job_id: str,
-        shared: Shared,
+        shared: JobOptions,
         mode: Mode | None,
         max_bytes: int,
         answered: Callable[[str], int | None],

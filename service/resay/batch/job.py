@@ -22,7 +22,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from resay.batch.items import Shared
+from resay.batch.items import JobOptions
 from resay.errors import InputError, ResayError
 
 _APPLICATION_ID = 0x72736179
@@ -41,7 +41,7 @@ COMMIT;
 
 class State(Struct):
     id: str
-    shared: Shared
+    shared: JobOptions
     begun_at: float
     size: int = 0  # of the part of the output that is known to be on disk
     checksum: int = 0  # of that part
@@ -51,7 +51,7 @@ class State(Struct):
     in_flight: frozenset[str] = frozenset()  # sent, and perhaps paid for, with no result yet
 
 
-def new_state(shared: Shared) -> State:
+def new_state(shared: JobOptions) -> State:
     return State(secrets.token_hex(12), shared, time.time())
 
 
@@ -62,7 +62,7 @@ def record_path(output: Path) -> Path:
 class Job:
     """Made by `open_job`. It changes no file until `begin`."""
 
-    def __init__(self, path: Path, file: BinaryIO, record: sqlite3.Connection, shared: Shared):
+    def __init__(self, path: Path, file: BinaryIO, record: sqlite3.Connection, shared: JobOptions):
         self._path = path
         self._file = file
         self._record = record
@@ -169,7 +169,7 @@ class Job:
 
 
 @contextmanager
-def open_job(path: Path, shared: Shared, *, write: bool = True) -> Iterator[Job]:
+def open_job(path: Path, shared: JobOptions, *, write: bool = True) -> Iterator[Job]:
     """Without `write`, the output and its record must exist."""
     record = record_path(path)
     with ExitStack() as stack:
@@ -217,6 +217,6 @@ def _not_ours(path: Path) -> InputError:
     )
 
 
-def _as_options(shared: Shared) -> str:
+def _as_options(shared: JobOptions) -> str:
     values = msgspec.structs.asdict(shared).items()
     return ", ".join(f"--{name} {value}" if value else f"no --{name}" for name, value in values)

@@ -12,7 +12,7 @@ from resay.batch.job import Job
 from resay.batch.tally import Tally, affordable
 from resay.errors import Refused, ResultTimeout
 from resay.messages import Error, Result
-from resay.relay.channel import BULK, Line
+from resay.relay.channel import BULK, RequestChannel
 from resay.tasks import cancel_all
 from resay.words import counted
 
@@ -23,16 +23,16 @@ _GRACE_S = 5  # for requests in flight, after a signal
 Stop = Literal["interrupted", "max_cost", "unknown_price", "timeout"]
 
 
-class Limits(NamedTuple):
+class RunLimits(NamedTuple):
     concurrency: int
     timeout_s: float
     max_cost: float | None
 
 
-class Runner:
-    def __init__(self, line: Line, job: Job, tally: Tally, limits: Limits) -> None:
+class BatchRunner:
+    def __init__(self, line: RequestChannel, job: Job, tally: Tally, limits: RunLimits) -> None:
         self.stopped: Stop | None = None  # why it ended early
-        self._line = line
+        self._channel = line
         self._job = job
         self._tally = tally
         self._limits = limits
@@ -89,7 +89,7 @@ class Runner:
             return most
         if self._tally.unpriced:
             return 0
-        return affordable(max_cost - self.spent, self._tally.dearest, most)
+        return affordable(max_cost - self.spent, self._tally.max_price, most)
 
     def _send(self, item: Item) -> None:
         task = asyncio.create_task(self._ask(item))
@@ -99,7 +99,7 @@ class Runner:
 
     async def _ask(self, item: Item) -> Result:
         try:
-            async with self._line.send(item.message, BULK, self._limits.timeout_s) as replies:
+            async with self._channel.send(item.message, BULK, self._limits.timeout_s) as replies:
                 return await replies.result()
         except Refused as refusal:
             return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))

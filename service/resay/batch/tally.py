@@ -25,7 +25,7 @@ class Tally:
     unpriced: int = 0  # paid answers
     spent: float = 0
     saved: float = 0
-    dearest: float | None = None  # the highest price of an answer
+    max_price: float | None = None  # the highest price of an answer
     problems: list[Json] = field(default_factory=list)
 
     @property
@@ -52,7 +52,7 @@ class Tally:
         if cost is None:
             self.unpriced += paid
             return
-        self.dearest = max(self.dearest or 0, cost)
+        self.max_price = max(self.max_price or 0, cost)
         if paid:
             self.spent += cost
         else:
@@ -69,10 +69,10 @@ class Tally:
             self.problems.append({"line": line, "message": why})
 
 
-def affordable(dollars_left: float, dearest: float | None, most: int) -> int:
+def affordable(dollars_left: float, max_price: float | None, most: int) -> int:
     """How many requests may be in flight, if each costs as much as the dearest so far."""
     if dollars_left <= 0:
         return 0
-    if dearest is None:
+    if max_price is None:
         return 1
-    return most if dearest * most <= dollars_left else max(int(dollars_left / dearest), 1)
+    return most if max_price * most <= dollars_left else max(int(dollars_left / max_price), 1)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import click
 
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.dead import Letter, letters
 from resay.broker.rabbitmq.probes import unless_alarm
 from resay.broker.rabbitmq.publisher import Publisher
@@ -25,22 +25,25 @@ class _Choice(NamedTuple):
     reason: str | None = None
 
 
-class _Office(NamedTuple):
+class DeadQueueSession(NamedTuple):
     queues: Queues
     publisher: Publisher
     chosen: AsyncIterator[Letter]
 
 
 @asynccontextmanager
-async def _open(choice: _Choice) -> AsyncIterator[_Office]:
+async def _open(choice: _Choice) -> AsyncIterator[DeadQueueSession]:
     settings = load_settings()
     queues = Queues(settings.prefix)
-    reading, writing = Link(settings.amqp_url, "dead"), Link(settings.amqp_url, "dead publishing")
+    reading, writing = (
+        AmqpConnection(settings.amqp_url, "dead"),
+        AmqpConnection(settings.amqp_url, "dead publishing"),
+    )
     async with AsyncExitStack() as stack:
         stack.push_async_callback(reading.close)
         stack.push_async_callback(writing.close)
         there = await stack.enter_async_context(letters(reading, queues.dead))
-        yield _Office(queues, Publisher(writing), _chosen(there, choice))
+        yield DeadQueueSession(queues, Publisher(writing), _chosen(there, choice))
 
 
 async def _chosen(there: AsyncIterator[Letter], choice: _Choice) -> AsyncIterator[Letter]:
@@ -93,8 +96,8 @@ def list_(reason: str | None, as_json: bool) -> None:
 
     async def look() -> None:
         count = 0
-        async with _open(_Choice(reason=reason)) as office:
-            async for letter in office.chosen:
+        async with _open(_Choice(reason=reason)) as session:
+            async for letter in session.chosen:
                 count += 1
                 (print_json if as_json else _print_row)(_summary(letter))
         if not as_json:
@@ -116,8 +119,8 @@ def show(letter_id: str, as_json: bool) -> None:
     """Print one letter, with its message."""
 
     async def look() -> None:
-        async with _open(_Choice((letter_id,))) as office:
-            letter = await anext(office.chosen)
+        async with _open(_Choice((letter_id,))) as session:
+            letter = await anext(session.chosen)
         shown = _summary(letter) | {"message": letter.delivery.body.decode(errors="replace")}
         if as_json:
             print_json(shown)
@@ -147,9 +150,9 @@ def retry(ids: tuple[str, ...], reason: str | None, everything: bool) -> None:
     async def send(choice: _Choice) -> None:
         count = 0
         try:
-            async with _open(choice) as office:
-                async for letter in office.chosen:
-                    await unless_alarm(office.publisher.link, _send_again(office, letter))
+            async with _open(choice) as session:
+                async for letter in session.chosen:
+                    await unless_alarm(session.publisher.amqp, _send_again(session, letter))
                     letter.delivery.ack()
                     count += 1
         finally:
@@ -158,16 +161,16 @@ def retry(ids: tuple[str, ...], reason: str | None, everything: bool) -> None:
     run(send(_choice(ids, reason, everything)))
 
 
-async def _send_again(office: _Office, letter: Letter) -> None:
-    message, publisher = letter.delivery.as_it_came(), office.publisher
-    if message.reply_to and not await publisher.link.may_have_queue(message.reply_to):
+async def _send_again(session: DeadQueueSession, letter: Letter) -> None:
+    message, publisher = letter.delivery.as_it_came(), session.publisher
+    if message.reply_to and not await publisher.amqp.may_have_queue(message.reply_to):
         message = message._replace(reply_to=None)
     if letter.kind != "result":
-        await publisher.put(office.queues.requests, message)
+        await publisher.put(session.queues.requests, message)
     elif message.reply_to:
         await publisher.send(message.reply_to, message._replace(reply_to=None))
     else:
-        await publisher.put(office.queues.results, message)
+        await publisher.put(session.queues.results, message)
 
 
 @dead.command()
@@ -178,13 +181,13 @@ def drop(ids: tuple[str, ...], reason: str | None, everything: bool, yes: bool) 
     choice = _choice(ids, reason, everything)
 
     async def find() -> set[str]:
-        async with _open(choice) as office:
-            return {letter.id async for letter in office.chosen}
+        async with _open(choice) as session:
+            return {letter.id async for letter in session.chosen}
 
     async def delete(found: set[str]) -> int:
         count = 0
-        async with _open(_Choice()) as office:
-            async for letter in office.chosen:
+        async with _open(_Choice()) as session:
+            async for letter in session.chosen:
                 if letter.id in found:  # and not one that came after the question
                     letter.delivery.ack()
                     count += 1

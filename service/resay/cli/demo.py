@@ -60,10 +60,10 @@ async def _until_signal(base_url: str | None, model: str) -> None:
 
 async def _demo(base_url: str | None, model: str) -> None:
     from resay.testing import Asked, ScriptedProvider, default_script
-    from resay.testing.script import Reply
+    from resay.testing.script import ScriptedReply
     from resay.worker import Worker
 
-    async def unhurried(asked: Asked) -> Reply:
+    async def unhurried(asked: Asked) -> ScriptedReply:
         await asyncio.sleep(0.3)
         return default_script(asked)
 

@@ -13,14 +13,14 @@ import click
 from msgspec import Struct
 
 from resay.broker.rabbitmq import probes
-from resay.broker.rabbitmq.connection import Link, version_of
+from resay.broker.rabbitmq.connection import AmqpConnection, version_of
 from resay.broker.rabbitmq.faults import NotAllowed, too_old
 from resay.broker.rabbitmq.queues import Queues
 from resay.cli.shell import print_json, printable, run
 from resay.errors import BrokerDown, CacheCommandError, CacheDown, ConfigError
 from resay.jsontext import Json
 from resay.settings import Provider, Settings, api_key, load_settings, missing_key, shown_url
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.rights import missing_commands
 
 _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -64,7 +64,7 @@ async def _examine(settings: Settings) -> list[Finding]:
 
 
 async def _broker(settings: Settings) -> AsyncIterator[Finding]:
-    link = Link(settings.amqp_url, "doctor")
+    link = AmqpConnection(settings.amqp_url, "doctor")
     try:
         version = version_of(await link.connect())
         if too_old(version):
@@ -84,7 +84,7 @@ async def _broker(settings: Settings) -> AsyncIterator[Finding]:
         await link.close()
 
 
-async def _broker_rights(link: Link, settings: Settings) -> AsyncIterator[Finding]:
+async def _broker_rights(link: AmqpConnection, settings: Settings) -> AsyncIterator[Finding]:
     queues = Queues(settings.prefix)
     needed = [queues.requests, *map(queues.dispatch, settings.providers)]
     checks: list[tuple[Level, Callable[[], Coroutine[Any, Any, None]]]] = [
@@ -111,7 +111,7 @@ def _finding(level: Level, subject: str, problem: str) -> Finding:
     return Finding(level, subject, found, f"{fix}.")
 
 
-async def _queues(link: Link, settings: Settings) -> AsyncIterator[Finding]:
+async def _queues(link: AmqpConnection, settings: Settings) -> AsyncIterator[Finding]:
     queues = Queues(settings.prefix)
     for queue in (queues.requests, *map(queues.dispatch, settings.providers)):
         state = await link.queue_state(queue.name)
@@ -136,7 +136,7 @@ async def _queues(link: Link, settings: Settings) -> AsyncIterator[Finding]:
 
 
 async def _redis(settings: Settings) -> list[Finding]:
-    link = RedisLink(settings)
+    link = RedisConnection(settings)
     try:
         await link.check()
         if down := link.health.problems.get("down"):
@@ -148,7 +148,7 @@ async def _redis(settings: Settings) -> list[Finding]:
         await link.close()
 
 
-async def _redis_state(link: RedisLink) -> list[Finding]:
+async def _redis_state(link: RedisConnection) -> list[Finding]:
     try:
         info: Json = await link.run(lambda redis: redis.info())
     except CacheDown:
@@ -159,7 +159,7 @@ async def _redis_state(link: RedisLink) -> list[Finding]:
     return list(_judge_redis(info, link.address))
 
 
-async def _redis_rights(link: RedisLink) -> list[Finding]:
+async def _redis_rights(link: RedisConnection) -> list[Finding]:
     if refusal := await link.health.check_rights():
         return [_finding("fail", "Redis permissions", refusal)]
     with suppress(CacheCommandError):  # some hosted servers cannot say

@@ -15,7 +15,7 @@ from resay.cli.shell import print_json, printable, run
 from resay.jsontext import Json
 from resay.settings import Settings, load_settings
 from resay.store.redis import recent
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.words import duration
 
 _MOST_CHANGES_SHOWN = 20
@@ -81,7 +81,7 @@ async def _facts(settings: Settings, plan: Plan, encoded: bytes) -> Json:
     }
 
 
-async def _nearest(link: RedisLink, plan: Plan, asked: dict[str, int]) -> Json | None:
+async def _nearest(link: RedisConnection, plan: Plan, asked: dict[str, int]) -> Json | None:
     namespace = plan.request.namespace
     if (digest := parts.nearest(asked, await recent.recall(link, namespace))) is None:
         return None

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.live import Live
 
 from resay.backends import open_cache
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.queues import Queues
 from resay.cli.options import checked_name
 from resay.cli.shell import print_json, run
@@ -22,7 +22,7 @@ from resay.errors import BrokerDown, CacheDown
 from resay.jsontext import Json
 from resay.settings import Settings, load_settings
 from resay.store.redis import stats as store
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.words import share
 
 _WATCH_EVERY_S = 2
@@ -77,7 +77,7 @@ async def _show(reports: AsyncGenerator[Json], watch: bool, as_json: bool) -> in
 
 
 async def _reports(settings: Settings, namespace: str | None) -> AsyncGenerator[Json]:
-    broker = Link(settings.amqp_url, "stats")
+    broker = AmqpConnection(settings.amqp_url, "stats")
     try:
         async with open_cache(settings) as cache:
             source = _Source(settings, cache, broker, namespace)
@@ -89,7 +89,9 @@ async def _reports(settings: Settings, namespace: str | None) -> AsyncGenerator[
 
 
 class _Source:
-    def __init__(self, settings: Settings, cache: RedisLink, broker: Link, only: str | None):
+    def __init__(
+        self, settings: Settings, cache: RedisConnection, broker: AmqpConnection, only: str | None
+    ):
         self._settings = settings
         self._cache = cache
         self._broker = broker
@@ -119,7 +121,7 @@ class _Source:
         return self._tool_hashes
 
 
-async def _counts(cache: RedisLink, tool_hashes: set[str], only: str | None) -> Json:
+async def _counts(cache: RedisConnection, tool_hashes: set[str], only: str | None) -> Json:
     totals, by_tool = await store.read_totals(cache), await store.read_tools(cache, tool_hashes)
     models = [
         {"namespace": namespace or None, "model": model if namespace else None}
@@ -138,7 +140,7 @@ async def _counts(cache: RedisLink, tool_hashes: set[str], only: str | None) -> 
     return {"since": since, "models": models, "tools": tools}
 
 
-async def _queues(broker: Link, settings: Settings) -> Json:
+async def _queues(broker: AmqpConnection, settings: Settings) -> Json:
     queues = Queues(settings.prefix)
     wanted = [queues.requests, *map(queues.dispatch, settings.providers)]
     found = [

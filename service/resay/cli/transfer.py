@@ -22,7 +22,7 @@ from resay.settings import Settings, load_settings, shown_url
 from resay.store import archive
 from resay.store.archive import Answer, End, Header, Item, Parts, ToolResult
 from resay.store.redis import recent, sweep
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.loader import Loader
 from resay.words import counted
 
@@ -161,7 +161,7 @@ async def _export(
     return counts
 
 
-async def _items(link: RedisLink, namespace: str, names: NameSet) -> AsyncIterator[Item]:
+async def _items(link: RedisConnection, namespace: str, names: NameSet) -> AsyncIterator[Item]:
     """In the order of their keys, so that the same cache gives the same file."""
     async for name in sweep.find(link, sweep.Selection(namespace)):
         if link.names.parse(name).kind in ("answer", "tool"):

@@ -12,7 +12,7 @@ from resay import apis, jsontext
 from resay.client.stream import Stream
 from resay.jsontext import Json
 from resay.messages import Mode, RequestFailed, Result, check_size, decode_request, invalid
-from resay.relay.channel import BULK, INTERACTIVE, Line
+from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
 from resay.relay.replies import Replies
 from resay.settings import Settings, check_url, load_settings
 from resay.tasks import cancel_all
@@ -43,7 +43,7 @@ class Options(CommonOptions, total=False):
 class Client:
     """Made by `connect`."""
 
-    def __init__(self, line: Line, settings: Settings, timeout_s: float) -> None:
+    def __init__(self, line: RequestChannel, settings: Settings, timeout_s: float) -> None:
         self.line = line
         self._max_bytes = settings.max_request_bytes
         self._timeout_s = timeout_s
@@ -170,7 +170,7 @@ async def connect(
     settings = load_settings()
     if url is not None:
         check_url("The broker's URL", url, ("amqp", "amqps"))
-    line = Line(url or settings.amqp_url, prefix or settings.prefix, traces.for_library())
+    line = RequestChannel(url or settings.amqp_url, prefix or settings.prefix, traces.for_library())
     try:
         await line.wait_connected(connect_timeout)
         yield Client(line, settings, timeout)

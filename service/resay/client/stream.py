@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from resay.apis.base import Api
 from resay.jsontext import Json
 from resay.messages import Result
-from resay.relay.chunks import Follower
+from resay.relay.chunks import ChunkReader
 from resay.relay.replies import Replies
 
 
@@ -16,7 +16,7 @@ class Stream:
     def __init__(
         self, api: Api, body: Json, send: Callable[[], AbstractAsyncContextManager[Replies]]
     ) -> None:
-        self._follower: Follower | None = None
+        self._reader: ChunkReader | None = None
         self._events = self._run(api, body, send)
 
     def __aiter__(self) -> AsyncIterator[Json]:
@@ -24,9 +24,9 @@ class Stream:
 
     @property
     def result(self) -> Result:
-        if self._follower is None or self._follower.result is None:
+        if self._reader is None or self._reader.result is None:
             raise RuntimeError("A stream has its result only when its events have all been read")
-        return self._follower.result
+        return self._reader.result
 
     async def aclose(self) -> None:
         """Stop reading. The call goes on, and its answer is stored."""
@@ -36,7 +36,7 @@ class Stream:
         self, api: Api, body: Json, send: Callable[[], AbstractAsyncContextManager[Replies]]
     ) -> AsyncGenerator[Json]:
         async with send() as replies:
-            self._follower = Follower(api, body, replies)
-            async for events in self._follower.batches(await replies.next()):
+            self._reader = ChunkReader(api, body, replies)
+            async for events in self._reader.batches(await replies.next()):
                 for event in events:
                     yield event

@@ -17,7 +17,7 @@ from resay.apis.base import Api
 from resay.errors import BrokerDown, ConfigError, Refused
 from resay.messages import Mode, check_size
 from resay.relay import http_in, http_out
-from resay.relay.channel import Line
+from resay.relay.channel import RequestChannel
 from resay.relay.http_out import HttpReply
 from resay.settings import check_url, load_settings
 from resay.tasks import cancel_all
@@ -31,14 +31,14 @@ _CLOSED = "The resay transport was closed"
 
 
 class _Connection:
-    """A line to the workers, on a thread of its own.
+    """A channel to the workers, on a thread of its own.
 
     Frameworks use one HTTP client from several threads and event loops, and block those loops.
     """
 
     def __init__(self, url: str, prefix: str) -> None:
         self._url, self._prefix = url, prefix
-        self._line: Line | None = None
+        self._channel: RequestChannel | None = None
         self._working: set[asyncio.Task[Any] | None] = set()
         self._pid = os.getpid()
         self._lock = threading.RLock()  # the collector may call `close` at any point
@@ -60,13 +60,15 @@ class _Connection:
                 raise httpx2.ReadError(_CLOSED)
             return asyncio.run_coroutine_threadsafe(self._until_closed(work), self._loop)
 
-    async def line(self) -> Line:
+    async def channel(self) -> RequestChannel:
         """Only for work that was submitted."""
-        if self._line is None:
-            self._line = Line(self._url, self._prefix, traces.for_library(), fail_fast=True)
+        if self._channel is None:
+            self._channel = RequestChannel(
+                self._url, self._prefix, traces.for_library(), fail_fast=True
+            )
             with suppress(BrokerDown):  # the request goes on to say so in its API's shape
-                await self._line.wait_connected(_FIRST_CONNECT_S)
-        return self._line
+                await self._channel.wait_connected(_FIRST_CONNECT_S)
+        return self._channel
 
     def close(self) -> Future[None]:
         with self._lock:
@@ -98,8 +100,8 @@ class _Connection:
         try:
             working = list(filter(None, self._working))
             await cancel_all(working)
-            if self._line:
-                await self._line.close()
+            if self._channel:
+                await self._channel.close()
         finally:
             self._loop.stop()
 
@@ -166,8 +168,8 @@ class _Relay:
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         try:
             message = self._message(api, target, request, timeout_s)
-            line, body = await connection.line(), http_in.small_members(request.content)
-            sent = await http_out.send(line, api, body, message, timeout_s, cleanup)
+            channel, body = await connection.channel(), http_in.small_members(request.content)
+            sent = await http_out.send(channel, api, body, message, timeout_s, cleanup)
             return sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
         except Refused as refusal:
             return http_out.refusal_reply(api, refusal)

@@ -10,7 +10,7 @@ from resay.answering.answerer import Answerer
 from resay.broker.rabbitmq.connection import PROBLEMS
 from resay.gateway.access import Access
 from resay.gateway.routes import Routes
-from resay.relay.channel import Line
+from resay.relay.channel import RequestChannel
 from resay.settings import Settings
 from resay.tasks import until_first
 from resay.telemetry import health
@@ -36,11 +36,13 @@ class Gateway:
             stack.push_async_callback(self._answerer.close)
             await self._answerer.start()
             tracer, budgets = self._answerer.tracer, self._answerer.budgets
-            line = Line(settings.amqp_url, settings.prefix, tracer, budgets, fail_fast=True)
-            routes = Routes(self._answerer, line, self._access)
-            stack.push_async_callback(line.close)
+            channel = RequestChannel(
+                settings.amqp_url, settings.prefix, tracer, budgets, fail_fast=True
+            )
+            routes = Routes(self._answerer, channel, self._access)
+            stack.push_async_callback(channel.close)
             server = web.Server(
-                self._handler(line, routes.serve),
+                self._handler(channel, routes.serve),
                 access_log=None,
                 handler_cancellation=True,  # a caller who hangs up is forgotten at once
             )
@@ -51,25 +53,25 @@ class Gateway:
             address = (settings.gateway_host, settings.gateway_port)
             self.port = await health.listen(runner, *address, "RESAY_GATEWAY_PORT")
             log.info("gateway started", host=settings.gateway_host, port=self.port)
-            await until_first(stop.wait(), _refusal_by_broker(line), line.watch())
+            await until_first(stop.wait(), _refusal_by_broker(channel), channel.watch())
         log.info("gateway stopped")
 
-    def _handler(self, line: Line, serve: health.Handler) -> health.Handler:
+    def _handler(self, channel: RequestChannel, serve: health.Handler) -> health.Handler:
         metrics, link = self._answerer.metrics, self._answerer.link
 
         def not_ready() -> str | None:
             # With either, it can still answer: hits from Redis, or all through the queue.
-            if not (line.connected or link.healthy):
+            if not (channel.connected or link.healthy):
                 return "neither RabbitMQ nor Redis can be reached"
             return None
 
         def warnings() -> list[str]:
-            return [*line.problems().values(), *link.health.problems.values()]
+            return [*channel.problems().values(), *link.health.problems.values()]
 
-        metrics.watch(metrics.broker_problem, PROBLEMS, line.problems)
+        metrics.watch(metrics.broker_problem, PROBLEMS, channel.problems)
         watching = health.handlers(metrics, not_ready, warnings)
         return lambda request: watching.get(request.rel_url.raw_path, serve)(request)
 
 
-async def _refusal_by_broker(line: Line) -> None:
-    await asyncio.shield(line.consuming)
+async def _refusal_by_broker(channel: RequestChannel) -> None:
+    await asyncio.shield(channel.consuming)

@@ -18,7 +18,7 @@ from resay.gateway.access import Access, Denied
 from resay.gateway.bodies import SLOWEST_BYTES_PER_S, Bodies
 from resay.memory import SMALL, Hold, NoRoom
 from resay.relay import http_in, http_out
-from resay.relay.channel import Line
+from resay.relay.channel import RequestChannel
 from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply, Sent
 from resay.settings import Settings
@@ -31,11 +31,11 @@ _SLICE = 1 << 18
 
 
 class Routes:
-    def __init__(self, answerer: Answerer, line: Line, access: Access) -> None:
+    def __init__(self, answerer: Answerer, channel: RequestChannel, access: Access) -> None:
         self.bodies = Bodies(answerer.settings)
         self._answerer = answerer
         self._settings = answerer.settings
-        self._line = line
+        self._channel = channel
         self._access = access
         self._patience_s = answerer.settings.gateway_body_timeout_s
         self._responses = functools.cache(answerer.metrics.http_responses.labels)
@@ -95,14 +95,14 @@ class Routes:
             if isinstance(found, HttpReply):
                 return found
             small = http_in.small_members(jsontext.encode(found.request.body))
-            return await http_out.send(self._line, api, small, message, timeout_s, cleanup)
+            return await http_out.send(self._channel, api, small, message, timeout_s, cleanup)
 
     async def _from_cache(self, message: bytes, hold: Hold, *, new_id: bool) -> HttpReply | Plan:
         arrived_at = time.time()
         await asyncio.sleep(0)  # requests that came together then go through each step together
         plan = make_plan(message, self._settings)
         try:
-            answered = await self._answerer.without_provider(plan, arrived_at, hold, new_id=new_id)
+            answered = await self._answerer.try_cache(plan, arrived_at, hold, new_id=new_id)
         except CacheDown:  # what happens without Redis is for the workers to say
             hold.release()
             return plan

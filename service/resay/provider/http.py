@@ -15,7 +15,7 @@ from resay.apis import sse
 from resay.apis.base import Api, Assembler, Step
 from resay.jsontext import Json, as_text
 from resay.memory import Hold
-from resay.provider.retry import Failed, Retry, classify, retry_after_s
+from resay.provider.retry import FailedTry, Retry, classify, retry_after_s
 from resay.settings import Provider, shown_url
 
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -34,7 +34,7 @@ class Try(NamedTuple):
 
 
 class _Ended(Exception):
-    def __init__(self, failed: Failed) -> None:
+    def __init__(self, failed: FailedTry) -> None:
         self.failed = failed
 
 
@@ -57,7 +57,7 @@ class ProviderClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def call(self, attempt: Try, time_left_s: float) -> Json | Failed:
+    async def call(self, attempt: Try, time_left_s: float) -> Json | FailedTry:
         try:
             async with asyncio.timeout(time_left_s):
                 return await self._call(attempt)
@@ -74,7 +74,7 @@ class ProviderClient:
             )
             return self._failed("provider_unreachable", cause, retry="billed")
 
-    async def _call(self, attempt: Try) -> Json | Failed:
+    async def _call(self, attempt: Try) -> Json | FailedTry:
         api = attempt.api
         auth = api.auth_headers(self._api_key) if self._api_key else {}
         async with self._session.post(
@@ -109,7 +109,7 @@ class ProviderClient:
                 raise _Ended(self._failed("result_too_large", cause))
             yield block
 
-    async def _refused(self, api: Api, response: aiohttp.ClientResponse) -> Failed:
+    async def _refused(self, api: Api, response: aiohttp.ClientResponse) -> FailedTry:
         start = bytearray()
         async for block in response.content.iter_any():
             start += block
@@ -122,20 +122,20 @@ class ProviderClient:
         said = as_text(error.get("message")) or raw[:500].decode(errors="replace")
         message = f"The provider {self._name} answered {status}: {said[:500]}"
         wait = retry_after_s(response.headers, time.time())
-        return Failed(code, message, retry, status, body, wait)
+        return FailedTry(code, message, retry, status, body, wait)
 
-    def _error_in(self, api: Api, reply: Json) -> Failed | None:
+    def _error_in(self, api: Api, reply: Json) -> FailedTry | None:
         """An error that came with a 200. It is not tried again: the model may have run."""
         if api.error_in(reply) is None:
             return None
         body = jsontext.decode_reply(self._without_key(jsontext.encode(reply))) or {}
         said = as_text((api.error_in(body) or {}).get("message"))[:500]
         message = f"The provider {self._name} reported an error: {said}"
-        return Failed("provider_error", message, "no", 200, body)
+        return FailedTry("provider_error", message, "no", 200, body)
 
     async def _stream(
         self, attempt: Try, assembler: Assembler, response: aiohttp.ClientResponse
-    ) -> Json | Failed:
+    ) -> Json | FailedTry:
         begun = saw_done = False
         async for batch in self._events(response):
             saw_done = saw_done or sse.DONE in batch
@@ -162,7 +162,7 @@ class ProviderClient:
 
     def _assemble(
         self, api: Api, assembler: Assembler, batch: list[bytes]
-    ) -> tuple[list[Step], Failed | None]:
+    ) -> tuple[list[Step], FailedTry | None]:
         steps: list[Step] = []
         for data in batch:
             if data == sse.DONE:
@@ -179,8 +179,8 @@ class ProviderClient:
         key = self._api_key.encode()
         return raw.replace(key, b"[key]") if len(key) >= 8 else raw
 
-    def _failed(self, code: str, what: str, retry: Retry = "no") -> Failed:
-        return Failed(code, f"The provider {self._name} {what}", retry)
+    def _failed(self, code: str, what: str, retry: Retry = "no") -> FailedTry:
+        return FailedTry(code, f"The provider {self._name} {what}", retry)
 
 
 def proxy_for(url: str) -> str | None:

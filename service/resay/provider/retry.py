@@ -34,7 +34,7 @@ _MAYBE_BILLED = (504, 524)
 Retry = Literal["no", "free", "billed"]
 
 
-class Failed(Struct, frozen=True):
+class FailedTry(Struct, frozen=True):
     """One try that gave no answer. `retry` says what another may cost, if it could help."""
 
     code: str
@@ -78,23 +78,23 @@ def retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
 
 
 def next_wait_s(
-    failures: Sequence[Failed], max_tries: int, time_left_s: float, luck: float
+    failures: Sequence[FailedTry], max_tries: int, time_left_s: float, jitter: float
 ) -> float | None:
-    """How long to wait before the next try, or None to give up. `luck` is from 0 to 1."""
+    """How long to wait before the next try, or None to give up. `jitter` is from 0 to 1."""
     last = failures[-1]
     billed = sum(failure.retry == "billed" for failure in failures)
     if last.retry == "no" or len(failures) >= max_tries or billed >= MAX_BILLED_TRIES:
         return None
     if last.retry_after_s is None:
         wait: float = min(_FIRST_WAIT_S * 2 ** (len(failures) - 1), _LONGEST_WAIT_S) * (
-            1 - luck / 2
+            1 - jitter / 2
         )
     else:
-        wait = last.retry_after_s + luck / 4
+        wait = last.retry_after_s + jitter / 4
     return wait if wait < time_left_s else None
 
 
-def pause_s(failure: Failed, deadline_s: float) -> float:
+def pause_s(failure: FailedTry, deadline_s: float) -> float:
     """For how long all workers should leave the provider alone after a failure."""
     asked = failure.retry_after_s
     if failure.retry == "no" or (asked or 0) >= deadline_s:

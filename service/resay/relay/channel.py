@@ -1,4 +1,4 @@
-"""A client's line to the workers: publish a request, and get the replies that belong to it."""
+"""A client's channel to the workers: publish a request, and get the replies that belong to it."""
 
 import asyncio
 import secrets
@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 from resay import jsontext
 from resay.broker.rabbitmq import probes
-from resay.broker.rabbitmq.connection import Link, problems_of
+from resay.broker.rabbitmq.connection import AmqpConnection, problems_of
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.delivery import Delivery
 from resay.broker.rabbitmq.faults import NotAllowed
@@ -31,7 +31,7 @@ _PREFETCH = 256
 _CLOSED = "The client is closed. Use it inside its `async with resay.connect()` block"
 
 
-class Line:
+class RequestChannel:
     """Make it inside a running event loop. It connects, and reconnects, by itself.
 
     With `fail_fast`, a request that meets a broker's alarm raises BrokerDown, and does not wait.
@@ -50,14 +50,16 @@ class Line:
         self._bounded = budgets is not None
         self._budgets = budgets or Budgets(*(unlimited() for _ in Budgets._fields))
         self._queues = Queues(prefix)
-        self._link = Link(url, "client consuming")
-        self._publisher = Publisher(Link(url, "client publishing"))
+        self._consuming = AmqpConnection(url, "client consuming")
+        self._publisher = Publisher(AmqpConnection(url, "client publishing"))
         window = ReplyWindow(_PREFETCH, self._budgets.answers)
-        self._consumer = Consumer(self._link, self._queues.new_replies(), window, self._receive)
+        self._consumer = Consumer(
+            self._consuming, self._queues.new_replies(), window, self._receive
+        )
         self._consumer.on_stuck = self._move_to_new_queue
         self._headers = {FAIL_FAST: "true"} if fail_fast else {}
         if fail_fast:
-            self._publisher.link.on_alarm = self._fail_unconfirmed
+            self._publisher.amqp.on_alarm = self._fail_unconfirmed
         self._waiting: dict[str, Replies] = {}
         self._unconfirmed: set[Replies] = set()
         self._published: dict[str, Outgoing | None] = {}  # None if there is no room to keep it
@@ -70,14 +72,14 @@ class Line:
 
     @property
     def connected(self) -> bool:
-        return self._consumer.attached.is_set() and self._link.connected
+        return self._consumer.attached.is_set() and self._consuming.connected
 
     def problems(self) -> dict[str, str]:
-        return problems_of(self._publisher.link, self._link)
+        return problems_of(self._publisher.amqp, self._consuming)
 
     async def watch(self) -> None:
         """Keep `problems` current while nothing is sent. Runs until it is cancelled."""
-        await probes.repeat(lambda: probes.try_publishing(self._publisher.link))
+        await probes.repeat(lambda: probes.try_publishing(self._publisher.amqp))
 
     async def wait_connected(self, seconds: float) -> None:
         """Raises BrokerDown, or ConfigError if the broker refuses this user."""
@@ -174,7 +176,7 @@ class Line:
 
     async def why_no_worker(self) -> str | None:
         """Why nothing would take a request now, if that is so. Asks at most once a second."""
-        if not self.connected or self._publisher.link.alarm:
+        if not self.connected or self._publisher.amqp.alarm:
             return self._broker_problem()
         queue = self._queues.requests.name
         async with self._asking:
@@ -182,7 +184,7 @@ class Line:
                 return None
             try:
                 async with asyncio.timeout(3):
-                    state = await self._link.queue_state(queue)
+                    state = await self._consuming.queue_state(queue)
             except (BrokerDown, TimeoutError):
                 return self._broker_problem()
             if not (state and state.consumers):
@@ -201,7 +203,9 @@ class Line:
     def _broker_problem(self) -> str:
         if named := list(self.problems().values()):
             return named[0]
-        problem = self._link.problem or f"RabbitMQ at {self._link.address} does not answer"
+        problem = (
+            self._consuming.problem or f"RabbitMQ at {self._consuming.address} does not answer"
+        )
         return f"{problem}. Check RESAY_AMQP_URL, or start a broker with `resay up`"
 
     async def close(self) -> None:
@@ -214,7 +218,7 @@ class Line:
         await cancel_all([self.consuming])
         if finished:
             with suppress(BrokerDown):
-                async with self._link.own_channel() as channel:
+                async with self._consuming.own_channel() as channel:
                     await channel.queue_delete(self._consumer.queue.name, timeout=5)
-        await self._publisher.link.close()
-        await self._link.close()
+        await self._publisher.amqp.close()
+        await self._consuming.close()

@@ -8,7 +8,7 @@ from resay.messages import Chunk, RequestFailed, Result, StreamBroken
 from resay.relay.replies import Replies
 
 
-class Follower:
+class ChunkReader:
     """Follows the first stream that a request gets. A redelivery may start others."""
 
     def __init__(self, api: Api, body: Json, replies: Replies) -> None:

@@ -10,8 +10,8 @@ from resay.apis.base import Api
 from resay.errors import CODES, BrokerDown, Refused, ResultTimeout
 from resay.jsontext import Json
 from resay.messages import CacheInfo, Error, RequestFailed, Result, StreamBroken
-from resay.relay.channel import INTERACTIVE, Line
-from resay.relay.chunks import Follower
+from resay.relay.channel import INTERACTIVE, RequestChannel
+from resay.relay.chunks import ChunkReader
 from resay.relay.replies import Replies
 
 _JSON = {"content-type": "application/json"}
@@ -62,16 +62,21 @@ def result_reply(api: Api, body: Json, result: Result) -> HttpReply:
 
 
 async def send(
-    line: Line, api: Api, body: Json, message: bytes, timeout_s: float, cleanup: AsyncExitStack
+    channel: RequestChannel,
+    api: Api,
+    body: Json,
+    message: bytes,
+    timeout_s: float,
+    cleanup: AsyncExitStack,
 ) -> Sent | HttpReply:
     """Publish a message, or say why not. Keep `cleanup` open until the reply has been read."""
     try:
-        if not line.connected:
-            await line.wait_connected(_BROKER_GRACE_S)
-        if problem := await line.why_no_worker():
-            code = "no_worker" if line.connected and not line.problems() else "no_broker"
+        if not channel.connected:
+            await channel.wait_connected(_BROKER_GRACE_S)
+        if problem := await channel.why_no_worker():
+            code = "no_worker" if channel.connected and not channel.problems() else "no_broker"
             return error_reply(api, 503, code, problem, retry=True)
-        sending = line.send(message, INTERACTIVE, timeout_s)
+        sending = channel.send(message, INTERACTIVE, timeout_s)
         return Sent(api, body, await cleanup.enter_async_context(sending))
     except _NO_RESULT as error:
         return _no_result(api, error)
@@ -85,7 +90,7 @@ async def reply_to(sent: Sent) -> HttpReply:
         return _no_result(api, error)
     if isinstance(first, Result):
         return result_reply(api, body, first)
-    batches = Follower(api, body, replies).batches(first)
+    batches = ChunkReader(api, body, replies).batches(first)
     return HttpReply(200, _SSE | _cache_headers(first.cache), _events(api, batches))
 
 

@@ -33,7 +33,7 @@ class Entry(Struct, tag="entry", omit_defaults=True):
     flaw: str | None = None
 
 
-class Failure(Struct, tag="failure", omit_defaults=True):
+class FailedCall(Struct, tag="failure", omit_defaults=True):
     """A call that gave no answer, as its twins are told of it."""
 
     error: Error
@@ -54,12 +54,12 @@ class UnknownFormat(Unreadable):
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Entry | Failure).decode
+_decode = msgspec.msgpack.Decoder(Entry | FailedCall).decode
 _compress = zstandard.ZstdCompressor(level=3).compress
 _decompress = zstandard.ZstdDecompressor().decompress
 
 
-def pack(outcome: Entry | Failure) -> bytes:
+def pack(outcome: Entry | FailedCall) -> bytes:
     form, payload = _PLAIN, _encode(outcome)
     if len(payload) >= _COMPRESS_FROM:
         form, payload = _ZSTD, _compress(payload)
@@ -71,20 +71,20 @@ def mark_of(packed: bytes) -> bytes:
     return packed[:6]
 
 
-def unpack(raw: bytes) -> Entry | Failure:
+def unpack(raw: bytes) -> Entry | FailedCall:
     form, checksum, payload = raw[:2], raw[2:6], memoryview(raw)[6:]
     if form not in (_PLAIN, _ZSTD):
         raise UnknownFormat
     if not payload or zlib.crc32(payload) != int.from_bytes(checksum):
         raise Corrupt
     try:
-        outcome: Entry | Failure = _decode(_decompress(payload) if form == _ZSTD else payload)
+        outcome: Entry | FailedCall = _decode(_decompress(payload) if form == _ZSTD else payload)
     except (msgspec.DecodeError, zstandard.ZstdError):  # yet it is as it was written
         raise UnknownFormat from None
     return outcome
 
 
-async def unpack_within(hold: Hold, raw: bytes) -> Entry | Failure:
+async def unpack_within(hold: Hold, raw: bytes) -> Entry | FailedCall:
     """Wait for room first: a few stored kilobytes can unpack to many megabytes."""
     if raw.startswith(_ZSTD):
         with suppress(zstandard.ZstdError):

@@ -16,7 +16,16 @@ from resay.apis.base import Api
 from resay.jsontext import Json
 from resay.telemetry import health
 from resay.testing.model import MakeId, Model, Rejected, random_id
-from resay.testing.script import Asked, Drop, Events, Http, Reply, Say, Script, default_script
+from resay.testing.script import (
+    Asked,
+    Drop,
+    Events,
+    Http,
+    Say,
+    Script,
+    ScriptedReply,
+    default_script,
+)
 
 _Reader = Callable[[Asked], Callable[[Say], Json]]
 
@@ -43,7 +52,7 @@ class ScriptedProvider:
         self.requests: deque[Asked] = deque(maxlen=remember)  # the latest ones
         self.url = self.openai_url = ""
         self._address = (host, port)
-        self._next: deque[Reply] = deque()
+        self._next: deque[ScriptedReply] = deque()
         self._open = asyncio.Event()
         self._open.set()
         self._called = asyncio.Event()
@@ -60,7 +69,7 @@ class ScriptedProvider:
         self.release()
         await self._runner.cleanup()
 
-    def then(self, *replies: Reply) -> None:
+    def then(self, *replies: ScriptedReply) -> None:
         """Give these replies to the next requests, and then go back to the script."""
         self._next.extend(replies)
 

@@ -47,13 +47,13 @@ class Drop:
     """Close the connection without a reply."""
 
 
-Reply = Say | Http | Events | Drop
-Script = Callable[[Asked], Reply | Awaitable[Reply]]
+ScriptedReply = Say | Http | Events | Drop
+Script = Callable[[Asked], ScriptedReply | Awaitable[ScriptedReply]]
 
 _EXAMPLES: Json = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
-def default_script(asked: Asked) -> Reply:
+def default_script(asked: Asked) -> ScriptedReply:
     """Call the first tool, if there is one and none has run. Else repeat what was last said."""
     if asked.results:
         return Say(f"The tool says: {asked.results[-1]}")

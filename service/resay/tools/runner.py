@@ -15,9 +15,9 @@ from prometheus_client import CollectorRegistry, Counter
 from resay.errors import CacheDown, ResayError
 from resay.jsontext import Json
 from resay.settings import Settings
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.tool_cache import ToolCache
-from resay.store.redis.tool_outcomes import CallRecord, ToolOutcome, Turn
+from resay.store.redis.tool_outcomes import CallRecord, Claim, ToolOutcome
 from resay.telemetry.logs import get_logger
 from resay.tools.tool import Function, Tool, ToolError, as_content, canonical
 
@@ -27,7 +27,7 @@ _THREADS = 64
 _INTERRUPTED = "the call was interrupted. It may or may not have had its effect"
 
 
-class Call(NamedTuple):
+class PendingCall(NamedTuple):
     namespace: str
     id: str
     name: str
@@ -46,11 +46,11 @@ class ToolMetrics:
 metrics_in = functools.cache(ToolMetrics)  # a registry takes each metric's name once
 
 
-class Runner:
+class ToolRunner:
     def __init__(
         self, tools: Mapping[str, Tool], settings: Settings, keep_s: float, metrics: ToolMetrics
     ) -> None:
-        self.link = RedisLink(settings)
+        self.link = RedisConnection(settings)
         self._tools = tools
         self._lives = (settings.lease_s, keep_s)
         self._metrics = metrics
@@ -66,21 +66,21 @@ class Runner:
             raise ValueError("the tool_call_id is empty")
         return CallRecord(self.link, namespace, tool_call_id, *self._lives)
 
-    async def run(self, call: Call) -> ToolOutcome:
+    async def run(self, call: PendingCall) -> ToolOutcome:
         record = self.record_of(call.namespace, call.id)
         found = await record.take()
-        if isinstance(found, Turn):
+        if isinstance(found, Claim):
             async with record.held():
                 found = await record.record(await self._outcome(call, found))
         return _checked(call, found)
 
-    async def wait(self, call: Call) -> ToolOutcome:
+    async def wait(self, call: PendingCall) -> ToolOutcome:
         return _checked(call, await self.record_of(call.namespace, call.id).wait())
 
-    async def _outcome(self, call: Call, turn: Turn) -> ToolOutcome:
+    async def _outcome(self, call: PendingCall, claim: Claim) -> ToolOutcome:
         tool = self._tools.get(call.name)
         try:
-            if turn is Turn.AFTER_A_DEATH and not (tool and tool.idempotent):
+            if claim is Claim.AFTER_A_DEATH and not (tool and tool.idempotent):
                 raise ToolError(_INTERRUPTED)
             if tool is None:
                 known = ", ".join(sorted(self._tools)) or "none"
@@ -94,7 +94,7 @@ class Runner:
             return ToolOutcome(call.name, call.arguments, content, is_error=True)
 
     async def _through_cache(
-        self, tool: Tool, life_s: float, call: Call, keywords: Json
+        self, tool: Tool, life_s: float, call: PendingCall, keywords: Json
     ) -> ToolOutcome:
         cache, digest = ToolCache(self.link, call.namespace, tool.name), tool.digest(call.arguments)
         hit = await cache.get(digest, life_s)
@@ -110,7 +110,7 @@ class Runner:
             await cache.put(digest, outcome.content, outcome.seconds, life_s)
         return outcome
 
-    async def _execute(self, tool: Tool, call: Call, keywords: Json) -> ToolOutcome:
+    async def _execute(self, tool: Tool, call: PendingCall, keywords: Json) -> ToolOutcome:
         begun = time.monotonic()
         try:
             output = await self._call(tool.function, keywords)
@@ -140,7 +140,7 @@ def _in_thread(function: Function, keywords: Json) -> object:
         raise _Stopped from error
 
 
-def _checked(call: Call, outcome: ToolOutcome) -> ToolOutcome:
+def _checked(call: PendingCall, outcome: ToolOutcome) -> ToolOutcome:
     if canonical((call.name, call.arguments)) != canonical((outcome.name, outcome.arguments)):
         raise ResayError(
             f"The id {call.id} already has the outcome of another call in the namespace "

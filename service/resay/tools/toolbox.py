@@ -16,7 +16,7 @@ from resay.messages import PublishedToolCall, RequestFailed, Result
 from resay.settings import REDIS_SCHEMES, Settings, check_url, load_settings
 from resay.store.redis.tool_cache import ToolCache
 from resay.store.redis.tool_outcomes import ToolOutcome
-from resay.tools.runner import Call, Runner, metrics_in
+from resay.tools.runner import PendingCall, ToolRunner, metrics_in
 from resay.tools.tool import Function, Tool, describe
 
 _LONGEST_KEEP_S = 30 * 86400  # after that, a path id may be given to another call
@@ -61,12 +61,12 @@ class Toolbox:
         self._keep_s = keep_s
         self._metrics = metrics_in(registry)
         self._tools: dict[str, Tool] = {}
-        self._open: Runner | None = None
+        self._open: ToolRunner | None = None
         self._users = 0
 
     async def __aenter__(self) -> Self:
         if self._open is None:
-            self._open = Runner(self._tools, self._settings(), self._keep_s, self._metrics)
+            self._open = ToolRunner(self._tools, self._settings(), self._keep_s, self._metrics)
         self._users += 1
         try:
             await self._open.link.check()
@@ -126,7 +126,7 @@ class Toolbox:
         """Run one call from the exchange, in the namespace that it names."""
         call = message if isinstance(message, PublishedToolCall) else _read_call(message)
         return await self._runner.run(
-            Call(call.namespace, call.tool_call_id, call.name, call.arguments)
+            PendingCall(call.namespace, call.tool_call_id, call.name, call.arguments)
         )
 
     async def outcome(
@@ -150,7 +150,7 @@ class Toolbox:
         return await cache.forget(self._tools[name].digest(arguments))
 
     @property
-    def _runner(self) -> Runner:
+    def _runner(self) -> ToolRunner:
         if self._open is None:
             raise RuntimeError("the Toolbox is not open; use it inside `async with tools:`")
         return self._open
@@ -160,14 +160,17 @@ class Toolbox:
         return msgspec.structs.replace(load_settings(), **given)
 
     async def _follow_up(
-        self, result: Result, namespace: str | None, get: Callable[[Call], Awaitable[ToolOutcome]]
+        self,
+        result: Result,
+        namespace: str | None,
+        get: Callable[[PendingCall], Awaitable[ToolOutcome]],
     ) -> list[Json]:
         if result.error:
             raise RequestFailed(result)
         api = _provider_api(result.api or "openai.chat")
         namespace = namespace or result.namespace or self.namespace
         calls = [
-            Call(namespace, call.provider_id, call.name, call.arguments)
+            PendingCall(namespace, call.provider_id, call.name, call.arguments)
             for call in api.calls(result.body)
             if call.choice == 0  # the one that the history goes on from
         ]

@@ -13,15 +13,15 @@ from resay.jsontext import Json, as_text
 from resay.messages import Error, Usage
 from resay.provider import prices, retry
 from resay.provider.http import ProviderClient, Try
-from resay.provider.retry import Failed
+from resay.provider.retry import FailedTry
 from resay.settings import api_key, missing_key
-from resay.store.entries import Entry, Failure
+from resay.store.entries import Entry, FailedCall
 from resay.store.redis.limits import Verdict
 from resay.telemetry.logs import get_logger
-from resay.worker.miss import Job
+from resay.worker.miss import Miss
 from resay.worker.stage import Shared
 from resay.worker.throttle import Throttle
-from resay.worker.waiting import HandBack
+from resay.worker.waiting import Requeue
 
 log = get_logger(__name__)
 
@@ -54,40 +54,40 @@ class Caller:
     async def close(self) -> None:
         await self._client.close()
 
-    async def call(self, job: Job) -> Entry | Failure:
-        """Raises HandBack if the request is to wait in the queue, or has expired."""
+    async def call(self, miss: Miss) -> Entry | FailedCall:
+        """Raises Requeue if the request is to wait in the queue, or has expired."""
         if self._missing_key:
-            return Failure(Error.of("no_api_key", self._missing_key), time.time())
-        async with self._throttle.until_pause.wait(job.patience_s()):
-            await self._throttle.slots.acquire(job.priority)
+            return FailedCall(Error.of("no_api_key", self._missing_key), time.time())
+        async with self._throttle.until_pause.wait(miss.patience_s()):
+            await self._throttle.slots.acquire(miss.priority)
         try:
-            tokens = self._estimate(job)
-            async with self._throttle.until_pause.wait(job.patience_s()):
-                await self._throttle.admit(job.priority, tokens)
-            if not job.delivery.held:
-                raise HandBack
-            return await self._try_until_done(job, tokens)
+            tokens = self._estimate(miss)
+            async with self._throttle.until_pause.wait(miss.patience_s()):
+                await self._throttle.admit(miss.priority, tokens)
+            if not miss.delivery.held:
+                raise Requeue
+            return await self._try_until_done(miss, tokens)
         finally:
             self._throttle.slots.release()
 
-    def _estimate(self, job: Job) -> int:
+    def _estimate(self, miss: Miss) -> int:
         if not (limit := self._provider.tokens_per_minute):
             return 0
-        output = job.plan.api.output_limit(job.plan.request.body)
-        return min(prices.estimate_tokens(job.plan.upstream_body()) + output, limit)
+        output = miss.plan.api.output_limit(miss.plan.request.body)
+        return min(prices.estimate_tokens(miss.plan.upstream_body()) + output, limit)
 
-    async def _try_until_done(self, job: Job, tokens: int) -> Entry | Failure:
+    async def _try_until_done(self, miss: Miss, tokens: int) -> Entry | FailedCall:
         begun_at, deadline = time.time(), time.monotonic() + self._provider.deadline_s
-        job.begun, body = time.monotonic(), self._prepare(job.plan)
-        failures: list[Failed] = []
+        miss.begun, body = time.monotonic(), self._prepare(miss.plan)
+        failures: list[FailedTry] = []
         while True:
-            outcome = await self._try(job, body, begun_at, deadline - time.monotonic())
+            outcome = await self._try(miss, body, begun_at, deadline - time.monotonic())
             await self._report(outcome, tokens)
             if isinstance(outcome, Entry):
                 return outcome
             failures.append(outcome)
-            job.hold.release()
-            if not await self._ready_to_retry(job, tokens, failures, deadline):
+            miss.hold.release()
+            if not await self._ready_to_retry(miss, tokens, failures, deadline):
                 return _failure(failures, begun_at)
             self._retries.inc()
 
@@ -98,42 +98,44 @@ class Caller:
         return _Body(jsontext.encode(sent), decoded if len(plan.raw) < _LARGE else None)
 
     async def _ready_to_retry(
-        self, job: Job, tokens: int, failures: list[Failed], deadline: float
+        self, miss: Miss, tokens: int, failures: list[FailedTry], deadline: float
     ) -> bool:
         left_s = deadline - time.monotonic()
         wait_s = retry.next_wait_s(failures, self._provider.max_tries, left_s, random.random())
         if wait_s is None:
             return False
-        async with self._until_drain.wait(min(job.plan.time_left_s(time.time()), left_s + 1)):
+        async with self._until_drain.wait(min(miss.plan.time_left_s(time.time()), left_s + 1)):
             try:
                 async with asyncio.timeout(left_s):
                     await asyncio.sleep(wait_s)
-                    await self._throttle.admit(job.priority, tokens)
+                    await self._throttle.admit(miss.priority, tokens)
             except TimeoutError:
                 return False
         return True
 
-    async def _try(self, job: Job, body: _Body, begun_at: float, left_s: float) -> Entry | Failed:
-        plan, api = job.plan, job.plan.api
+    async def _try(
+        self, miss: Miss, body: _Body, begun_at: float, left_s: float
+    ) -> Entry | FailedTry:
+        plan, api = miss.plan, miss.plan.api
         assembler = api.assembler(plan.request.body)
-        attempt = Try(api, plan.headers, body.encoded, assembler, job.relay, job.hold)
+        attempt = Try(api, plan.headers, body.encoded, assembler, miss.relay, miss.hold)
         with self._tracer.span(f"{api.operation} {plan.model[:100]}", "CLIENT"):
             if self._tracer.on:
                 attempt = attempt._replace(headers=plan.headers | self._tracer.headers())
             with self._in_flight.track_inprogress(), self._seconds.time():
                 reply = await self._client.call(attempt, left_s)
             outcome = (
-                reply if isinstance(reply, Failed) else self._entry(job, body, reply, begun_at)
+                reply if isinstance(reply, FailedTry) else self._entry(miss, body, reply, begun_at)
             )
             if self._tracer.on:
-                self._tracer.note(_span_attributes(job, outcome))
+                self._tracer.note(_span_attributes(miss, outcome))
         return outcome
 
-    def _entry(self, job: Job, body: _Body, answer: Json, begun_at: float) -> Entry:
-        plan, api = job.plan, job.plan.api
+    def _entry(self, miss: Miss, body: _Body, answer: Json, begun_at: float) -> Entry:
+        plan, api = miss.plan, miss.plan.api
         answered = as_text(answer.get("model"))
         return Entry(
-            answer_id=job.answer_id,
+            answer_id=miss.answer_id,
             api=api.name,
             model=plan.model,
             body=jsontext.encode(answer),
@@ -142,10 +144,10 @@ class Caller:
             usage=prices.usage(self._provider, plan.model, answered, api.tokens(answer)),
             has_calls=bool(api.calls(answer)),
             echo=echo_of(plan),
-            flaw=api.flaw(body.decoded or plan.upstream_body(), answer),
+            flaw=api.uncacheable_reason(body.decoded or plan.upstream_body(), answer),
         )
 
-    async def _report(self, outcome: Entry | Failed, estimate: int) -> None:
+    async def _report(self, outcome: Entry | FailedTry, estimate: int) -> None:
         if isinstance(outcome, Entry):
             usage = outcome.usage or Usage()
             used = usage.input_tokens + usage.output_tokens or estimate
@@ -160,30 +162,30 @@ class Caller:
         return await self._throttle.report(_verdict(outcome), pause_s, -refund)
 
 
-def _verdict(failed: Failed) -> Verdict:
+def _verdict(failed: FailedTry) -> Verdict:
     """What a failure says about the provider as a whole."""
     if failed.code in ("provider_rejected", "rate_limited"):
         return "working"
     return "failing" if failed.retry != "no" or failed.code == "provider_timeout" else "unknown"
 
 
-def _failure(failures: list[Failed], begun_at: float) -> Failure:
+def _failure(failures: list[FailedTry], begun_at: float) -> FailedCall:
     last = failures[-1]
     notes = [f"{len(failures)} tries"] if len(failures) > 1 else []
     if last.retry_after_s:
         notes.append(f"it asks for a wait of {last.retry_after_s:g} s")
     message = f"{last.message} ({'; '.join(notes)})" if notes else last.message
     error = Error.of(last.code, message, last.http_status)
-    return Failure(error, begun_at, jsontext.encode(last.body))
+    return FailedCall(error, begun_at, jsontext.encode(last.body))
 
 
-def _span_attributes(job: Job, outcome: Entry | Failed) -> Json:
+def _span_attributes(miss: Miss, outcome: Entry | FailedTry) -> Json:
     asked: Json = {
-        "gen_ai.operation.name": job.plan.api.operation,
-        "gen_ai.provider.name": job.plan.provider,
-        "gen_ai.request.model": job.plan.model[:100],
+        "gen_ai.operation.name": miss.plan.api.operation,
+        "gen_ai.provider.name": miss.plan.provider,
+        "gen_ai.request.model": miss.plan.model[:100],
     }
-    if isinstance(outcome, Failed):
+    if isinstance(outcome, FailedTry):
         return asked | {
             "error.type": outcome.code,
             "http.response.status_code": outcome.http_status,

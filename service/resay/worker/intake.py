@@ -26,7 +26,7 @@ class Intake:
     async def _decide(self, delivery: Delivery, hold: Hold) -> Reply | Forward:
         answerer, arrived_at = self._shared.answerer, time.time()
         plan = make_plan(delivery.body, answerer.settings)
-        if answered := await without_provider(self._shared, plan, hold, arrived_at, arrived_at):
+        if answered := await try_cache(self._shared, plan, hold, arrived_at, arrived_at):
             return Reply(answered)
         refusal = answerer.link.health.problems.get("permission")
         if refusal and FAIL_FAST in delivery.headers and not plan.bypass:
@@ -34,14 +34,14 @@ class Intake:
         return Forward(plan.provider, arrived_at)
 
 
-async def without_provider(
+async def try_cache(
     shared: Shared, plan: Plan, hold: Hold, arrived_at: float, held_since: float
 ) -> Answered | None:
     """The result of a request that needs no call, with on_cache_down applied."""
     answerer = shared.answerer
     while True:
         try:
-            return await answerer.without_provider(plan, arrived_at, hold)
+            return await answerer.try_cache(plan, arrived_at, hold)
         except CacheDown as down:
             hold.release()
             if plan.time_left_s(time.time()) <= 0:

@@ -10,7 +10,7 @@ from resay.answering.lookup import Found, Stored
 from resay.answering.plan import Plan
 from resay.errors import CacheCommandError, CacheDown
 from resay.memory import Hold
-from resay.store.entries import Entry, Failure, mark_of, pack
+from resay.store.entries import Entry, FailedCall, mark_of, pack
 from resay.store.redis import purges
 from resay.store.redis.leases import RECEIPT_S, Lease, Place, discard
 from resay.tasks import Tasks
@@ -27,7 +27,7 @@ class Finished(NamedTuple):
     """A call that has ended."""
 
     plan: Plan
-    outcome: Entry | Failure
+    outcome: Entry | FailedCall
     lease: Lease
     arrived_at: float
     begun: float  # by time.monotonic
@@ -35,11 +35,11 @@ class Finished(NamedTuple):
 
 
 class Kept(NamedTuple):
-    given: Entry | Failure  # what the caller gets
+    given: Entry | FailedCall  # what the caller gets
     not_stored: str | None = None  # why an answer that was fit for the cache is not in it
 
     @property
-    def for_twins(self) -> Entry | Failure | None:
+    def for_twins(self) -> Entry | FailedCall | None:
         """None has them look in the cache again."""
         return None if self.not_stored in ("already_stored", "purged") else self.given
 
@@ -47,7 +47,7 @@ class Kept(NamedTuple):
 def what_to_keep(call: Finished, stored: Stored, now: float) -> Kept:
     """Only an answer that the request itself would not take may be replaced."""
     plan, own = call.plan, call.outcome
-    miss = lookup.why_not(stored.answer, plan, call.arrived_at, now)
+    miss = lookup.miss_reason(stored.answer, plan, call.arrived_at, now)
     standing = stored.receipt.entry or (None if miss else stored.answer.entry)
     if standing and not (isinstance(own, Entry) and own.answer_id == standing.answer_id):
         return Kept(own if call.told else standing, "already_stored")
@@ -94,7 +94,7 @@ class Keeper:
         entry = self._held.get(lease)
         if entry is None or plan.bypass:  # the lease of a bypassed request is its own
             return entry
-        unfit = entry.flaw or lookup.why_not(Found(entry), plan, arrived_at, time.time())
+        unfit = entry.flaw or lookup.miss_reason(Found(entry), plan, arrived_at, time.time())
         return None if unfit else entry
 
     async def _keep_held(self, call: Finished, size: int) -> None:
@@ -131,7 +131,7 @@ class Keeper:
             if await call.lease.finish(packed, places, share=kept.for_twins is not None):
                 break
             stored = await lookup.read(self._link, call.plan, hold)
-        if isinstance(kept.given, Failure) or not await self._purged(call):
+        if isinstance(kept.given, FailedCall) or not await self._purged(call):
             return kept
         written = [place.name for place in places if place.seconds]
         await discard(self._link, mark_of(packed), call.lease.handoff, *written)

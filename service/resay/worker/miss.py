@@ -16,7 +16,7 @@ from resay.worker.waiting import LONGEST_HOLD_S
 _DEFAULT_PRIORITY = 4  # RabbitMQ's, for a message without one
 
 
-class Job:
+class Miss:
     def __init__(self, shared: Shared, delivery: Delivery, plan: Plan, hold: Hold) -> None:
         self.plan = plan
         self.hold = hold  # for its answer

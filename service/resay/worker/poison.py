@@ -11,13 +11,13 @@ from contextlib import asynccontextmanager, suppress
 
 from resay.errors import CacheDown, Refused
 from resay.store.redis.claims import count_start, forget_starts
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 SUSPECT_FROM = 20  # redeliveries
 MAX_STARTS = 3
 
 
-class Door:
+class IsolationGate:
     """Counts the messages inside one stage, and can keep the next ones out."""
 
     def __init__(self) -> None:
@@ -41,21 +41,21 @@ class Door:
             await self._empty.wait()
 
 
-class Suspects:
-    def __init__(self, link: RedisLink) -> None:
+class PoisonDetector:
+    def __init__(self, link: RedisConnection) -> None:
         self._link = link
         self._one_at_a_time = asyncio.Lock()  # across stages, since a crash ends them all
 
     @asynccontextmanager
-    async def alone(self, door: Door, message: bytes) -> AsyncIterator[Refused | None]:
+    async def alone(self, gate: IsolationGate, message: bytes) -> AsyncIterator[Refused | None]:
         """Clear a stage for a suspect. Gives a refusal if it has had all its starts."""
         digest = hashlib.sha256(message).hexdigest()
         async with self._one_at_a_time:
             try:
-                await door.shut()
+                await gate.shut()
                 yield await self._verdict(digest)
             finally:
-                door.open.set()
+                gate.open.set()
             with suppress(CacheDown):
                 await forget_starts(self._link, digest)
 

@@ -7,7 +7,12 @@ from aiohttp import web
 
 from resay.answering.answerer import Answerer
 from resay.broker.rabbitmq import probes
-from resay.broker.rabbitmq.connection import PROBLEMS, Link, pause_before_retry, problems_of
+from resay.broker.rabbitmq.connection import (
+    PROBLEMS,
+    AmqpConnection,
+    pause_before_retry,
+    problems_of,
+)
 from resay.broker.rabbitmq.faults import NotAllowed
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.queues import Queues
@@ -22,9 +27,9 @@ from resay.worker.dispatch import Dispatch
 from resay.worker.intake import Intake
 from resay.worker.keeper import Keeper
 from resay.worker.outbox import Outbox
-from resay.worker.poison import Suspects
+from resay.worker.poison import PoisonDetector
 from resay.worker.stage import Shared
-from resay.worker.waiting import WaitingRoom
+from resay.worker.waiting import Interruptible
 
 log = get_logger(__name__)
 
@@ -42,15 +47,15 @@ class Worker:
         self.metrics = answerer.metrics
         self.metrics_port = 0  # once it listens
         self._queues = queues = Queues(settings.prefix)
-        publishing = Link(settings.amqp_url, "worker publishing", refuse_old=True)
+        publishing = AmqpConnection(settings.amqp_url, "worker publishing", refuse_old=True)
         self._publisher = Publisher(publishing, wait_for_rights=True)
         self._shared = shared = Shared(
             answerer,
-            Link(settings.amqp_url, "worker consuming", refuse_old=True),
+            AmqpConnection(settings.amqp_url, "worker consuming", refuse_old=True),
             queues,
             Outbox(self._publisher, queues, answerer.metrics),
-            Suspects(answerer.link),
-            WaitingRoom(),
+            PoisonDetector(answerer.link),
+            Interruptible(),
         )
         self._intake = Intake(shared)
         self._keeper = Keeper(shared)
@@ -60,17 +65,17 @@ class Worker:
         self.metrics.watch(self.metrics.broker_problem, PROBLEMS, self._broker_problems)
 
     def _broker_problems(self) -> dict[str, str]:
-        return problems_of(self._publisher.link, self._shared.link)
+        return problems_of(self._publisher.amqp, self._shared.link)
 
     def not_ready(self) -> str | None:
         if self._shared.until_drain.closed:
             return "draining"
-        if problem := self._publisher.link.alarm or self._cannot_publish:
+        if problem := self._publisher.amqp.alarm or self._cannot_publish:
             return problem
         link = self._shared.link
         for stage in self._stages:
             if not (stage.consumer.attached.is_set() and link.connected):
-                cause = link.problem or self._publisher.link.problem
+                cause = link.problem or self._publisher.amqp.problem
                 cause = cause or self._broker_problems().get("permission")
                 return cause or f"not consuming {stage.consumer.queue.name}"
         return None
@@ -80,7 +85,7 @@ class Worker:
         async with AsyncExitStack() as stack:
             for close in (
                 self._answerer.close,
-                self._publisher.link.close,
+                self._publisher.amqp.close,
                 self._shared.link.close,
             ):
                 stack.push_async_callback(close)
@@ -121,7 +126,7 @@ class Worker:
 
     async def _can_publish(self) -> bool:
         try:
-            await probes.try_publishing(self._publisher.link)
+            await probes.try_publishing(self._publisher.amqp)
         except BrokerDown as down:
             self._cannot_publish = str(down) if isinstance(down, NotAllowed) else None
             return False

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from resay.answering.answerer import Answerer
 from resay.answering.events import Answered
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.delivery import Delivery
 from resay.broker.rabbitmq.queues import Queue, Queues
@@ -19,8 +19,8 @@ from resay.messages import salvage_id
 from resay.tasks import Tasks
 from resay.telemetry.logs import get_logger
 from resay.worker.outbox import Outbox
-from resay.worker.poison import SUSPECT_FROM, Door, Suspects
-from resay.worker.waiting import HandBack, WaitingRoom
+from resay.worker.poison import SUSPECT_FROM, IsolationGate, PoisonDetector
+from resay.worker.waiting import Interruptible, Requeue
 
 log = get_logger(__name__)
 
@@ -29,11 +29,11 @@ class Shared(NamedTuple):
     """What all stages of one worker use."""
 
     answerer: Answerer
-    link: Link
+    link: AmqpConnection
     queues: Queues
     outbox: Outbox
-    suspects: Suspects
-    until_drain: WaitingRoom  # closed when the worker begins to drain
+    poison: PoisonDetector
+    until_drain: Interruptible  # closed when the worker begins to drain
 
 
 class Reply(NamedTuple):
@@ -56,7 +56,7 @@ class Stage:
         self.tasks = Tasks()
         self._shared = shared
         self._decide = decide
-        self._door = Door()
+        self._gate = IsolationGate()
         self._span_name = f"process {queue.name}"
 
     def _receive(self, delivery: Delivery) -> None:
@@ -68,20 +68,20 @@ class Stage:
             with self._shared.answerer.tracer.span(self._span_name, "CONSUMER", delivery.headers):
                 if delivery.redeliveries >= SUSPECT_FROM:
                     return await self._take_alone(delivery)
-                while not self._door.open.is_set():
-                    await self._door.open.wait()
-                self._door.enter()
+                while not self._gate.open.is_set():
+                    await self._gate.open.wait()
+                self._gate.enter()
                 try:
                     await self._handle(delivery)
                 finally:
-                    self._door.leave()
+                    self._gate.leave()
         except Exception:  # a task's edge: even the error result could not be published
             log.exception("cannot settle a message")
             await asyncio.sleep(1)
             delivery.requeue()
 
     async def _take_alone(self, delivery: Delivery) -> None:
-        async with self._shared.suspects.alone(self._door, delivery.body) as refusal:
+        async with self._shared.poison.alone(self._gate, delivery.body) as refusal:
             if refusal:
                 await self._settle(delivery, self._rejection(delivery, refusal))
             else:
@@ -91,8 +91,8 @@ class Stage:
         with Hold(self._shared.answerer.budgets.answers) as hold:
             try:
                 action = await self._decide(delivery, hold)
-            except HandBack:
-                return await self._hand_back(delivery)
+            except Requeue:
+                return await self._requeue(delivery)
             except Refused as refusal:
                 action = self._rejection(delivery, refusal)
             except Exception as error:  # a bug must cost one request, and not loop
@@ -121,7 +121,7 @@ class Stage:
             answered = replace(answered, result=published)
         self._shared.answerer.recorder.record(answered)
 
-    async def _hand_back(self, delivery: Delivery) -> None:
+    async def _requeue(self, delivery: Delivery) -> None:
         # A requeue keeps the message's place but raises its delivery count. In a long outage
         # that would make suspects of them all, so one that is half way there is published anew.
         if delivery.held and delivery.redeliveries >= SUSPECT_FROM // 2:
@@ -133,4 +133,4 @@ class Stage:
     def _rejection(self, delivery: Delivery, refusal: Refused) -> Reply:
         request_id = salvage_id(delivery.body) or delivery.correlation_id or ""
         printable = request_id.encode(errors="replace").decode()
-        return Reply(self._shared.answerer.rejected(printable, refusal))
+        return Reply(self._shared.answerer.unplannable(printable, refusal))

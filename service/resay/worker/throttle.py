@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.errors import CacheDown
 from resay.settings import Provider
-from resay.store.redis.limits import Admission, Limits, Verdict
+from resay.store.redis.limits import Admission, RateLimiter, Verdict
 from resay.telemetry.logs import get_logger
 from resay.worker.stage import Shared
-from resay.worker.waiting import Slots, WaitingRoom
+from resay.worker.waiting import Interruptible, PrioritySemaphore
 
 log = get_logger(__name__)
 
@@ -30,15 +30,15 @@ def prefetch(provider: Provider) -> int:
 class Throttle:
     def __init__(self, shared: Shared, name: str, consumer: Consumer) -> None:
         self._provider = provider = shared.answerer.settings.providers[name]
-        self.slots = Slots(provider.concurrency)
-        self.until_pause = WaitingRoom()  # closed while paused, and from the drain on
+        self.slots = PrioritySemaphore(provider.concurrency)
+        self.until_pause = Interruptible()  # closed while paused, and from the drain on
         self._name = name
         self._consumer = consumer
         self._until_drain = shared.until_drain
-        self._limits = Limits(shared.answerer.link, name, provider)
+        self._limiter = RateLimiter(shared.answerer.link, name, provider)
         # Under a rate limit one request at a time asks, so that priority decides who goes next.
         limited = provider.requests_per_minute or provider.tokens_per_minute
-        self._asking = Slots(1 if limited else provider.concurrency)
+        self._asking = PrioritySemaphore(1 if limited else provider.concurrency)
         self._paused_until = 0.0
         self._resume: asyncio.TimerHandle | None = None
         self._twins = 0
@@ -58,7 +58,7 @@ class Throttle:
             return left
         admission = Admission(False, 0)
         with suppress(CacheDown):  # without Redis, only this worker's own pause holds
-            admission = await self._limits.admit(tokens)
+            admission = await self._limiter.admit(tokens)
         if admission.paused:
             self._pause(admission.wait_s)
         return admission.wait_s
@@ -66,7 +66,7 @@ class Throttle:
     async def report(self, verdict: Verdict, pause_s: float, extra_tokens: int) -> None:
         self._pause(pause_s)
         with suppress(CacheDown):
-            self._pause(await self._limits.report(verdict, pause_s, extra_tokens))
+            self._pause(await self._limiter.report(verdict, pause_s, extra_tokens))
 
     @contextmanager
     def twin_waiting(self) -> Iterator[None]:
@@ -79,7 +79,7 @@ class Throttle:
             self.adjust()
 
     def adjust(self) -> None:
-        """Make the consumer and the waiting room fit the present state."""
+        """Make the consumer and the waits fit the present state."""
         if self._resume or self._until_drain.closed:
             self._consumer.want([])
             self.until_pause.close()

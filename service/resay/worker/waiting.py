@@ -12,12 +12,12 @@ LONGEST_HOLD_S = 600
 LONGEST_DELIVERY_S = 1740
 
 
-class HandBack(Exception):
+class Requeue(Exception):
     """This worker will not go on with a request now. It goes back to its queue."""
 
 
-class WaitingRoom:
-    """Waits that end in HandBack when their time is up, or when the room is closed."""
+class Interruptible:
+    """Waits that end in Requeue when their time is up, or when this is closed."""
 
     def __init__(self) -> None:
         self.closed = False
@@ -26,14 +26,14 @@ class WaitingRoom:
     @asynccontextmanager
     async def wait(self, seconds: float) -> AsyncIterator[None]:
         if self.closed or seconds <= 0:
-            raise HandBack
+            raise Requeue
         timeout = asyncio.timeout(seconds)
         self._waits.add(timeout)
         try:
             async with timeout:
                 yield
         except TimeoutError:
-            raise HandBack from None
+            raise Requeue from None
         finally:
             self._waits.discard(timeout)
 
@@ -47,7 +47,7 @@ class WaitingRoom:
         self.closed = False
 
 
-class Slots:
+class PrioritySemaphore:
     """A semaphore that lets the highest priority in first."""
 
     def __init__(self, count: int) -> None:

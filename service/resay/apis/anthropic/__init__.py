@@ -8,7 +8,7 @@ from resay.apis.base import Api, Assembler, Bypass, Call, Cut, Tokens, ToolOutpu
 from resay.errors import Refused
 from resay.jsontext import Json, as_count, as_object, as_text, objects
 from resay.settings import Provider
-from resay.tool_ids import History
+from resay.tool_ids import IdRewriter
 
 _STOP_FLAWS = {
     "refusal": "filtered",
@@ -38,8 +38,8 @@ class Messages(Api):
     def canonical(self, body: Json) -> Json:
         return as_object(request.BODY(body))
 
-    def restore_ids(self, body: Json, history: History) -> None:
-        request.restore_ids(objects(body.get("messages")), history)
+    def restore_ids(self, body: Json, ids: IdRewriter) -> None:
+        request.restore_ids(objects(body.get("messages")), ids)
 
     def refusal(self, body: Json, *, cached: bool) -> Refused | None:
         if cached and body.get("thread") is not None:
@@ -63,7 +63,7 @@ class Messages(Api):
     def output_limit(self, body: Json) -> int:
         return as_count(body.get("max_tokens"))
 
-    def flaw(self, body: Json, answer: Json) -> str | None:
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         reason = as_text(answer.get("stop_reason"))
         if reason in _STOP_FLAWS:
             return _STOP_FLAWS[reason]

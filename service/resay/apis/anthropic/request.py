@@ -5,7 +5,7 @@ from typing import Any
 from resay.apis import canonical as rules
 from resay.apis.canonical import Shape, by_type, each, text_or_parts, unchanged
 from resay.jsontext import Json, as_object, as_text, objects
-from resay.tool_ids import History, Rank, put_in_order
+from resay.tool_ids import IdRewriter, Rank, put_in_order
 
 NOT_IN_KEY = {
     "stream": rules.STREAM,
@@ -57,26 +57,26 @@ BODY = Shape(
 )
 
 
-def restore_ids(messages: list[Json], history: History) -> None:
+def restore_ids(messages: list[Json], ids: IdRewriter) -> None:
     for message in messages:
         if type(blocks := message.get("content")) is list:
-            history.start_batch()
-            _restore_blocks(blocks, history)
+            ids.start_batch()
+            _restore_blocks(blocks, ids)
 
 
-def _restore_blocks(blocks: list[Any], history: History) -> None:
+def _restore_blocks(blocks: list[Any], ids: IdRewriter) -> None:
     ranks: list[Rank] = []
     for index, block in enumerate(blocks):
         kind = as_object(block).get("type")
         if kind == "tool_result":
             # Thinking is signed over the order in which the provider first saw the results,
             # which is known to be the order of the calls only if resay made their ids.
-            ours = history.is_ours(block.get("tool_use_id"))
-            if (rank := history.result(block, "tool_use_id")) and ours:
+            ours = ids.is_ours(block.get("tool_use_id"))
+            if (rank := ids.result(block, "tool_use_id")) and ours:
                 ranks.append(rank)
                 continue
         elif kind == "tool_use":
-            history.call(block, "id")
+            ids.call(block, "id")
         if ranks:
             put_in_order(blocks, index, ranks)
     put_in_order(blocks, len(blocks), ranks)

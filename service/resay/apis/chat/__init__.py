@@ -7,7 +7,7 @@ from resay.apis.base import Api, Assembler, Bypass, Call, Cut, Tokens, ToolOutpu
 from resay.apis.canonical import tool_name
 from resay.apis.chat import request, stream
 from resay.jsontext import Json, as_count, as_object, as_text, objects
-from resay.tool_ids import History
+from resay.tool_ids import IdRewriter
 
 _FINISH_FLAWS = {"content_filter": "filtered", "error": "incomplete", "abort": "incomplete"}
 
@@ -68,9 +68,9 @@ class Chat(Api):
     def canonical(self, body: Json) -> Json:
         return as_object(request.BODY(body))
 
-    def restore_ids(self, body: Json, history: History) -> None:
+    def restore_ids(self, body: Json, ids: IdRewriter) -> None:
         if type(messages := body.get("messages")) is list:
-            request.restore_ids(messages, history)
+            request.restore_ids(messages, ids)
 
     def bypass(self, body: Json) -> Bypass | None:
         if body.get("web_search_options") is not None:
@@ -87,7 +87,7 @@ class Chat(Api):
     def several_choices(self, body: Json) -> bool:
         return as_count(body.get("n")) > 1
 
-    def flaw(self, body: Json, answer: Json) -> str | None:
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         flaws = [_choice_flaw(body, choice) for choice in objects(answer.get("choices"))]
         return next(filter(None, flaws), None) if flaws else "empty"
 

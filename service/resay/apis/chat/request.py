@@ -5,7 +5,7 @@ from typing import Any
 from resay.apis import canonical as rules
 from resay.apis.canonical import Shape, by_type, each, text_or_parts
 from resay.jsontext import Json
-from resay.tool_ids import History, Rank, put_in_order
+from resay.tool_ids import IdRewriter, Rank, put_in_order
 
 NOT_IN_KEY = {
     "stream": rules.STREAM,
@@ -98,18 +98,18 @@ BODY = Shape(
 )
 
 
-def restore_ids(messages: list[Any], history: History) -> None:
+def restore_ids(messages: list[Any], ids: IdRewriter) -> None:
     ranks: list[Rank] = []
     for index, message in enumerate(messages):
         if type(message) is dict:
-            if "tool_call_id" in message and (rank := history.result(message, "tool_call_id")):
+            if "tool_call_id" in message and (rank := ids.result(message, "tool_call_id")):
                 ranks.append(rank)
                 continue
             if type(calls := message.get("tool_calls")) is list:
-                history.start_batch()
+                ids.start_batch()
                 for call in calls:
                     if type(call) is dict:
-                        history.call(call, "id")
+                        ids.call(call, "id")
         if ranks:
             put_in_order(messages, index, ranks)
     put_in_order(messages, len(messages), ranks)

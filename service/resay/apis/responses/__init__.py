@@ -7,7 +7,7 @@ from resay.apis.base import Api, Assembler, Bypass, Call, Cut, Tokens, ToolOutpu
 from resay.apis.responses import items, request, stream
 from resay.errors import Refused
 from resay.jsontext import Json, as_count, as_object, as_text, objects
-from resay.tool_ids import History
+from resay.tool_ids import IdRewriter
 
 # The provider keeps a response for 30 days, and a follow-up to a hit needs it there.
 _STORED_LIFE_S = 28 * 86400
@@ -39,9 +39,9 @@ class Responses(Api):
     def canonical(self, body: Json) -> Json:
         return as_object(request.BODY(body))
 
-    def restore_ids(self, body: Json, history: History) -> None:
+    def restore_ids(self, body: Json, ids: IdRewriter) -> None:
         if type(given := body.get("input")) is list:
-            request.restore_ids(given, history)
+            request.restore_ids(given, ids)
 
     def refusal(self, body: Json, *, cached: bool) -> Refused | None:
         if body.get("background") is True:
@@ -63,7 +63,7 @@ class Responses(Api):
     def output_limit(self, body: Json) -> int:
         return as_count(body.get("max_output_tokens"))
 
-    def flaw(self, body: Json, answer: Json) -> str | None:
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         reason = as_object(answer.get("incomplete_details")).get("reason")
         if reason == "content_filter" or any(part.get("refusal") for part in _parts(answer)):
             return "filtered"

@@ -7,7 +7,7 @@ from resay.apis import canonical as rules
 from resay.apis.canonical import Shape, by_type, each, text_or_parts
 from resay.apis.chat.request import PROMPT_CACHE_OPTIONS
 from resay.jsontext import Json, as_object, as_text, objects
-from resay.tool_ids import History, Rank, put_in_order
+from resay.tool_ids import IdRewriter, Rank, put_in_order
 
 NOT_IN_KEY = {
     "stream": rules.STREAM,
@@ -105,19 +105,19 @@ BODY = Shape(
 )
 
 
-def restore_ids(items: list[Any], history: History) -> None:
+def restore_ids(items: list[Any], ids: IdRewriter) -> None:
     ranks: list[Rank] = []
     for index, item in enumerate(items):
         kind = as_text(as_object(item).get("type"))
         if kind in RESULTS:
             # This one result has its call's id in `id`.
             member = "id" if kind == "local_shell_call_output" else "call_id"
-            history.start_batch()
-            if rank := history.result(item, "call_id" if "call_id" in item else member):
+            ids.start_batch()
+            if rank := ids.result(item, "call_id" if "call_id" in item else member):
                 ranks.append(rank)
                 continue
         elif kind in CALLS:
-            history.call(item, "call_id")
+            ids.call(item, "call_id")
         if ranks:
             put_in_order(items, index, ranks)
     put_in_order(items, len(items), ranks)

@@ -7,7 +7,7 @@ from aiormq import Channel
 from aiormq.exceptions import ChannelClosed
 
 from resay.broker.rabbitmq import wire
-from resay.broker.rabbitmq.tolerant import Connection
+from resay.broker.rabbitmq.tolerant import TolerantConnection
 from resay.broker.rabbitmq.wire import Outgoing
 from resay.errors import BrokerDown
 
@@ -54,7 +54,8 @@ class Confirms:
 
     def _end_overdue(self) -> None:
         self._check = self._loop.call_later(_CHECK_EVERY_S, self._end_overdue)
-        if cast(Connection, self.channel.connection).alarm is not None:  # no queue is to blame
+        connection = cast(TolerantConnection, self.channel.connection)
+        if connection.alarm is not None:  # no queue is to blame
             self._waiting = dict.fromkeys(self._waiting, self._loop.time())
         for confirmed, since in self._waiting.items():
             if self._loop.time() - since > _CONFIRM_TIMEOUT_S and not confirmed.done():

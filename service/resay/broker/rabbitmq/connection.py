@@ -26,7 +26,7 @@ from yarl import URL
 
 from resay.broker.rabbitmq import faults
 from resay.broker.rabbitmq.faults import NotAllowed, as_broker_down, broker_errors
-from resay.broker.rabbitmq.tolerant import Connection
+from resay.broker.rabbitmq.tolerant import TolerantConnection
 from resay.errors import BrokerDown, ConfigError
 from resay.settings import shown_url
 from resay.telemetry.logs import Throttled, get_logger
@@ -44,7 +44,7 @@ class QueueState(NamedTuple):
     consumers: int
 
 
-class Link:
+class AmqpConnection:
     def __init__(self, url: str, purpose: str, *, refuse_old: bool = False) -> None:
         """With `refuse_old`, a RabbitMQ before 4.0 is a ConfigError."""
         given = URL(url)
@@ -54,8 +54,8 @@ class Link:
         self.address = shown_url(url)
         self.problem: str | None = None  # why the latest try to connect failed
         self.on_alarm: Callable[[], None] = lambda: None
-        self._connection: Connection | None = None
-        self._closed_here: Connection | None = None
+        self._connection: TolerantConnection | None = None
+        self._closed_here: TolerantConnection | None = None
         self._connecting = asyncio.Lock()
         self._has_logged_in = False
         self._refused = ("", float("-inf"))  # the latest refusal, and when it came
@@ -82,7 +82,7 @@ class Link:
         self._refused = (str(refusal), time.monotonic())
         self._repeated.warning("broker refuses", cause=str(refusal))
 
-    async def connect(self) -> Connection:
+    async def connect(self) -> TolerantConnection:
         """Try once. Raises BrokerDown, or ConfigError if the first login is refused."""
         async with self._connecting:
             if not (self._connection and self.connected):
@@ -95,10 +95,10 @@ class Link:
                 raise ConfigError(why)
             return self._connection
 
-    async def _open(self) -> Connection:
+    async def _open(self) -> TolerantConnection:
         name: dict[str, Any] = {"connection_name": f"resay {self._purpose}"}
         options = aio_pika.Connection(self._url, client_properties=name).kwargs  # from the URL
-        connection = Connection(self._url, self._note_alarm, **options)
+        connection = TolerantConnection(self._url, self._note_alarm, **options)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT_S):
                 await connection.connect()
@@ -123,7 +123,7 @@ class Link:
         self.problem = f"RabbitMQ at {self.address} cannot be reached ({cause})"
         return self.problem
 
-    def _note_closed(self, connection: Connection, closing: asyncio.Future[Any]) -> None:
+    def _note_closed(self, connection: TolerantConnection, closing: asyncio.Future[Any]) -> None:
         error = None if closing.cancelled() else closing.exception()
         if connection is not self._closed_here:
             cause = faults.cause_of(error) if isinstance(error, Exception) else "no heartbeat"
@@ -188,7 +188,7 @@ class Link:
                     await connection.close(ConnectionError("resay closed it"))
 
 
-def version_of(connection: Connection) -> str:
+def version_of(connection: TolerantConnection) -> str:
     return str(connection.server_properties.get("version"))
 
 
@@ -204,7 +204,7 @@ async def close_channel(channel: Channel) -> None:
 PROBLEMS = ("alarm", "permission")
 
 
-def problems_of(*links: Link) -> dict[str, str]:
+def problems_of(*links: AmqpConnection) -> dict[str, str]:
     """What keeps a broker that is up from serving these connections, in words, by its kind."""
     found = ((link.alarm, link.refusal) for link in links)
     return {

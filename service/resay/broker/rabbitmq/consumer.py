@@ -9,11 +9,11 @@ from typing import TypeVar, cast
 from aiormq import Channel
 from pamqp import commands
 
-from resay.broker.rabbitmq.connection import Link, pause_before_retry
-from resay.broker.rabbitmq.delivery import Delivery, Settler
+from resay.broker.rabbitmq.connection import AmqpConnection, pause_before_retry
+from resay.broker.rabbitmq.delivery import AckBatcher, Delivery
 from resay.broker.rabbitmq.frames import ContentHeader
 from resay.broker.rabbitmq.queues import Queue
-from resay.broker.rabbitmq.tolerant import Connection
+from resay.broker.rabbitmq.tolerant import TolerantConnection
 from resay.broker.rabbitmq.window import Subscription, Window
 from resay.errors import BrokerDown
 from resay.telemetry.logs import Throttled, get_logger
@@ -28,12 +28,16 @@ class Consumer:
     """Calls `receive` with each message. That must not block, and sees to it being settled."""
 
     def __init__(
-        self, link: Link, queue: Queue, window: Window, receive: Callable[[Delivery], None]
+        self,
+        amqp: AmqpConnection,
+        queue: Queue,
+        window: Window,
+        receive: Callable[[Delivery], None],
     ) -> None:
         self.queue = queue
         self.attached = asyncio.Event()  # set while the broker has the consumers that are wanted
         self.on_stuck: Callable[[], None] = lambda: None  # it may replace `queue`
-        self._link = link
+        self._amqp = amqp
         self._window = window
         self._receive = receive
         self._changed = asyncio.Event()
@@ -56,7 +60,7 @@ class Consumer:
         """Runs until it is cancelled. Raises ConfigError if the broker refuses it."""
         while True:
             try:
-                async with self._link.own_channel() as channel:
+                async with self._amqp.own_channel() as channel:
                     self._inbox = inbox = _Inbox(channel, self._window, self._receive)
                     try:
                         await self._consume(channel, inbox)
@@ -65,7 +69,7 @@ class Consumer:
                         self.attached.clear()
                         self._idle.set()
             except BrokerDown as down:
-                if self._link.connected:  # otherwise the link has logged it
+                if self._amqp.connected:  # otherwise the connection has logged it
                     self._log.warning("consumer lost", queue=self.queue.name, cause=str(down))
             await pause_before_retry()
 
@@ -76,7 +80,7 @@ class Consumer:
     def flush(self) -> None:
         """Send the acks so far."""
         if self._inbox:
-            self._inbox.settler.flush()
+            self._inbox.acks.flush()
 
     async def _consume(self, channel: Channel, inbox: "_Inbox") -> None:
         closing, deleted = channel.closing, asyncio.Event()
@@ -145,7 +149,7 @@ class _Inbox:
     def __init__(
         self, channel: Channel, window: Window, receive: Callable[[Delivery], None]
     ) -> None:
-        self.settler = Settler(channel)
+        self.acks = AckBatcher(channel)
         self.on_message: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
         self._window = window
@@ -153,7 +157,7 @@ class _Inbox:
         self._dropped: deque[tuple[str | None, Delivery]] = deque()  # with their consumers' tags
         self._arriving: int | None = None  # the size of a body that is admitted, and not yet whole
         self._closed = False
-        cast(Connection, channel.connection).receivers[channel.number] = self
+        cast(TolerantConnection, channel.connection).receivers[channel.number] = self
 
     def admits(self, size: int) -> bool:
         if self._closed or not self._window.admits(size):
@@ -168,7 +172,7 @@ class _Inbox:
             return
         self._arriving = None
         tag, redelivered = method.delivery_tag or 0, bool(method.redelivered)
-        delivery = Delivery(body or b"", header, tag, redelivered, self.settler)
+        delivery = Delivery(body or b"", header, tag, redelivered, self.acks)
         if body is None:
             self._dropped.append((method.consumer_tag, delivery))
             self._window.on_change()

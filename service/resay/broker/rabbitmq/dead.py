@@ -9,8 +9,8 @@ from typing import Literal, cast
 
 from aiormq import Channel
 
-from resay.broker.rabbitmq.connection import Link, close_channel
-from resay.broker.rabbitmq.delivery import Delivery, Settler
+from resay.broker.rabbitmq.connection import AmqpConnection, close_channel
+from resay.broker.rabbitmq.delivery import AckBatcher, Delivery
 from resay.broker.rabbitmq.faults import broker_errors
 from resay.broker.rabbitmq.frames import ContentHeader
 from resay.broker.rabbitmq.queues import Queue
@@ -50,20 +50,20 @@ class Letter:
 
 
 @asynccontextmanager
-async def letters(link: Link, queue: Queue) -> AsyncIterator[AsyncIterator[Letter]]:
+async def letters(amqp: AmqpConnection, queue: Queue) -> AsyncIterator[AsyncIterator[Letter]]:
     """The letters that are there now, once each. Those not acked are back when the block ends."""
-    state = await link.queue_state(queue.name)
-    channel = await link.channel()
-    settler = Settler(channel)
+    state = await amqp.queue_state(queue.name)
+    channel = await amqp.channel()
+    acks = AckBatcher(channel)
     try:
-        yield _get(channel, settler, queue, state.messages if state else 0)
+        yield _get(channel, acks, queue, state.messages if state else 0)
     finally:
-        settler.flush()
+        acks.flush()
         await close_channel(channel)
 
 
 async def _get(
-    channel: Channel, settler: Settler, queue: Queue, count: int
+    channel: Channel, acks: AckBatcher, queue: Queue, count: int
 ) -> AsyncIterator[Letter]:
     for _ in range(count):
         with broker_errors():
@@ -71,4 +71,4 @@ async def _get(
         if message.delivery_tag is None:  # someone else took the rest
             return
         header = cast(ContentHeader, message.header.properties)
-        yield Letter(Delivery(message.body, header, message.delivery_tag, False, settler))
+        yield Letter(Delivery(message.body, header, message.delivery_tag, False, acks))

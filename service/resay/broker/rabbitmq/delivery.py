@@ -11,7 +11,7 @@ from resay.broker.rabbitmq.wire import Outgoing
 from resay.jsontext import as_count
 
 
-class Settler:
+class AckBatcher:
     """Sends one channel's acks, many in one frame where it can."""
 
     def __init__(self, channel: Channel) -> None:
@@ -48,12 +48,12 @@ class Settler:
 
 class Delivery:
     __slots__ = (
-        *("_settler", "_tag", "body", "correlation_id", "headers"),
+        *("_batcher", "_tag", "body", "correlation_id", "headers"),
         *("on_settled", "priority", "redeliveries", "reply_to"),
     )
 
     def __init__(
-        self, body: bytes, header: ContentHeader, tag: int, redelivered: bool, settler: Settler
+        self, body: bytes, header: ContentHeader, tag: int, redelivered: bool, batcher: AckBatcher
     ) -> None:
         self.body = body
         self.reply_to = header.reply_to or None
@@ -64,13 +64,13 @@ class Delivery:
         self.redeliveries = as_count(self.headers.get("x-delivery-count")) if redelivered else 0
         self.on_settled: Callable[[int], None] | None = None  # is given the body's size
         self._tag = tag
-        self._settler = settler
-        settler.received(tag)
+        self._batcher = batcher
+        batcher.received(tag)
 
     @property
     def held(self) -> bool:
         """False once the channel is lost: the broker has then taken the message back."""
-        return wire.is_open(self._settler.channel)
+        return wire.is_open(self._batcher.channel)
 
     def as_it_came(self) -> Outgoing:
         """The message to publish again. It has no headers, and so no old delivery count."""
@@ -85,6 +85,6 @@ class Delivery:
     def _settle(self, *, requeue: bool) -> None:
         if tag := self._tag:  # settling twice would close the channel
             self._tag = 0
-            self._settler.settle(tag, requeue=requeue)
+            self._batcher.settle(tag, requeue=requeue)
             if self.on_settled:
                 self.on_settled(len(self.body))

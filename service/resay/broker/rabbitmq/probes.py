@@ -10,7 +10,7 @@ from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from pamqp import commands
 
 from resay.broker.rabbitmq import wire
-from resay.broker.rabbitmq.connection import Link
+from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.wire import Outgoing
 from resay.errors import BrokerDown
 from resay.tasks import until_first
@@ -18,13 +18,13 @@ from resay.tasks import until_first
 _WATCH_EVERY_S = 5
 
 
-async def try_publishing(link: Link, exchange: str = "") -> None:
-    """Raises NotAllowed or BrokerDown. During an alarm it waits, and `link.alarm` says so.
+async def try_publishing(amqp: AmqpConnection, exchange: str = "") -> None:
+    """Raises NotAllowed or BrokerDown. During an alarm it waits, and `amqp.alarm` says so.
 
     The transaction is rolled back, so the broker checks the right and blocks the connection as for
     any publish, and routes nothing.
     """
-    async with link.own_channel() as channel:
+    async with amqp.own_channel() as channel:
         await channel.tx_select()
         size = channel.max_content_size
         wire.write(channel, [wire.publish(channel.number, size, exchange, "", Outgoing(b"0"), "")])
@@ -32,12 +32,12 @@ async def try_publishing(link: Link, exchange: str = "") -> None:
             await channel.tx_rollback()
 
 
-async def unless_alarm(link: Link, publishing: Coroutine[Any, Any, object]) -> None:
+async def unless_alarm(amqp: AmqpConnection, publishing: Coroutine[Any, Any, object]) -> None:
     """Raise BrokerDown in place of waiting for an alarm to end."""
     blocked = asyncio.Event()
-    link.on_alarm = blocked.set
+    amqp.on_alarm = blocked.set
     await until_first(publishing, blocked.wait())
-    if alarm := link.alarm:
+    if alarm := amqp.alarm:
         raise BrokerDown(alarm)
 
 
@@ -49,9 +49,9 @@ async def repeat(probe: Callable[[], Awaitable[object]]) -> None:
         await asyncio.sleep(_WATCH_EVERY_S)
 
 
-async def try_consuming(link: Link, queue: str) -> None:
+async def try_consuming(amqp: AmqpConnection, queue: str) -> None:
     """Raises NotAllowed or BrokerDown. The queue need not exist."""
-    async with link.own_channel() as channel:
+    async with amqp.own_channel() as channel:
         with suppress(ChannelPreconditionFailed, ChannelNotFoundEntity):
             await _subscribe_wrongly(channel, queue)
 

@@ -5,7 +5,7 @@ import asyncio
 from aiormq.exceptions import ChannelClosed, DeliveryError
 
 from resay.broker.rabbitmq.confirms import Confirms
-from resay.broker.rabbitmq.connection import Link, pause_before_retry
+from resay.broker.rabbitmq.connection import AmqpConnection, pause_before_retry
 from resay.broker.rabbitmq.faults import NotAllowed, as_broker_down
 from resay.broker.rabbitmq.queues import Queue
 from resay.broker.rabbitmq.wire import Outgoing
@@ -24,11 +24,11 @@ class TooLarge(ResayError):
 
 
 class Publisher:
-    """Give it a link of its own: a broker short of memory blocks a publisher's whole connection."""
+    """Give it a connection of its own: a broker short of memory blocks all of a publisher's."""
 
-    def __init__(self, link: Link, *, wait_for_rights: bool = False) -> None:
+    def __init__(self, amqp: AmqpConnection, *, wait_for_rights: bool = False) -> None:
         """Unless it is to `wait_for_rights`, each method may raise NotAllowed."""
-        self.link = link
+        self.amqp = amqp
         self._wait_for_rights = wait_for_rights
         # A channel for each exchange: a refusal closes it, and fails all that is in flight there.
         self._shared: dict[str, Confirms] = {}
@@ -61,7 +61,7 @@ class Publisher:
     async def send_once(self, routing_key: str, message: Outgoing, exchange: str = "") -> None:
         """Raises BrokerDown, NotTaken or TooLarge."""
         if len(message.body) > _LARGE:
-            async with self.link.own_channel(confirms=True) as own:
+            async with self.amqp.own_channel(confirms=True) as own:
                 return await _publish(Confirms(own), exchange, routing_key, message)
         shared = self._shared.get(exchange)
         if shared is None or shared.channel.is_closed:
@@ -69,14 +69,14 @@ class Publisher:
         try:
             return await _publish(shared, exchange, routing_key, message)
         except NotAllowed as refusal:
-            self.link.note_refusal(refusal)
+            self.amqp.note_refusal(refusal)
             raise
 
     async def declare(self, *places: Queue | str) -> None:
         """Declare queues, and topic exchanges by name, waiting for the broker if it is away."""
         while True:
             try:
-                async with self._opening, self.link.own_channel() as channel:
+                async with self._opening, self.amqp.own_channel() as channel:
                     for place in places:
                         if isinstance(place, Queue):
                             await place.declare(channel)
@@ -97,7 +97,7 @@ class Publisher:
         async with self._opening:
             shared = self._shared.get(exchange)
             if shared is None or shared.channel.is_closed:
-                shared = self._shared[exchange] = Confirms(await self.link.channel(confirms=True))
+                shared = self._shared[exchange] = Confirms(await self.amqp.channel(confirms=True))
             return shared
 
 

@@ -65,7 +65,7 @@ class _Arrival:
             self.receiver.receive(self.method, self.header, body)
 
 
-class Connection(aiormq.Connection):
+class TolerantConnection(aiormq.Connection):
     def __init__(self, url: URL, on_alarm: Callable[[str | None], None], **options: Any) -> None:
         """`on_alarm` is told why the broker blocks this connection, and None when that ends."""
         super().__init__(url, **options)

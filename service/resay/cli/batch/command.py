@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, get_args
 import click
 
 from resay.batch.dry_run import count_fates
-from resay.batch.items import Item, Reader, Shared
+from resay.batch.items import Item, JobOptions, Reader
 from resay.batch.job import Job, new_state, open_job, record_path
-from resay.batch.runner import Limits, Runner
+from resay.batch.runner import BatchRunner, RunLimits
 from resay.batch.tally import Tally
 from resay.cli.batch import report
 from resay.cli.batch.progress import Progress
@@ -30,7 +30,7 @@ from resay.tasks import until_first
 
 class _Input(NamedTuple):
     path: str
-    shared: Shared
+    shared: JobOptions
     mode: Mode | None
     settings: Settings
 
@@ -100,8 +100,8 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
     """
     if str(output) == "-" or not (output or dry_run):
         raise click.UsageError("Give the file for the results: -o OUT.")
-    shared = Shared(given["namespace"], given["provider"], given["samples"])
-    limits = Limits(given["concurrency"], given["timeout"], given["max_cost"])
+    shared = JobOptions(given["namespace"], given["provider"], given["samples"])
+    limits = RunLimits(given["concurrency"], given["timeout"], given["max_cost"])
     with rereadable(file) as path:
         source, progress = _Input(path, shared, given["mode"], load_settings()), Progress()
         tally = Tally(sum(1 for _ in _records(path)), shared.samples, progress.say)
@@ -149,7 +149,7 @@ def _dry_run(source: _Input, output: Path | None, tally: Tally) -> Json:
 
 
 async def _run(
-    source: _Input, output: Path, tally: Tally, limits: Limits, progress: Progress
+    source: _Input, output: Path, tally: Tally, limits: RunLimits, progress: Progress
 ) -> Json:
     async with AsyncExitStack() as stack:
         try:
@@ -160,7 +160,7 @@ async def _run(
         items = stack.enter_context(_items(source, job, tally))
         if problem := await line.why_no_worker():
             progress.say(f"{problem}. Requests will wait for one.")
-        runner, interrupt = Runner(line, job, tally, limits), stop_on_signal()
+        runner, interrupt = BatchRunner(line, job, tally, limits), stop_on_signal()
         job.begin()
         await until_first(runner.run(items, interrupt), progress.show(tally))
         job.end()

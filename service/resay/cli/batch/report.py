@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from resay.batch.runner import Runner
+from resay.batch.runner import BatchRunner
 from resay.batch.tally import Tally
 from resay.jsontext import Json
 from resay.words import counted, dollars, percent, share
@@ -42,7 +42,7 @@ def dry_words(facts: Json) -> Iterator[str]:
         yield f"  {counted(facts['bad_lines'], 'bad line')}"
 
 
-def run_facts(tally: Tally, runner: Runner, in_output: int) -> Json:
+def run_facts(tally: Tally, runner: BatchRunner, in_output: int) -> Json:
     """`in_output` is the number of answers there."""
     ours = tally.earlier + tally.answered
     return {

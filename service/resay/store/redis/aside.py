@@ -7,11 +7,11 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from resay.errors import CacheDown
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.faults import problem_of
 
 
-async def write_aside(link: RedisLink, lua: str, keys: Sequence[str], *args: Any) -> bool:
+async def write_aside(link: RedisConnection, lua: str, keys: Sequence[str], *args: Any) -> bool:
     """Run a script, and say whether it is known to have run.
 
     A replica, or a Redis that is full, is not marked as down: it may still serve hits.

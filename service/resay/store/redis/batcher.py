@@ -14,7 +14,7 @@ _Question = TypeVar("_Question")
 _Reply = TypeVar("_Reply")
 
 
-class Gatherer(Generic[_Question, _Reply]):
+class Batcher(Generic[_Question, _Reply]):
     """`send` takes all the questions, and gives their replies in the same order."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from resay import jsontext
 from resay.messages import RunRef
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.tool_ids import Origin
 
 _CLAIM_S = 30 * 86400
@@ -19,16 +19,16 @@ return count
 """
 
 
-async def claim_attempt(link: RedisLink, run: RunRef, origin: Origin) -> bool:
+async def claim_attempt(link: RedisConnection, run: RunRef, origin: Origin) -> bool:
     """Whether this request and answer were the first to use the attempt."""
     claimant = jsontext.encode((origin.request_id, origin.answer_id))
     name = link.names.attempt(origin.namespace, run)
     return bool(await link.script(_CLAIM, [name], claimant, _CLAIM_S) == claimant)
 
 
-async def count_start(link: RedisLink, digest: str) -> int:
+async def count_start(link: RedisConnection, digest: str) -> int:
     return int(await link.script(_COUNT, [link.names.starts(digest)], _STARTS_S))
 
 
-async def forget_starts(link: RedisLink, digest: str) -> None:
+async def forget_starts(link: RedisConnection, digest: str) -> None:
     await link.run(lambda redis: redis.delete(link.names.starts(digest)))

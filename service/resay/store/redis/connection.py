@@ -14,7 +14,7 @@ from resay.errors import CacheDown, ConfigError
 from resay.memory import Hold
 from resay.settings import Settings, shown_url
 from resay.store.redis import faults
-from resay.store.redis.batcher import Gatherer
+from resay.store.redis.batcher import Batcher
 from resay.store.redis.faults import FAILURES
 from resay.store.redis.health import Health
 from resay.store.redis.names import Names
@@ -27,12 +27,12 @@ WRONG_TYPE = b"?"
 
 _CONNECTIONS = 32
 _SPARE_CONNECTIONS = 4  # for probes and scans
-_LARGEST_GATHERED = 32 << 10
+_LARGEST_BATCHED = 32 << 10
 _SCAN_STEP = 1000
 _SCAN_TIMEOUT_S = 60  # one batch may take many steps through keys that do not match
 _READ_STARTS = f"""
 local starts = {{}}
-for at, key in ipairs(KEYS) do starts[at] = redis.call('GETRANGE', key, 0, {_LARGEST_GATHERED}) end
+for at, key in ipairs(KEYS) do starts[at] = redis.call('GETRANGE', key, 0, {_LARGEST_BATCHED}) end
 return starts
 """
 
@@ -40,7 +40,7 @@ _T = TypeVar("_T")
 Values: TypeAlias = list[bytes | None]
 
 
-class RedisLink:
+class RedisConnection:
     """Every command goes through here, and what Redis fails is raised as CacheDown.
 
     In an outage all commands fail at once, until a probe finds Redis back.
@@ -57,8 +57,8 @@ class RedisLink:
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._tasks = Tasks()
         self._watchdog = Watchdog(timeout_s, self._probe, self._note_silence)
-        self._reads = Gatherer(self._read_together, self._tasks)
-        self._script_calls = Gatherer(self._run_together, self._tasks)
+        self._reads = Batcher(self._read_together, self._tasks)
+        self._script_calls = Batcher(self._run_together, self._tasks)
 
     @property
     def healthy(self) -> bool:
@@ -91,7 +91,7 @@ class RedisLink:
     async def script(self, lua: str, keys: Sequence[str], *args: Any, size: int = 0) -> Any:
         """Run a script. Small ones that come together share a round trip, except on Cluster."""
         rest: tuple[Any, ...] = (len(keys), *keys, *args)
-        if size <= _LARGEST_GATHERED and not self._is_cluster:
+        if size <= _LARGEST_BATCHED and not self._is_cluster:
             reply = await self._script_calls.ask(("EVALSHA", _sha(lua), *rest))
             if not isinstance(reply, Exception):
                 return reply
@@ -108,7 +108,7 @@ class RedisLink:
                 pipeline.execute_command(*command)
             return pipeline.execute(raise_on_error=False)
 
-        return await self.run(send, len(commands) * _LARGEST_GATHERED)
+        return await self.run(send, len(commands) * _LARGEST_BATCHED)
 
     async def scan(self, pattern: str) -> AsyncIterator[list[bytes]]:
         """The keys that match, a batch at a time, from every node. A key may come twice."""
@@ -134,7 +134,7 @@ class RedisLink:
         for index, start in enumerate(values):
             if isinstance(start, Exception):
                 values[index] = await self._unreadable(start)
-            elif len(start) > _LARGEST_GATHERED:
+            elif len(start) > _LARGEST_BATCHED:
                 values[index] = await self._read_large(names[index], hold)
         return [value or None for value in values]
 
@@ -146,12 +146,10 @@ class RedisLink:
     async def _read_starts(self, names: list[str]) -> list[Any]:
         """One script costs far less than a command for each key, where Redis allows it."""
         if not (self._is_cluster or "permission" in self.health.problems):
-            size = len(names) * _LARGEST_GATHERED
+            size = len(names) * _LARGEST_BATCHED
             if starts := await self.run(lambda redis: _read_by_script(redis, names), size):
                 return starts
-        return await self._run_together(
-            [("GETRANGE", name, 0, _LARGEST_GATHERED) for name in names]
-        )
+        return await self._run_together([("GETRANGE", name, 0, _LARGEST_BATCHED) for name in names])
 
     async def _read_large(self, name: str, hold: Hold | None) -> Any:
         size = await self.run(lambda redis: redis.strlen(name))

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from resay.errors import CacheDown
 from resay.memory import Hold
-from resay.store.entries import Entry, Failure, Unreadable, unpack_within
-from resay.store.redis.connection import RedisLink
+from resay.store.entries import Entry, FailedCall, Unreadable, unpack_within
+from resay.store.redis.connection import RedisConnection
 
 RECEIPT_S = 3600
 _HANDOFF_MS = 60_000
@@ -90,13 +90,13 @@ class Place(NamedTuple):
     seen: bytes = b""  # that value's mark
 
 
-async def discard(link: RedisLink, mark: bytes, *names: str) -> int:
+async def discard(link: RedisConnection, mark: bytes, *names: str) -> int:
     """Remove the keys that still hold the value with this mark, and say how many did."""
     return int(await link.script(_DISCARD, names, mark))
 
 
 class Lease:
-    def __init__(self, link: RedisLink, name: str, seconds: float) -> None:
+    def __init__(self, link: RedisConnection, name: str, seconds: float) -> None:
         self.name = name
         self._link = link
         self._third_s = seconds / 3
@@ -126,7 +126,7 @@ class Lease:
                 with suppress(CacheDown):
                     await self._link.script(_RENEW, self._keys, *self._terms)
 
-    async def outcome_of(self, holder: str, hold: Hold) -> Entry | Failure | None:
+    async def outcome_of(self, holder: str, hold: Hold) -> Entry | FailedCall | None:
         """Wait for the holder's outcome. None means that it let go, or died, without one."""
         # Polling works alike on Cluster and Sentinel, and shares round trips with other reads.
         handoff, pause = self._link.names.handoff(self.name, holder), 0.005

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from resay.settings import Provider
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 _STATE = """
 local clock = redis.call('TIME')
@@ -65,8 +65,8 @@ class Admission(NamedTuple):
     wait_s: float  # 0 means that the call may start, and has been counted
 
 
-class Limits:
-    def __init__(self, link: RedisLink, name: str, provider: Provider) -> None:
+class RateLimiter:
+    def __init__(self, link: RedisConnection, name: str, provider: Provider) -> None:
         self._link = link
         self._keys = [link.names.limits(name)]
         requests, tokens = provider.requests_per_minute, provider.tokens_per_minute

@@ -8,14 +8,14 @@ from resay.errors import CacheDown
 from resay.store.archive import Answer, Item, Parts, ToolResult
 from resay.store.entries import pack
 from resay.store.redis import recent
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 _STEP_ITEMS = 200
 _STEP_BYTES = 4 << 20
 
 
 class Loader:
-    def __init__(self, link: RedisLink, namespace: str, ttl_s: float) -> None:
+    def __init__(self, link: RedisConnection, namespace: str, ttl_s: float) -> None:
         self._link = link
         self._namespace = namespace
         self._ttl_s = ttl_s

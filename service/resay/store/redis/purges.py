@@ -14,7 +14,7 @@ import msgspec
 
 from resay import jsontext
 from resay.errors import CacheCommandError, CacheDown
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.sweep import Selection
 
 _KEPT = 10_000
@@ -38,7 +38,7 @@ return redis.call('ZRANGEBYSCORE', KEYS[1], string.format('%.3f', now - ARGV[1])
 _decode = msgspec.json.Decoder(Selection).decode
 
 
-async def record(link: RedisLink, selection: Selection) -> None:
+async def record(link: RedisConnection, selection: Selection) -> None:
     """A Redis that refuses the record can still be purged, so only an outage is raised."""
     terms = (jsontext.encode(selection), _KEPT, _LIFE_S)
     try:
@@ -48,7 +48,7 @@ async def record(link: RedisLink, selection: Selection) -> None:
             raise
 
 
-async def purged(link: RedisLink, name: str, model: str | None, *, since: float) -> bool:
+async def purged(link: RedisConnection, name: str, model: str | None, *, since: float) -> bool:
     """Whether a purge has selected a Redis key since that time of `time.monotonic`."""
     parsed, back_ms = link.names.parse(name), (time.monotonic() - since) * 1000
     with suppress(CacheCommandError, *jsontext.UNREADABLE):

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from resay.store.redis.aside import write_aside
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 KEPT = 1000  # for each namespace
 
@@ -32,7 +32,7 @@ class Digest(Struct):
 
 
 async def remember(
-    link: RedisLink, namespace: str, digests: Sequence[Digest], seconds: float
+    link: RedisConnection, namespace: str, digests: Sequence[Digest], seconds: float
 ) -> bool:
     """Add up to KEPT digests. False if Redis did not take them."""
     scored = [part for each in digests for part in (each.stored_at, msgspec.msgpack.encode(each))]
@@ -40,7 +40,7 @@ async def remember(
     return await write_aside(link, _ADD, [name], KEPT, math.ceil(seconds), *scored)
 
 
-async def recall(link: RedisLink, namespace: str) -> list[Digest]:
+async def recall(link: RedisConnection, namespace: str) -> list[Digest]:
     """Newest first."""
     name, digests = link.names.recent(namespace), []
     for packed in await link.run(lambda redis: redis.execute_command("ZREVRANGE", name, 0, -1)):  # type: ignore[no-untyped-call]

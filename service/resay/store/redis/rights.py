@@ -1,6 +1,6 @@
 """The Redis commands that resay uses, and which of them its user may not run."""
 
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 # Each with arguments of the right number. KEY stands for a key under the prefix.
 COMMANDS = (
@@ -26,6 +26,6 @@ return missing
 """
 
 
-async def missing_commands(link: RedisLink) -> list[str]:
+async def missing_commands(link: RedisConnection) -> list[str]:
     missing = await link.script(_MISSING, [link.names.probe()], *COMMANDS)
     return [name.decode() for name in missing]

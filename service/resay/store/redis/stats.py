@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.store.redis.aside import write_aside
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.names import escape
 
 MAX_ROWS = 1000
@@ -66,7 +66,7 @@ class Totals(NamedTuple):
 class StatsWriter:
     """Adds counts exactly once, even if it has to repeat a write that timed out."""
 
-    def __init__(self, link: RedisLink) -> None:
+    def __init__(self, link: RedisConnection) -> None:
         self._link = link
         self._keys = (link.names.stats(), link.names.stats_writer(secrets.token_hex(8)))
         self._number = 0
@@ -92,7 +92,7 @@ def _amounts(counts: Counts) -> dict[str, str]:
     return {name: repr(value) for name, value in msgspec.structs.asdict(counts).items() if value}
 
 
-async def read_totals(link: RedisLink) -> Totals:
+async def read_totals(link: RedisConnection) -> Totals:
     fields = await _read_hash(link, link.names.stats())
     rows: dict[Row, dict[str, float]] = defaultdict(dict)
     for field, amount in fields.items():
@@ -103,7 +103,9 @@ async def read_totals(link: RedisLink) -> Totals:
     return Totals(fields.get("since"), counts)
 
 
-async def read_tools(link: RedisLink, hashes: Iterable[str]) -> dict[tuple[str, str], ToolCounts]:
+async def read_tools(
+    link: RedisConnection, hashes: Iterable[str]
+) -> dict[tuple[str, str], ToolCounts]:
     """The counts of cached tools, by namespace and tool."""
     rows: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for name in hashes:
@@ -114,17 +116,17 @@ async def read_tools(link: RedisLink, hashes: Iterable[str]) -> dict[tuple[str, 
     return {row: msgspec.convert(each, ToolCounts, strict=False) for row, each in rows.items()}
 
 
-async def reset(link: RedisLink) -> None:
+async def reset(link: RedisConnection) -> None:
     await link.run(lambda redis: redis.unlink(link.names.stats()))
     if tools := await find_tool_hashes(link):
         await link.run(lambda redis: redis.unlink(*tools))
 
 
-async def find_tool_hashes(link: RedisLink) -> set[str]:
+async def find_tool_hashes(link: RedisConnection) -> set[str]:
     pattern = link.names.pattern("toolstats")
     return {name.decode() async for batch in link.scan(pattern) for name in batch}
 
 
-async def _read_hash(link: RedisLink, name: str) -> dict[str, float]:
+async def _read_hash(link: RedisConnection, name: str) -> dict[str, float]:
     fields = await link.run(lambda redis: redis.execute_command("HGETALL", name))  # type: ignore[no-untyped-call]
     return {field.decode(): float(amount) for field, amount in fields.items()}

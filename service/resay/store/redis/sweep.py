@@ -6,7 +6,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from resay.store.entries import Entry, Unreadable, unpack
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.names import Parsed
 
 ANSWERS = ("answer", "receipt")
@@ -42,7 +42,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
         )
 
 
-async def find(link: RedisLink, selection: Selection) -> AsyncIterator[str]:
+async def find(link: RedisConnection, selection: Selection) -> AsyncIterator[str]:
     """The names of the Redis keys that are selected. One may come twice."""
     async for batch in link.scan(link.names.pattern(namespace=selection.namespace)):
         found = (name.decode(errors="replace") for name in batch)
@@ -57,7 +57,9 @@ async def find(link: RedisLink, selection: Selection) -> AsyncIterator[str]:
             yield name
 
 
-async def read_values(link: RedisLink, names: Sequence[str]) -> AsyncIterator[tuple[str, bytes]]:
+async def read_values(
+    link: RedisConnection, names: Sequence[str]
+) -> AsyncIterator[tuple[str, bytes]]:
     """The keys that still exist, with their values."""
     for start in range(0, len(names), _READ_STEP):
         step = names[start : start + _READ_STEP]
@@ -73,5 +75,5 @@ def as_entry(value: bytes) -> Entry | None:
     return None
 
 
-async def remove(link: RedisLink, names: Sequence[str]) -> int:
+async def remove(link: RedisConnection, names: Sequence[str]) -> int:
     return int(await link.run(lambda redis: redis.unlink(*names)))

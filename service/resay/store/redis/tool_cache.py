@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.store.redis import purges
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 from resay.store.redis.names import escape
 from resay.store.redis.sweep import Selection
 
@@ -36,7 +36,7 @@ _decode = msgspec.json.Decoder(CachedOutput).decode
 class ToolCache:
     """One tool's entries in one namespace. Its methods raise CacheDown."""
 
-    def __init__(self, link: RedisLink, namespace: str, tool: str) -> None:
+    def __init__(self, link: RedisConnection, namespace: str, tool: str) -> None:
         self._link = link
         self._namespace = namespace
         self._tool = tool

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.errors import CacheCommandError, CacheDown, ResayError
-from resay.store.redis.connection import RedisLink
+from resay.store.redis.connection import RedisConnection
 
 _PATIENCE = 3  # leases: how long to hold an outcome for a Redis that is away
 
@@ -29,7 +29,7 @@ local function hold()
 end
 """
 
-# KEYS: outcome, runner. ARGV: token, lease ms, keep ms. Gives the outcome, or a Turn's number.
+# KEYS: outcome, runner. ARGV: token, lease ms, keep ms. Gives the outcome, or a Claim's number.
 _TAKE = f"""{_NOW}
 local outcome = redis.call('GET', KEYS[1])
 if outcome then return outcome end
@@ -65,7 +65,7 @@ class ToolOutcome(Struct, frozen=True):
     version: Literal[1] = 1
 
 
-class Turn(Enum):
+class Claim(Enum):
     FIRST = 1
     AFTER_A_DEATH = 2  # another runner began the call, and never recorded an outcome
 
@@ -77,7 +77,12 @@ class CallRecord:
     """One tool call's place in Redis. Its methods raise CacheDown."""
 
     def __init__(
-        self, link: RedisLink, namespace: str, tool_call_id: str, lease_s: float, keep_s: float
+        self,
+        link: RedisConnection,
+        namespace: str,
+        tool_call_id: str,
+        lease_s: float,
+        keep_s: float,
     ) -> None:
         self._link = link
         self._keys = (
@@ -98,12 +103,12 @@ class CallRecord:
             await asyncio.sleep(pause := _longer(pause))
         return outcome
 
-    async def take(self) -> ToolOutcome | Turn:
+    async def take(self) -> ToolOutcome | Claim:
         """The outcome, or the turn to make it. Waits while another runner is at work."""
         pause = 0.005
         while (reply := await self._link.script(_TAKE, self._keys, *self._hold)) == 0:
             await asyncio.sleep(pause := _longer(pause))
-        return self._unpack(reply) if isinstance(reply, bytes) else Turn(reply)
+        return self._unpack(reply) if isinstance(reply, bytes) else Claim(reply)
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
