@@ -88,24 +88,24 @@ class Recorder:
             listener(event)
 
     def _count(self, event: Answered, outcome: str) -> None:
-        plan, result, pending = event.plan, event.result, self._metrics.pending
+        plan, result = event.plan, event.result
         if result.error:
             self._errors[result.error.code].inc()
         if plan is None:
             self._invalid.inc()
             return
-        pending[self._requests[plan.request.api, plan.provider, outcome]] += 1
+        self._requests[plan.request.api, plan.provider, outcome].inc()
         if outcome == "hit":
             self._metrics.hit_seconds.observe(event.seconds)
         elif event.paid and not result.error and result.cache and result.cache.reason:
             self._metrics.not_stored.labels(result.cache.reason).inc()
         if usage := event.usage:
             account = (self._spent if event.paid else self._saved)[plan.provider]
-            pending[account.input] += usage.input_tokens
-            pending[account.output] += usage.output_tokens
-            pending[account.dollars] += usage.cost_usd or 0
+            account.input.inc(usage.input_tokens)
+            account.output.inc(usage.output_tokens)
+            account.dollars.inc(usage.cost_usd or 0)
         for made in result.tool_calls:
-            pending[self._ids["path" if "/" in made else "tagged"]] += 1
+            self._ids["path" if "/" in made else "tagged"].inc()
 
 
 def _facts(event: Answered) -> dict[str, str | None]:

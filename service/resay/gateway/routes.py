@@ -116,8 +116,7 @@ class Routes:
         self, request: web.BaseRequest, target: Target, reply: HttpReply
     ) -> web.StreamResponse:
         status, headers, body = reply
-        counter = self._responses(target.api.name if target.api else "none", status)
-        self._answerer.metrics.pending[counter] += 1
+        self._responses(target.api.name if target.api else "none", status).inc()
         if (tracer := self._answerer.tracer).on:
             failed = str(status) if status >= 500 else None
             tracer.note({"http.response.status_code": status, "error.type": failed})

@@ -1,26 +1,12 @@
 """Prometheus metrics. Each label's values come from the code or the settings, never a message."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
-from prometheus_client.registry import Collector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 _HIT_BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 _CALL_BUCKETS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
-
-
-class _Pending(Collector):
-    """Amounts that are added to their counters as a scrape begins."""
-
-    def __init__(self) -> None:
-        self.amounts: defaultdict[Counter, float] = defaultdict(float)
-
-    def collect(self) -> list[Metric]:
-        while self.amounts:
-            Counter.inc(*self.amounts.popitem())
-        return []
 
 
 class Metrics:
@@ -28,9 +14,6 @@ class Metrics:
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(pending := _Pending())  # first, since they are collected in order
-        # On a hit's path, `pending[counter] += n` stands for `inc`, which takes a lock.
-        self.pending = pending.amounts
         ProcessCollector(registry=self.registry)
         counter = functools.partial(Counter, namespace="resay", registry=self.registry)
         gauge = functools.partial(Gauge, namespace="resay", registry=self.registry)
