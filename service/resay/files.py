@@ -1,8 +1,8 @@
 """Read text and JSON files as people save them: any BOM, any line ending, UTF-16."""
 
-import codecs
 import io
 import itertools
+import json
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,12 +12,6 @@ from typing import NamedTuple, TextIO
 
 from resay.errors import InputError
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|["\[\]{},]', re.DOTALL)
 _LINE = re.compile(r".*\n|.+")
 _BLOCK = 1 << 16
@@ -32,15 +26,6 @@ class Record(NamedTuple):
     raw: bytes
 
 
-def _encoding(head: bytes) -> str:
-    for bom, name in _BOMS:
-        if head.startswith(bom):
-            return name
-    if head[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if head[:1] == b"\0" else "utf-8-sig"
-
-
 @contextmanager
 def open_text(path: str | Path) -> Iterator[TextIO]:
     """Open a file, or standard input for `-`. Bytes that are not UTF-8 stay as they are."""
@@ -49,8 +34,8 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
         binary = open(source, "rb", closefd=path != "-")  # noqa: SIM115
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from None
-    encoding = _encoding(binary.peek(4))
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
+    encoding = json.detect_encoding(binary.peek(4))
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
     with io.TextIOWrapper(binary, encoding, errors) as text:
         try:
             yield text
