@@ -36,6 +36,8 @@ async def servers(tmp_path_factory):
 @pytest.fixture
 async def lab(servers, tmp_path):
     async with Lab(servers.rabbitmq.url, servers.redis.url, tmp_path) as lab:
+        # SDKs block this loop while they load, and a connection to Redis may be opening then.
+        lab.configure(redis_timeout_s=30)
         yield lab
 
 

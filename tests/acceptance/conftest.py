@@ -17,13 +17,6 @@ os.environ.update(
 )
 
 
-@pytest.fixture
-def lab(lab):
-    """The SDKs block this loop while they load, which the worker must not take for an outage."""
-    lab.configure(redis_timeout_s=30)
-    return lab
-
-
 @pytest.fixture(scope="session")
 async def node_env():
     """An environment with Node 22 and its npm first on PATH. AI SDK 7 needs that version."""

@@ -20,14 +20,14 @@ from resay.broker.rabbitmq.queues import Queues
 from resay.broker.rabbitmq.window import Window
 from resay.broker.rabbitmq.wire import Outgoing
 from resay.errors import BrokerDown
-from resay.local import RabbitMQ, Redis, find_programs
+from resay.local import RabbitMQ, find_programs
 from resay.memory import unlimited
 from resay.tasks import cancel_all
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Paid, Seen, Sent, judge
 from tests.support import raw_amqp
 from tests.support.bodies import CONVERSATIONAL, with_tool
-from tests.support.lab import Lab, eventually, run_program
+from tests.support.lab import Lab, eventually, run_program, start_redis
 
 REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 2000))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
@@ -245,9 +245,7 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
     faults += ["restart_broker"] * rounds if node_count == 1 else ["lose_node"]
     random.Random(SEED).shuffle(faults)
     async with AsyncExitStack() as stack:
-        redis = Redis((await find_programs()).redis, tmp_path / "redis", options=["appendonly yes"])
-        stack.push_async_callback(redis.stop, 0)
-        await redis.start()
+        redis = await start_redis(stack, tmp_path, "appendonly yes")
         nodes = await start_nodes(stack, tmp_path, node_count)
         lab = await stack.enter_async_context(Lab(nodes[-1].url, redis.url, tmp_path))
         lab.configure(on_cache_down=on_cache_down)

@@ -12,20 +12,12 @@ import pytest
 import redis.asyncio
 
 from resay import Toolbox
-from resay.local import Redis, find_programs, free_port
+from resay.local import free_port
 from resay.store.redis import stats
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.stats import Counts, StatsWriter
 from tests.support.bodies import CHAT, CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
-from tests.support.lab import RESAY, eventually
-
-
-async def start_redis(stack, folder, *options):
-    port = free_port()
-    server = Redis((await find_programs()).redis, folder / f"redis-{port}", port, options)
-    stack.push_async_callback(server.stop, 0)
-    await server.start()
-    return server, await stack.enter_async_context(redis.asyncio.Redis(host="127.0.0.1", port=port))
+from tests.support.lab import RESAY, eventually, start_redis
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +26,8 @@ async def cluster_url(tmp_path_factory):
         folder, nodes, first = tmp_path_factory.mktemp("cluster"), [], None
         for slots in ((0, 5000), (5001, 11000), (11001, 16383)):
             bus = free_port()
-            server, node = await start_redis(
-                stack, folder, "cluster-enabled yes", f"cluster-port {bus}"
-            )
+            server = await start_redis(stack, folder, "cluster-enabled yes", f"cluster-port {bus}")
+            node = await stack.enter_async_context(redis.asyncio.from_url(server.url))
             first = first or ("127.0.0.1", server.port, bus)
             await node.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
             await node.execute_command("CLUSTER", "MEET", *first)
@@ -145,7 +136,8 @@ async def test_watch_goes_on_without_a_broker_until_ctrl_c(lab):
 
 
 async def test_hits_cost_one_read_and_go_on_while_redis_refuses_the_counts(lab):
-    server, admin = await start_redis(lab.stack, lab.folder)
+    server = await lab.start_redis()
+    admin = await lab.redis_client(server)
     lab.configure(redis_url=server.url)
     await lab.worker()
     client, link = await lab.client(), open_link(lab)
@@ -179,7 +171,7 @@ async def test_hits_cost_one_read_and_go_on_while_redis_refuses_the_counts(lab):
 
 
 async def test_counts_sent_to_a_frozen_redis_are_added_once_and_rows_are_bounded(lab):
-    server, _ = await start_redis(lab.stack, lab.folder)
+    server = await lab.start_redis()
     lab.configure(redis_url=server.url, redis_timeout_s=0.5)
     link = open_link(lab)
     await link.check()

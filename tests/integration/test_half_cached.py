@@ -95,13 +95,6 @@ async def run(conversation, outputs):
     return steps[-1][0], [id for _, ids in steps for id in ids]
 
 
-@pytest.fixture
-def lab(lab):
-    """The SDKs block this loop while they load, which the worker must not take for an outage."""
-    lab.configure(redis_timeout_s=30)
-    return lab
-
-
 @pytest.fixture(autouse=True)
 def scripted(provider):
     provider.script = script

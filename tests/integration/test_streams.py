@@ -57,13 +57,6 @@ def ids_in(events):
 
 
 @pytest.fixture
-def lab(lab):
-    """The SDKs block this loop while they load, which the worker must not take for an outage."""
-    lab.configure(redis_timeout_s=30)
-    return lab
-
-
-@pytest.fixture
 def events_of(lab, provider):
     """The events with which the provider would stream an answer."""
 

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 
 import resay
 from resay.apis import APIS
-from resay.local import Redis, find_programs, free_port
+from resay.local import free_port
 from resay.store.redis.names import Names
 from resay.testing import Http, Say
 from tests.support.bodies import CONVERSATIONAL, ask, completion, function_call, text_of, with_tool
@@ -69,13 +69,6 @@ def published(id, arguments=BREST, name="get_tide", namespace="default"):
 
 def contents(messages):
     return [message["content"] for message in messages[1:]]
-
-
-async def own_redis(lab, *options):
-    server = Redis((await find_programs()).redis, lab.folder / "redis", options=options)
-    await server.start()
-    lab.stack.push_async_callback(server.stop, 0)
-    return server
 
 
 @pytest.mark.parametrize("api", CONVERSATIONAL)
@@ -232,7 +225,7 @@ async def test_without_redis_no_tool_starts(toolbox, tides):
 
 
 async def test_an_outcome_waits_for_redis_to_come_back(lab, toolbox, tides, caplog):
-    server = await own_redis(lab)
+    server = await lab.start_redis()
     tools = await toolbox(server.url)
     tides.open.clear()
     running = asyncio.create_task(tools.run_call(published("id-1")))
@@ -310,8 +303,8 @@ async def test_invalidation_takes_only_what_it_names(cluster, lab, toolbox, tide
 async def one_node_cluster(lab):
     bus = f"cluster-port {free_port()}"
     nodes = f"cluster-config-file {lab.folder / 'nodes.conf'}"
-    server = await own_redis(
-        lab, "cluster-enabled yes", "cluster-announce-ip 127.0.0.1", bus, nodes
+    server = await lab.start_redis(
+        "cluster-enabled yes", "cluster-announce-ip 127.0.0.1", bus, nodes
     )
     async with redis.asyncio.from_url(server.url) as node:
         await node.execute_command("CLUSTER ADDSLOTSRANGE", 0, 16383)

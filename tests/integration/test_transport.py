@@ -26,13 +26,6 @@ NOWHERE = f"http://127.0.0.1:{free_port()}"
 
 
 @pytest.fixture
-def lab(lab):
-    """The SDKs block this loop while they load, which the worker must not take for an outage."""
-    lab.configure(redis_timeout_s=30)
-    return lab
-
-
-@pytest.fixture
 def sdk(lab):
     """Makes an SDK client of the given class, on a transport of its own."""
 

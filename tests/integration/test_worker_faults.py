@@ -7,12 +7,14 @@ import signal
 import pytest
 
 import resay
+from resay.broker.rabbitmq.publisher import Publisher
 from resay.testing import default_script
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
 from tests.support.lab import eventually
 from tests.support.proxy import Proxy
 
 ACK = b"\x00\x3c\x00\x50"  # the class and method of basic.ack
+PUBLISH = b"\x00\x3c\x00\x28"
 
 
 @pytest.fixture
@@ -179,3 +181,54 @@ async def test_a_client_whose_reply_queue_stops_answering_moves_and_asks_again(
     proxy.cut()
     provider.release()
     assert ((await waiting).status, provider.calls) == ("ok", 1)
+
+
+async def test_when_drain_s_runs_out_the_unfinished_go_back_to_their_queue(lab, provider):
+    worker, client = await lab.spawn(RESAY_DRAIN_S="0.2"), await lab.client()
+    provider.hold()
+    unfinished = asyncio.create_task(client.request(ask()))
+    await provider.wait_for_calls(1)
+    assert await worker.process.stop(60) == 0
+    assert "drain_s is over" in worker.logs()
+    await lab.until_depth("dispatch.openai", 1)
+    provider.release()
+    await lab.worker()
+    assert (await unfinished).status == "ok"
+
+
+async def test_a_result_that_is_never_confirmed_becomes_a_dead_letter(lab, proxy, monkeypatch):
+    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CONFIRM_TIMEOUT_S", 1)
+    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CHECK_EVERY_S", 0.1)
+    silent = lab.name("silent")
+    send_once = Publisher.send_once
+
+    async def on_its_own_channel(publisher, routing_key, message, exchange=""):
+        # A publish that the proxy loses would shift the numbers of its channel's later confirms.
+        sender = Publisher(publisher.amqp) if routing_key == silent else publisher
+        await send_once(sender, routing_key, message, exchange)
+
+    monkeypatch.setattr(Publisher, "send_once", on_its_own_channel)
+    await lab.worker(RESAY_AMQP_URL=proxy.url)
+    await lab.declare("dead")
+    proxy.loses = lambda data: PUBLISH + b"\0\0\0%c%b" % (len(silent), silent.encode()) in data
+    await lab.declare("silent")
+    await lab.publish({"id": "1", "body": ask()}, reply_to=silent)
+    letter = await lab.take("dead")
+    await (await lab.channel()).queue_delete(silent)
+    assert letter.headers["resay-reason"] == "no_reply_queue"
+    assert json.loads(letter.body)["status"] == "ok"
+
+
+async def test_a_bug_costs_one_request_and_no_prompt_reaches_the_caller(lab, client, monkeypatch):
+    def broken(_api, body):
+        if body["messages"][0]["content"] == "SECRET":
+            raise KeyError("SECRET")
+
+    monkeypatch.setattr("resay.apis.chat.Chat.bypass", broken)
+    failed = await client.request(ask("SECRET"), check=False)
+    assert failed.error.code == "internal"
+    assert "KeyError" in failed.error.message
+    assert "SECRET" not in failed.error.message
+    assert (await lab.take("dead")).headers["resay-reason"] == "internal"
+    assert (await client.request(ask())).status == "ok"
+    assert (await (await lab.gateway()).post(ask("SECRET"))).status == 500

@@ -59,13 +59,6 @@ async def llama(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(lab):
-    """The SDKs block this loop while they load, which the worker must not take for an outage."""
-    lab.configure(redis_timeout_s=30)
-    return lab
-
-
-@pytest.fixture
 async def worker(lab, llama):
     lab.configure(openai_base_url=f"{llama}/v1", anthropic_base_url=llama)
     return await lab.worker()

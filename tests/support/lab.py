@@ -54,6 +54,14 @@ async def run_program(*command, env=None, cwd=None, stdin=b"", timeout=120):
     return Ran(child.returncode, out.decode(), err.decode())
 
 
+async def start_redis(stack, folder, *options, program=None):
+    port, program = free_port(), program or (await find_programs()).redis
+    server = Redis(program, folder / f"redis-{port}", port, options)
+    stack.push_async_callback(server.stop, 0)
+    await server.start()
+    return server
+
+
 class Service:
     """A worker or a gateway. `process` is None for one that runs inside the test's process."""
 
@@ -139,11 +147,10 @@ class Lab:
             await self.stack.aclose()
 
     async def start_redis(self, *options, program=None):
-        port, program = free_port(), program or (await find_programs()).redis
-        server = Redis(program, self.folder / f"redis-{port}", port, options)
-        self.stack.push_async_callback(server.stop, 0)
-        await server.start()
-        return server
+        return await start_redis(self.stack, self.folder, *options, program=program)
+
+    async def redis_client(self, server):
+        return await self.stack.enter_async_context(redis.asyncio.from_url(server.url))
 
     def use_redis(self, url):
         self.env["RESAY_REDIS_URL"] = url
