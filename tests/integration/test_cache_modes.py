@@ -1,6 +1,7 @@
 """Modes, lifetimes, routing, and what twins pay."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
@@ -130,9 +131,8 @@ async def test_200_twins_over_3_worker_processes_make_one_call(lab, provider):
     assert [asked.prompt for asked in provider.requests] == ["ping", "marker"]
     assert len(set(all_ids(results))) == 200
     assert outcomes(results).count("miss") == 1
-    assert all(
-        [await worker.metric("resay_requests_total", outcome="shared") for worker in workers]
-    )
+    for worker in workers:  # each had some of the twins
+        await eventually(partial(worker.metric, "resay_tokens_saved_total"))
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,7 @@ async def test_a_run_counts_attempts_into_path_ids(client, provider, worker):
     provider.script, provider.make_id = steps(3), no_id
     results = await tool_loop(client.run("run-7"), with_tool())
     assert all_ids(results) == [f"run-7/turn-1/attempt-{n}/get_tide/0" for n in (1, 2, 3)]
-    assert await worker.metric("resay_tool_call_ids_total", form="path") == 3
+    await worker.until("resay_tool_call_ids_total", 3, form="path")
 
 
 async def test_an_attempt_that_is_stuck_gives_warnings_and_no_collision(client, provider, worker):

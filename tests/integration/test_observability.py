@@ -7,6 +7,7 @@ from tests.support.bodies import ask, with_tool
 async def test_metrics_count_what_was_spent_and_saved(client, provider, worker):
     provider.then(Http({}, 503, {"retry-after-ms": "1"}))
     miss, *_ = [await client.request(with_tool()) for _ in range(3)]
+    await worker.until("resay_requests_total", 3)  # a result is counted after it is published
     expected = {
         ("resay_requests_total", ("outcome", "miss"), ("api", "openai.chat")): 1,
         ("resay_requests_total", ("outcome", "hit"), ("provider", "openai")): 2,

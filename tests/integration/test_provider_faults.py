@@ -11,6 +11,7 @@ from resay.local import free_port
 from resay.testing import Drop, Http, default_script
 from resay.testing.script import Events
 from tests.support.bodies import CHAT, EMBEDDINGS, ask, outcomes
+from tests.support.lab import eventually
 
 BUSY = {"error": {"message": "busy"}}
 PICTURE = "data:image/png;base64," + "A" * 50_000
@@ -119,7 +120,11 @@ async def test_tokens_are_estimated_before_a_call_and_settled_after(lab, provide
         await provider.wait_for_calls(2, timeout=0.7)
     provider.release()
     await requests
-    assert sum([await each.metric("resay_tokens_spent_total") for each in workers]) == 90
+
+    async def all_counted():
+        return sum([await each.metric("resay_tokens_spent_total") for each in workers]) == 90
+
+    await eventually(all_counted)
 
 
 async def test_an_interactive_request_overtakes_bulk_work(lab, provider):
