@@ -28,7 +28,7 @@ class Metrics:
         self.call_seconds = histogram(
             "provider_duration_seconds", "Time of each try", ["provider"], buckets=_CALL_BUCKETS
         )
-        self.provider_errors = counter("provider_errors", "FailedTry tries", ["provider", "code"])
+        self.provider_errors = counter("provider_errors", "Failed tries", ["provider", "code"])
         self.retries = counter("provider_retries", "Tries after the first", ["provider"])
         self.in_flight = gauge("provider_calls_in_flight", "Calls under way", ["provider"])
         self.paused = gauge("provider_paused", "1 while a provider is paused", ["provider"])
