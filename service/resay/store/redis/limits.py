@@ -3,11 +3,10 @@
 from typing import Literal, NamedTuple
 
 from resay.settings import Provider
+from resay.store.redis.clock import NOW
 from resay.store.redis.connection import RedisConnection
 
-_STATE = """
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + clock[2] / 1000
+_STATE = f"""{NOW}
 local function get(name) return tonumber(redis.call('HGET', KEYS[1], name)) or 0 end
 local function set(name, value)
   redis.call('HSET', KEYS[1], name, string.format('%.3f', value))

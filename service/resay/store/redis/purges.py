@@ -14,24 +14,21 @@ import msgspec
 
 from resay import jsontext
 from resay.errors import CacheCommandError, CacheDown
+from resay.store.redis.clock import NOW
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.sweep import Selection
 
 _KEPT = 10_000
 _LIFE_S = 86400
 
-_NOW = """
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + clock[2] / 1000
-"""
 # ARGV: a selection, how many to keep, seconds to live.
-_RECORD = f"""#!lua flags=allow-oom{_NOW}
+_RECORD = f"""#!lua flags=allow-oom{NOW}
 redis.call('ZADD', KEYS[1], string.format('%.3f', now), ARGV[1])
 redis.call('ZREMRANGEBYRANK', KEYS[1], 0, -1 - ARGV[2])
 redis.call('EXPIRE', KEYS[1], ARGV[3])
 """
 # ARGV: how many milliseconds to look back.
-_SINCE = f"""{_NOW}
+_SINCE = f"""{NOW}
 return redis.call('ZRANGEBYSCORE', KEYS[1], string.format('%.3f', now - ARGV[1]), '+inf')
 """
 

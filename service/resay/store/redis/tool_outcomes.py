@@ -14,15 +14,15 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.errors import CacheCommandError, CacheDown, ResayError
+from resay.store.redis.clock import NOW
 from resay.store.redis.connection import RedisConnection
 
 _PATIENCE = 3  # leases: how long to hold an outcome for a Redis that is away
 
 # A lease ends by the time in it, and its key lives on. That is how a call whose runner died is
 # told from one that was never begun.
-_NOW = """
-local clock = redis.call('TIME')
-local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+_HOLD = f"""{NOW}
+now = math.floor(now)
 local function hold()
   redis.call('HSET', KEYS[2], 'token', ARGV[1], 'until', string.format('%d', now + ARGV[2]))
   redis.call('PEXPIRE', KEYS[2], ARGV[2] + ARGV[3])
@@ -30,7 +30,7 @@ end
 """
 
 # KEYS: outcome, runner. ARGV: token, lease ms, keep ms. Gives the outcome, or a Claim's number.
-_TAKE = f"""{_NOW}
+_TAKE = f"""{_HOLD}
 local outcome = redis.call('GET', KEYS[1])
 if outcome then return outcome end
 local token, ends, turn = unpack(redis.call('HMGET', KEYS[2], 'token', 'until', 'turn'))
@@ -41,7 +41,7 @@ redis.call('HSET', KEYS[2], 'turn', turn)
 hold()
 return turn
 """
-_RENEW = f"""{_NOW}
+_RENEW = f"""{_HOLD}
 if redis.call('HGET', KEYS[2], 'token') == ARGV[1] then hold() end
 """
 
