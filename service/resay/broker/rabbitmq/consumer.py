@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import TypeVar, cast
 
 from aiormq import Channel
@@ -84,9 +83,13 @@ class Consumer:
 
     async def _consume(self, channel: Channel, inbox: "_Inbox") -> None:
         closing, deleted = channel.closing, asyncio.Event()
+
+        def note_deleted(_frame: object) -> None:
+            deleted.set()
+            self._changed.set()
+
         closing.add_done_callback(lambda _: self._changed.set())
-        for event in (deleted, self._changed):
-            channel.on_consumer_cancel_callbacks.add(partial(_set, event))
+        channel.on_consumer_cancel_callbacks.add(note_deleted)
         await self._unless_stuck(self.queue.declare(channel), inbox)
         tags: dict[Subscription, str] = {}
         while not closing.done():
@@ -133,10 +136,6 @@ class Consumer:
             raise
         finally:
             inbox.on_message = None
-
-
-def _set(event: asyncio.Event, _cause: object) -> None:
-    event.set()
 
 
 async def _never_called(_message: object) -> None:

@@ -81,8 +81,9 @@ class RedisConnection:
                 return await self._watchdog.guard(command(self._redis), size)
         except TimeoutError:
             self._require_up()
-            self.health.note_command_error("took too long over a command")
-            raise CacheDown(f"Redis at {self.address} took too long over a command") from None
+            # Unlike a command's own error, this is worth another try.
+            slow = self.health.note_command_error("took too long over a command")
+            raise CacheDown(str(slow)) from None
         except DataError:  # a bug of ours: the command was never sent
             raise
         except FAILURES as error:

@@ -26,7 +26,7 @@ def problem_of(error: Exception) -> Problem | None:
     if isinstance(error, ResponseError):
         refused = isinstance(error, exceptions.NoPermissionError) or _NOT_ALLOWED.search(str(error))
         return "permission" if refused else None
-    return None if isinstance(error, exceptions.DataError) else "down"
+    return "down"
 
 
 def code_of(error: Exception) -> str:
