@@ -132,7 +132,7 @@ async def test_200_twins_over_3_worker_processes_make_one_call(lab, provider):
     assert len(set(all_ids(results))) == 200
     assert outcomes(results).count("miss") == 1
     for worker in workers:  # each had some of the twins
-        await eventually(partial(worker.metric, "resay_tokens_saved_total"))
+        await eventually(partial(worker.metric, "resay_requests_total", outcome="shared"))
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ async def test_a_corrupt_entry_is_a_counted_miss(lab, client, worker):
 
 
 async def test_a_busy_pool_is_not_an_outage(lab, provider):
-    await lab.spawn()
+    await lab.spawn(RESAY_REDIS_TIMEOUT_S="2")
     client = await lab.client()
     provider.make_id = lambda *_: (
         None

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from resay import jsontext, messages
 from resay.apis import APIS
 from resay.messages import Usage
-from resay.store.entries import Entry, Unreadable, pack, unpack
+from resay.store.entries import Corrupt, Entry, UnknownFormat, pack, unpack
 from tests.support.bodies import CHAT, RESPONSES, ask, completion
 
 ROOT = Path(__file__).parents[2]
@@ -29,10 +29,11 @@ def test_a_damaged_entry_is_never_read_as_an_answer(entry, data):
     packed = bytearray(pack(entry))
     assert unpack(bytes(packed)) == entry
     at = data.draw(st.integers(0, len(packed) - 1))
-    with pytest.raises(Unreadable):
+    error = UnknownFormat if at < 2 else Corrupt  # the first two bytes name the format
+    with pytest.raises(error):
         unpack(bytes(packed[:at]))
     packed[at] ^= data.draw(st.integers(1, 255))
-    with pytest.raises(Unreadable):
+    with pytest.raises(error):
         unpack(bytes(packed))
 
 
