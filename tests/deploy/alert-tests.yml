@@ -206,13 +206,13 @@ tests:
       - series: resay_queue_consumers{job="resay-worker", queue="resay.requests"}
         values: 2x120
       - series: resay_provider_duration_seconds_count{job="resay-worker", provider="openai"}
-        values: 0x20 500+500x3 2000x100
+        values: 0x19 500+500x3 2000x100
       - series: resay_provider_errors_total{job="resay-worker", provider="openai", code="rate_limited"}
-        values: 0x20 400+400x3 1600x100
+        values: 0x19 400+400x3 1600x100
       - series: resay_provider_paused{job="resay-worker", provider="openai"}
-        values: 0x20 1x3 0x100
+        values: 0x19 1x3 0x100
       - series: resay_gateway_responses_total{job="resay-gateway", status="502"}
-        values: 0x20 100+100x3 400x100
+        values: 0x19 100+100x3 400x100
     promql_expr_test:
       - {expr: 'max_over_time(ALERTS{alertstate="firing"}[30m])', eval_time: 30m, exp_samples: []}
 
