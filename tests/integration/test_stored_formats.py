@@ -1,4 +1,4 @@
-"""What release 0.1 left in Redis, in the queues and on disk is taken up by this one."""
+"""What was left in format 1 in Redis, in the queues and on disk is taken up by this release."""
 
 import json
 import shutil
@@ -79,3 +79,12 @@ async def test_dead_letters_are_listed_and_retried(lab, worker, provider):
     results = [await lab.result(), await lab.result()]
     assert {each["id"]: each["status"] for each in results} == {"failed": "ok", "undelivered": "ok"}
     assert provider.calls == 1
+
+
+async def test_a_recorded_purge_holds_against_the_calls_that_it_selects(lab, client):
+    selections = (SAMPLES / "purges.jsonl").read_text().splitlines()
+    # Dated ahead, so that every call counts as under way at the time.
+    await lab.redis.zadd(f"{lab.prefix}:purges", dict.fromkeys(selections, "+inf"))
+    assert (await client.request(ask(), namespace=NAMESPACE)).cache.reason == "purged"
+    assert (await client.request(ask(model="retired"))).cache.reason == "purged"
+    assert (await client.request(ask())).cache.reason is None
