@@ -43,12 +43,12 @@ class RunRef(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
 
 
 class CachePolicy(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """How a request uses the cache."""
+    """How a request uses the cache. With no `sample`, it is "auto" in a run, and otherwise 0."""
 
     mode: Mode = "use"
     ttl_s: Life | None = None
     max_age_s: Annotated[float, Meta(ge=0)] | None = None
-    sample: Annotated[int, Meta(ge=0, le=2**31)] | Literal["auto"] = 0
+    sample: Annotated[int, Meta(ge=0, le=2**31)] | Literal["auto"] | None = None
 
 
 class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -114,7 +114,7 @@ class CacheInfo(Struct):
     key: str
     age_s: float | None = None
     reason: str | None = None
-    sample: int | None = None  # the one that it was given, if it left that to resay
+    sample: int | None = None  # the one that it asked for or was given
     ignored: list[str] = field(default_factory=list)  # the ignore rules that applied
     inputs: int | None = None  # how many it has, if each is cached by itself
     inputs_hit: int | None = None  # how many of those were in the cache

@@ -141,12 +141,13 @@ async def test_it_resumes_with_no_line_lost_doubled_or_paid_again(lab, worker, p
 async def test_a_dry_run_foretells_the_calls_of_a_job_with_samples(lab, client, provider):
     await client.request(ask("known"))
     write(lab, [line("a", "known"), line("b", "new"), line("twin", "new")])
-    ran, report = await batch(lab, "--dry-run", "--samples", "2")
+    options = ("--samples", "2", "--sample", "0")
+    ran, report = await batch(lab, "--dry-run", *options)
     assert (ran.code, report["cached"], report["would_call"], report["twins"]) == (0, 1, 3, 2)
     assert provider.calls == 1 and not list(lab.folder.glob("out*"))
 
     provider.script = lambda _: Say(os.urandom(8).hex())
-    ran, report = await batch(lab, "--samples", "2")
+    ran, report = await batch(lab, *options)
     answers = {name: said(result) for name, result in output(lab).items()}
     assert (ran.code, provider.calls, report["hits"], len(answers)) == (0, 4, 3, 6)
     assert answers["a#0"] == "You said: known"

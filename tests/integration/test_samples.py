@@ -1,12 +1,14 @@
-"""With `cache.sample: "auto"`, repeats get answers of their own, and the next run the same."""
+"""Repeats inside one job get answers of their own, and the next job the same."""
 
 import asyncio
 import json
 
+import httpx2
 import openai
 import pytest
 
 import resay
+from resay.client.transport import AsyncTransport
 from resay.testing import Http, Say
 from tests.support.bodies import EMBEDDINGS, ask, completion, outcomes, text_of
 from tests.support.lab import eventually
@@ -160,13 +162,14 @@ def write_lines(lab, bodies):
     (lab.folder / "in.jsonl").write_text("\n".join(lines))
 
 
-async def test_a_batch_numbers_identical_lines_in_their_order(lab, worker, provider):
+@pytest.mark.parametrize("options", [(), ("--samples", "auto")])
+async def test_a_batch_numbers_identical_lines_in_their_order(lab, worker, provider, options):
     write_lines(lab, [ask(), ask(user="ann"), ask(), ask(temperature=0), ask(temperature=0)])
-    dry = await lab.cli("batch", "in.jsonl", "--samples", "auto", "--dry-run", "--json")
+    dry = await lab.cli("batch", "in.jsonl", *options, "--dry-run", "--json")
     assert (json.loads(dry.out)["would_call"], json.loads(dry.out)["twins"]) == (4, 1)
     answers = []
     for output in ("a.jsonl", "b.jsonl"):
-        ran = await lab.cli("batch", "in.jsonl", "-o", output, "--samples", "auto")
+        ran = await lab.cli("batch", "in.jsonl", "-o", output, *options)
         assert (ran.code, ran.err) == (0, "")
         results = map(json.loads, (lab.folder / output).read_text().splitlines())
         answers.append({each["id"]: (each["cache"]["sample"], each["body"]) for each in results})
@@ -176,8 +179,87 @@ async def test_a_batch_numbers_identical_lines_in_their_order(lab, worker, provi
 
 
 @pytest.mark.parametrize(("temperature", "identical"), [(1, 2), (0, 0)])
-async def test_a_batch_warns_of_identical_lines_that_sample(lab, temperature, identical):
+async def test_a_batch_counts_identical_lines_that_sample(lab, temperature, identical):
     write_lines(lab, [ask(temperature=temperature)] * 3)
     ran = await lab.cli("batch", "in.jsonl", "--dry-run", "--json")
     assert json.loads(ran.out)["identical_lines"] == identical
-    assert ran.err.count("line 2 is identical") == bool(identical)
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"), [((), 3), (("--samples", "2"), 6), (("--sample", "0"), 1)]
+)
+async def test_identical_lines_share_only_if_they_ask_to(lab, worker, provider, options, calls):
+    write_lines(lab, [ask()] * 3)
+    await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", *options)
+    results = map(json.loads, (lab.folder / "out.jsonl").read_text().splitlines())
+    assert len({each["body"]["id"] for each in results}) == calls
+    assert provider.calls == calls
+
+
+async def test_a_map_gives_repeats_their_own_answers_and_the_next_map_the_same(anywhere, provider):
+    _, client = await anywhere()
+    lone = await client.request(ask())
+    first = [each.text async for each in client.map([ask()] * 8)]
+    assert len(set(first)) == 8
+    assert first[0] == lone.text
+    assert [each.text async for each in client.map([ask()] * 8, concurrency=3)] == first
+    assert {each.text async for each in client.map([ask()] * 8, cache={"sample": 0})} == {lone.text}
+    assert provider.calls == 8
+
+
+async def test_the_blocking_client_numbers_a_map_and_a_run(lab, worker):
+    def program():
+        with resay.connect_sync(lab.env["RESAY_AMQP_URL"], prefix=lab.prefix) as client:
+            run = client.run()
+            return [each.text for each in client.map([ask()] * 3)], [
+                run.request(ask()).text for _ in range(3)
+            ]
+
+    mapped, in_run = await asyncio.to_thread(program)
+    assert len(set(mapped)) == 3
+    assert in_run == mapped
+
+
+async def test_any_request_that_names_a_run_is_numbered(anywhere, provider):
+    gateway, client = await anywhere()
+    place = {"id": "one", "turn": "t", "attempt": 1}  # from a caller who forgets to count
+    queued = [(await client.request(ask(), run=place)).text for _ in range(8)]
+    assert len(set(queued)) == 8
+    assert [said(await gateway.post(ask(), {"x-resay-run": "two"})) for _ in range(8)] == queued
+    assert (await client.request(ask(), run=place, cache={"sample": 0})).text == queued[0]
+    assert (await client.request(ask())).text == queued[0]
+    assert provider.calls == 8
+
+
+async def test_a_run_that_is_resumed_under_its_id_gets_its_earlier_answers(client, provider):
+    async def answers(run):
+        return [(await run.request(ask())).text for _ in range(8)]
+
+    first = await answers(client.run("one"))
+    assert len(set(first)) == 8
+    assert await answers(client.run("one")) == first
+    assert await answers(client.run()) == first
+    assert provider.calls == 8
+
+
+async def test_a_run_that_asks_again_after_a_timeout_joins_its_first_call(client, provider):
+    run = client.run()
+    provider.hold()
+    with pytest.raises(resay.ResultTimeout):
+        await run.request(ask(), timeout=0.5)
+    provider.release()
+    assert [(await run.request(ask())).text for _ in range(2)] == ["answer 0", "answer 1"]
+
+
+async def test_a_retry_through_the_transport_joins_its_first_call(lab, worker, provider):
+    http = httpx2.AsyncClient(
+        transport=AsyncTransport(lab.env["RESAY_AMQP_URL"], prefix=lab.prefix)
+    )
+    named = {"x-resay-run": "one"}
+    async with openai.AsyncOpenAI(api_key="-", http_client=http, default_headers=named) as sdk:
+        provider.hold()
+        with pytest.raises(openai.APIStatusError, match="No result within"):
+            await sdk.chat.completions.create(**ask(), timeout=2)
+        provider.release()
+        answers = [await sdk.chat.completions.create(**ask()) for _ in range(2)]
+    assert [each.choices[0].message.content for each in answers] == ["answer 0", "answer 1"]

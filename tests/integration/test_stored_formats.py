@@ -103,7 +103,7 @@ async def test_answers_keep_their_end_users_and_their_providers_habits(lab):
     lab.configure(openai_base_url="")  # as in the sample; mode `only` never calls it
     assert (await lab.cli("import", SAMPLES / "export-end-users.jsonl")).code == 0
     await lab.worker()
-    run = (await lab.client()).run(cache="only")
+    run = (await lab.client()).run(cache={"mode": "only", "sample": 0})
     bodies = (ask(api=RESPONSES, safety_identifier=name) for name in ("ann", "bob", "cy"))
     ann, bob, cy = [await run.request(body, api=RESPONSES, check=False) for body in bodies]
     assert [text_of(ann), text_of(bob)] == ["for ann", "for bob"]

@@ -39,7 +39,7 @@ async def test_each_method_works_inside_a_running_loop(client):
 
     assert client.result(client.submit(ask("later"))).text == "You said: later"
 
-    run = client.run("r")
+    run = client.run("r", cache={"sample": 0})
     results = [run.request(with_tool()) for _ in range(2)]
     assert outcomes(results) == ["miss", "hit"]
     assert [call.name for call in results[1].tool_calls.values()] == ["get_tide"]

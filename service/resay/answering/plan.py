@@ -57,7 +57,7 @@ class Plan(Struct, frozen=True):
     refusal: Refused | None
     ttl_s: float
     max_age_s: float | None
-    sample: int | None  # the number that it has been given, if its `cache.sample` is "auto"
+    sample: int | None  # the number that it has been given, if it is numbered within its run
     needs_sample: bool  # whether it has yet to be given one. Its key is then that of sample 0
     ignored: list[str]  # the ignore rules that apply to it
     input_keys: tuple[str, ...]  # one for each input, if each is cached by itself
@@ -87,7 +87,8 @@ class Plan(Struct, frozen=True):
         return _keyed_sample(self.policy, self.sample)
 
     def cache_info(self, outcome: Outcome, age_s: float | None, reason: str | None) -> CacheInfo:
-        return CacheInfo(outcome, self.key, age_s, reason, self.sample, self.ignored)
+        sample = self.policy.sample if isinstance(self.policy.sample, int) else self.sample
+        return CacheInfo(outcome, self.key, age_s, reason, sample, self.ignored)
 
     def without_text(self) -> "Plan":
         """Enough to store an answer by, for one that is held long after its request."""
@@ -145,7 +146,8 @@ def plan_with_parts(
     bypass, max_age_s = _bypass(policy, body, api)
 
     parameters = {name: value for name, value in body.items() if name != api.history_member}
-    numbered = policy.sample == "auto" and not (bypass or refusal) and api.samples(parameters)
+    in_run = request.run is not None and not isinstance(policy.sample, int)
+    numbered = in_run and not (bypass or refusal) and api.samples(parameters)
     sample = sample if numbered else None
     scope = _scope(request, provider, api, headers, sample, settings)
     handed = handed if handed and handed.scope == scope.fingerprint() else None
@@ -212,7 +214,7 @@ def _scope(
 
 
 def _keyed_sample(policy: CachePolicy, given: int | None) -> int:
-    return (given or 0) if policy.sample == "auto" else policy.sample
+    return policy.sample if isinstance(policy.sample, int) else given or 0
 
 
 def end_user_in(members: Json, api: Api) -> str:

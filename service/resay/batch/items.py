@@ -6,16 +6,17 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from resay import jsontext
+from resay.answering.repeats import repeat_key
 from resay.batch import formats
-from resay.batch.repeats import Repeats
 from resay.batch.tally import Tally
 from resay.errors import Code, Refused
 from resay.files import Record
-from resay.messages import MAX_ID_BYTES, Mode, Request, RunRef, check_size, invalid
+from resay.messages import MAX_ID_BYTES, Mode, Request, check_size, invalid
 from resay.scratch import NameSet
+from resay.settings import Settings
 
 
 class JobOptions(Struct, frozen=True):
@@ -23,9 +24,13 @@ class JobOptions(Struct, frozen=True):
 
     namespace: str | None = None
     provider: str | None = None
-    samples: int | Literal["auto"] = 1
+    samples: int | Literal["auto"] = 1  # "auto" is the same as 1
     model: str | None = None
     fallbacks: bool = True
+    sample: int | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "samples", self.per_line)
 
     @property
     def per_line(self) -> int:
@@ -38,7 +43,6 @@ class Item(NamedTuple):
     message: bytes
     checksum: int  # of what it asks
     write: formats.Writer
-    sample: int | None = None  # the number that `--samples auto` has given it
 
 
 class Reader:
@@ -49,14 +53,14 @@ class Reader:
         job_id: str,
         shared: JobOptions,
         mode: Mode | None,
-        max_bytes: int,
+        settings: Settings,
         answered: Callable[[str], int | None],
-        repeats: Repeats,
+        repeats: NameSet,
     ) -> None:
         self._job_id = job_id
         self._shared = shared
         self._mode = mode
-        self._max_bytes = max_bytes
+        self._settings = settings
         self._answered = answered
         self._repeats = repeats
 
@@ -90,32 +94,28 @@ class Reader:
         request, count = self._with_options(parsed.request), self._shared.per_line
         if self._shared.samples != 1 and request.cache.sample:
             raise invalid("it sets cache.sample, and so cannot be used with --samples")
-        number = self._number(line, request, tally)
-        checksum = _checksum(request, number)
+        repeat = self._earlier_copies(request)
+        tally.repeats += bool(repeat)
+        checksum = _checksum(request, repeat)
         for sample in range(count):
-            name = request.id if count == 1 else f"{request.id}#{sample}"
-            cache = request.cache if count == 1 else replace(request.cache, sample=sample)
+            name, cache = request.id if count == 1 else f"{request.id}#{sample}", request.cache
+            if count > 1 or repeat is not None:
+                cache = replace(cache, sample=(repeat or 0) * count + sample)
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
-            check_size(len(message), self._max_bytes)
-            yield Item(line, name, message, checksum, parsed.write, number)
+            check_size(len(message), self._settings.max_request_bytes)
+            yield Item(line, name, message, checksum, parsed.write)
 
-    def _number(self, line: int, request: Request, tally: Tally) -> int | None:
-        """Under `--samples auto` it gives the request a sample. Otherwise it notes a repeat."""
-        if request.cache.sample == "auto":  # the workers number it, within its own run
-            return None
-        number = self._repeats.number_of(request)
-        if self._shared.samples != "auto" or number is None:
-            if number:
-                tally.repeat(line)
-            return None
-        request.cache = replace(request.cache, sample="auto")
-        request.run = request.run or RunRef(self._job_id)
-        return number
+    def _earlier_copies(self, request: Request) -> int | None:
+        """None for a line that needs no sample of its own."""
+        key = repeat_key(jsontext.encode(replace(request, id="-")), self._settings)
+        return self._repeats.count(key) if key else None
 
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace
         request.provider = self._shared.provider or request.provider
         request.fallbacks = request.fallbacks and self._shared.fallbacks
+        if request.cache.sample is None:
+            request.cache = replace(request.cache, sample=self._shared.sample)
         if self._mode:
             request.cache = replace(request.cache, mode=self._mode)
         if request.body.get("stream") is True:  # a file holds whole answers
@@ -131,5 +131,5 @@ class Reader:
 
 
 def _checksum(request: Request, number: int | None) -> int:
-    scope = (request.api, request.namespace, request.provider, number or request.cache.sample)
+    scope = (request.api, request.namespace, request.provider, number or request.cache.sample or 0)
     return zlib.crc32(jsontext.encode_sorted((scope, request.headers, request.body)))

@@ -220,5 +220,5 @@ def _not_ours(path: Path) -> InputError:
 def _as_options(shared: JobOptions) -> str:
     values = msgspec.structs.asdict(shared)
     flags = [] if values.pop("fallbacks") else ["--no-fallbacks"]
-    options = [f"--{name} {value}" if value else f"no --{name}" for name, value in values.items()]
+    options = [f"no --{name}" if v is None else f"--{name} {v}" for name, v in values.items()]
     return ", ".join(options + flags)

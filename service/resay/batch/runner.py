@@ -99,8 +99,7 @@ class BatchRunner:
 
     async def _ask(self, item: Item) -> Result:
         try:
-            terms = (item.message, BULK, self._limits.timeout_s)
-            async with self._channel.send(*terms, sample=item.sample) as replies:
+            async with self._channel.send(item.message, BULK, self._limits.timeout_s) as replies:
                 return await replies.result()
         except Refused as refusal:
             return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))

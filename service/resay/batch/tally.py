@@ -22,7 +22,7 @@ class Tally:
     hits: int = 0
     failed: int = 0
     bad_lines: int = 0
-    repeats: int = 0  # lines that sample, and share the answer of an identical one
+    repeats: int = 0  # lines that repeat an earlier one, and get samples of their own
     unpriced: int = 0  # paid answers
     spent: float = 0
     saved: float = 0
@@ -42,14 +42,6 @@ class Tally:
         self.bad_lines += 1
         self._list(line, why)
         self.say(f"line {line}: {why}")
-
-    def repeat(self, line: int) -> None:
-        self.repeats += 1
-        if self.repeats == 1:
-            self.say(
-                f"Warning: line {line} is identical to an earlier one, and gets the same answer. "
-                "For independent answers, give --samples auto"
-            )
 
     def add(self, line: int, result: Result, *, paid: bool) -> None:
         if result.error:

@@ -9,7 +9,7 @@ FAIL_FAST = "resay-fail-fast"
 NO_WAIT = "resay-no-wait"
 # The header of a request whose caller wants empty chunks while its stream is silent.
 KEEP_ALIVE = "resay-keep-alive"
-# The header of a request that has been given its sample, which its `cache.sample` left to resay.
+# The header of a request that has been given its sample, which its `cache.sample` left open.
 SAMPLE = "resay-sample"
 # The header with a program's own key under `resay run`, as JSON. It never leaves that process.
 CREDENTIALS = "resay-credentials"

@@ -4,12 +4,14 @@ import asyncio
 import threading
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from datetime import datetime
-from typing import Any, TypedDict, Unpack
+from functools import cached_property
+from typing import Any, TypedDict, Unpack, cast
 
 from resay import apis, jsontext
+from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
 from resay.connecting import open_channel
 from resay.errors import Code, ResultTimeout
@@ -25,6 +27,7 @@ from resay.messages import (
 )
 from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
 from resay.relay.replies import Replies
+from resay.scratch import NameSet, names_on_disk
 from resay.settings import Settings, client_settings
 from resay.tasks import cancel_all
 from resay.telemetry import traces
@@ -62,7 +65,7 @@ class Client:
 
     def __init__(self, line: RequestChannel, settings: Settings, timeout_s: float) -> None:
         self.line = line
-        self._max_bytes = settings.max_request_bytes
+        self._settings = settings
         self._timeout_s = timeout_s
 
     async def request(
@@ -91,17 +94,18 @@ class Client:
         self, bodies: Iterable[Json], *, concurrency: int = 64, **options: Unpack[CommonOptions]
     ) -> AsyncIterator[Result]:
         """Send many requests at low priority, and give their results in order, errors too."""
-        send = sender(self, concurrency, options)
+        job = MapJob(self, concurrency, options)
         running: deque[asyncio.Task[Result]] = deque()
         try:
             for body in bodies:
-                running.append(asyncio.create_task(send(body)))
+                running.append(asyncio.create_task(job.send(body)))
                 if len(running) >= concurrency * READ_AHEAD:
                     yield await running.popleft()
             while running:
                 yield await running.popleft()
         finally:
             await cancel_all(running)
+            await job.close()
 
     async def submit(self, body: Json, **options: Unpack[Options]) -> str:
         """Send a request without waiting, and give its id. Its result is kept, by default a day."""
@@ -159,7 +163,7 @@ class Client:
         self, id: str | None = None, *, turn: str = "turn-1", **options: Unpack[CommonOptions]
     ) -> "Run":
         """An agent's run. `options` go with each of its requests."""
-        return Run(self, id or uuid.uuid4().hex, turn, options)
+        return Run(RunClient(self), id or uuid.uuid4().hex, turn, options)
 
     def _send(self, body: Json, options: Options) -> AbstractAsyncContextManager[Replies]:
         return self.line.send(*self._prepared(body, options))
@@ -172,24 +176,63 @@ class Client:
         if type(priority) is not int or not 0 <= priority <= 255:
             raise ValueError(f"priority is {priority!r}; use 0 to 255")
         request = _encode(body, members)
-        check_size(len(request), self._max_bytes)
+        check_size(len(request), self._settings.max_request_bytes)
         return request, priority, timeout_s
 
 
-def sender(
-    client: Client, concurrency: int, options: CommonOptions
-) -> Callable[[Json], Coroutine[Any, Any, Result]]:
-    """What sends one body of a `map`."""
-    if concurrency < 1 or "id" in options:
-        raise ValueError("map needs a concurrency of at least 1, and makes its own ids")
-    options.setdefault("priority", BULK)
-    slots = asyncio.Semaphore(concurrency)
+class RunClient(Client):
+    """The client of one `Run`. It gives each repeat of a request the next sample."""
 
-    async def send(body: Json) -> Result:
-        async with slots:
-            return await client.request(body, check=False, **options)
+    def __init__(self, client: Client) -> None:
+        super().__init__(client.line, client._settings, client._timeout_s)
+        self._samples = RunSamples()
 
-    return send
+    @asynccontextmanager
+    async def _send(self, body: Json, options: Options) -> AsyncIterator[Replies]:
+        message, priority, timeout_s = self._prepared(body, options)
+        key, replies = repeat_key(message, self._settings), None
+        sample = self._samples.take(key) if key else None
+        try:
+            async with self.line.send(message, priority, timeout_s, sample=sample) as replies:
+                yield replies
+        finally:
+            if key and sample is not None and not (replies and replies.gave_answer):
+                self._samples.free(key, sample)  # so that a retry joins a call that goes on
+
+
+class MapJob:
+    """Sends the bodies of one `map`. Use it only on its client's event loop."""
+
+    def __init__(self, client: Client, concurrency: int, options: CommonOptions) -> None:
+        if concurrency < 1 or "id" in options:
+            raise ValueError("map needs a concurrency of at least 1, and makes its own ids")
+        self._client = client
+        self._options = cast(Options, {"priority": BULK, **options})
+        self._slots = asyncio.Semaphore(concurrency)
+        self._opened = ExitStack()
+
+    @cached_property
+    def _repeats(self) -> NameSet:
+        return self._opened.enter_context(names_on_disk())
+
+    async def send(self, body: Json) -> Result:
+        options = self._numbered(body)  # before any wait, and so in the order of the input
+        async with self._slots:
+            return await self._client.request(body, check=False, **options)
+
+    async def close(self) -> None:
+        self._opened.close()
+
+    def _numbered(self, body: Json) -> Options:
+        message = self._client._prepared(body, self._options)[0]
+        if (key := repeat_key(message, self._client._settings)) is None:
+            return self._options
+        policy = _cache_policy(self._options.get("cache"))
+        return {**self._options, "cache": {**policy, "sample": self._repeats.count(key)}}
+
+
+def _cache_policy(given: Mode | Mapping[str, Any] | None) -> Mapping[str, Any]:
+    return {"mode": given} if isinstance(given, str) else given or {}
 
 
 def _control(members: Json) -> bytes:
@@ -199,8 +242,8 @@ def _control(members: Json) -> bytes:
 
 def _encode(body: Json, members: Json) -> bytes:
     members = {"id": uuid.uuid4().hex, **members}
-    if isinstance(members.get("cache"), str):
-        members["cache"] = {"mode": members["cache"]}
+    if "cache" in members:
+        members["cache"] = _cache_policy(members["cache"])
     if not isinstance(body, dict):
         raise TypeError(f"body is a {type(body).__name__}; give the API's request as a dict")
     try:

@@ -14,9 +14,10 @@ from resay.client.client import (
     Attempts,
     Client,
     CommonOptions,
+    MapJob,
     Options,
+    RunClient,
     connect,
-    sender,
 )
 from resay.client.stream import Stream
 from resay.errors import ClientClosed
@@ -61,10 +62,10 @@ class SyncClient:
         self, bodies: Iterable[Json], *, concurrency: int = 64, **options: Unpack[CommonOptions]
     ) -> Iterator[Result]:
         """`bodies` is read on the caller's thread."""
-        send, running = sender(self._client, concurrency, options), deque[Future[Result]]()
+        job, running = MapJob(self._client, concurrency, options), deque[Future[Result]]()
         try:
             for body in bodies:
-                running.append(self._thread.submit(partial(send, body)))
+                running.append(self._thread.submit(partial(job.send, body)))
                 if len(running) >= concurrency * READ_AHEAD:
                     yield result_of(running.popleft())
             while running:
@@ -72,6 +73,8 @@ class SyncClient:
         finally:
             for future in running:
                 future.cancel()
+            with suppress(ClientClosed):
+                self._thread.submit(job.close)
 
     def submit(self, body: Json, **options: Unpack[Options]) -> str:
         return self._wait(partial(self._client.submit, body, **options))
@@ -128,16 +131,17 @@ class SyncRun(Attempts):
 
     def __init__(self, client: SyncClient, id: str, turn: str, options: CommonOptions) -> None:
         super().__init__(id, turn, options)
-        self._client = client
+        self._client = RunClient(client._client)
+        self._wait = client._wait
 
     def request(self, body: Json, *, check: bool = True, **options: Unpack[Options]) -> Result:
-        return self._client.request(body, check=check, **self._next(options))
+        return self._wait(partial(self._client.request, body, check=check, **self._next(options)))
 
     def stream(self, body: Json, **options: Unpack[Options]) -> SyncStream:
-        return self._client.stream(body, **self._next(options))
+        return SyncStream(self._client.stream(body, **self._next(options)), self._wait)
 
     def cancel(self) -> bool:
-        return self._client.cancel(run=self.id, namespace=self._namespace)
+        return self._wait(partial(self._client.cancel, run=self.id, namespace=self._namespace))
 
 
 def connect_sync(

@@ -1,7 +1,10 @@
 """httpx2 transports that take an SDK's requests to the queue. They need the `sdk` extra."""
 
 import asyncio
+import hashlib
+import secrets
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -11,9 +14,9 @@ from typing import TypeAlias
 import httpx2
 
 from resay.apis import api_of_caller
-from resay.apis.base import Api
 from resay.connecting import open_channel
 from resay.errors import BrokerDown, Code, ConfigError, Refused
+from resay.jsontext import Json
 from resay.messages import Mode, check_size
 from resay.relay import http_in, http_out
 from resay.relay.channel import INTERACTIVE, RequestChannel
@@ -24,6 +27,7 @@ from resay.telemetry.logs import Logger, Throttled
 from resay.threaded import LoopThread, Reopening, result_of
 
 _FIRST_CONNECT_S = 3
+_MOST_UNANSWERED = 4096
 
 _Connection: TypeAlias = LoopThread[RequestChannel]
 
@@ -55,6 +59,7 @@ class _Relay:
         self._namespace, self._mode = namespace, mode
         self._repeated = Throttled(Logger(__name__))
         self._connection = Reopening(partial(_connect, self._settings))
+        self._unanswered = _Unanswered()
 
     def _submit(self, request: httpx2.Request) -> Future[httpx2.Response]:
         connection = self._connection.thread()
@@ -81,34 +86,54 @@ class _Relay:
             why = http_in.no_such_route(request.method, path)
             return http_out.error_reply(api_of_caller(request.headers), Code.UNSUPPORTED, why, 404)
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
+        digest = reply = None
         try:
             content = http_in.checked_body(target, request.content)
-            message, priority = self._message(api, target, request, content, timeout_s)
+            members = self._controls(target, request)
+            priority = members.pop("priority", INTERACTIVE)
+            if "run" in members and "id" not in members:
+                digest = hashlib.sha256(repr((api.name, members)).encode() + content).digest()
+                members["id"] = self._unanswered.take(digest)
+            message = http_in.to_message(api, members, content, time.time() + timeout_s)
+            check_size(len(message), self._settings.max_request_bytes)
             channel, body = await connection.resource(), http_in.small_members(content)
             sent = await http_out.send(channel, api, body, message, timeout_s, cleanup, priority)
-            return sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
+            reply = sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
+            return reply
         except Refused as refusal:
             return http_out.refusal_reply(api, refusal)
         except ConfigError as error:  # raised, an SDK would report only "Connection error"
             return http_out.error_reply(api, Code.NO_BROKER, str(error))
+        finally:
+            if digest and not (reply and reply.status == 200):
+                self._unanswered.add(digest, members["id"])
 
-    def _message(
-        self,
-        api: Api,
-        target: http_in.Target,
-        request: httpx2.Request,
-        body: bytes,
-        timeout_s: float,
-    ) -> tuple[bytes, int]:
-        """With its priority."""
+    def _controls(self, target: http_in.Target, request: httpx2.Request) -> Json:
         defaults = {"x-resay-namespace": self._namespace, "x-resay-cache": self._mode}
         given = tuple((name, value) for name, value in defaults.items() if value)
         target = target._replace(controls=given + target.controls)  # the last of a name wins
-        members = http_in.read_controls(target, request.headers.multi_items())
-        priority = members.pop("priority", INTERACTIVE)
-        message = http_in.to_message(api, members, body, time.time() + timeout_s)
-        check_size(len(message), self._settings.max_request_bytes)
-        return message, priority
+        return http_in.read_controls(target, request.headers.multi_items())
+
+
+class _Unanswered:
+    """The ids of a run's requests that got no answer.
+
+    A retry takes such an id, and with it that request's sample. With a new id it would count as a
+    repeat, and be paid for again.
+    """
+
+    def __init__(self) -> None:
+        self._ids: deque[tuple[bytes, str]] = deque(maxlen=_MOST_UNANSWERED)
+
+    def take(self, request: bytes) -> str:
+        found = next((each for each in self._ids if each[0] == request), None)
+        if found is None:
+            return secrets.token_hex(16)
+        self._ids.remove(found)
+        return found[1]
+
+    def add(self, request: bytes, request_id: str) -> None:
+        self._ids.append((request, request_id))
 
 
 class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):

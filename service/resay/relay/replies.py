@@ -24,6 +24,7 @@ class Replies:
         self._live = live
         self.overflowed = False  # whether chunks were dropped because nobody read them
         self.answered = False
+        self.gave_answer = False  # whether its reader has had some of an answer, and no error
         self.answered_as: CacheInfo | None = None  # what the cache did, if the result is no error
         self.on_close: list[Callable[[], None]] = []
         self._advice = advice
@@ -85,6 +86,10 @@ class Replies:
         reply, size = self._unread.popleft()
         self._unread_bytes -= size
         self._budget.give_back(size)
+        if isinstance(reply, Result):
+            self.gave_answer = reply.error is None
+        elif reply.events:
+            self.gave_answer = True
         return reply
 
     async def result(self) -> Result:

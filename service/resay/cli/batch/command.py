@@ -12,7 +12,6 @@ import click
 from resay.batch.dry_run import count_fates
 from resay.batch.items import Item, JobOptions, Reader
 from resay.batch.job import Job, new_state, open_job, record_path
-from resay.batch.repeats import Repeats
 from resay.batch.runner import BatchRunner, RunLimits
 from resay.batch.tally import Tally
 from resay.cli.batch import report
@@ -57,9 +56,14 @@ def _finite(_ctx: click.Context, _option: click.Parameter, value: float | None) 
     "--samples",
     type=NumberOrAuto(1, 10_000),
     default=1,
-    metavar="N|auto",
-    help="Get N separately cached answers for each line, named <id>#0, <id>#1 and so on. With "
-    "auto, identical lines each get an answer of their own.",
+    metavar="N",
+    help="Get N separately cached answers for each line, named <id>#0, <id>#1 and so on.",
+)
+@click.option(
+    "--sample",
+    type=click.IntRange(0, 2**31),
+    metavar="N",
+    help="Give every line this sample, so that identical lines share one answer.",
 )
 @click.option(
     "--max-cost",
@@ -105,7 +109,7 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
     """
     if str(output) == "-" or not (output or dry_run):
         raise click.UsageError("Give the file for the results: -o OUT.")
-    asked = {name: given[name] for name in ("namespace", "provider", "samples", "model")}
+    asked = {name: given[name] for name in ("namespace", "provider", "samples", "sample", "model")}
     shared = JobOptions(**asked, fallbacks=not given["no_fallbacks"])
     limits = RunLimits(given["concurrency"], given["timeout"], given["max_cost"])
     with rereadable(file) as path:
@@ -141,8 +145,7 @@ def _items(source: _Input, job: Job | None, tally: Tally) -> Iterator[Iterator[I
     job_id = (job.state if job else new_state(source.shared)).id
     answered = job.answered if job else lambda _: None
     with names_on_disk() as seen, names_on_disk() as asked:
-        repeats, max_bytes = Repeats(source.settings, asked), source.settings.max_request_bytes
-        reader = Reader(job_id, source.shared, source.mode, max_bytes, answered, repeats)
+        reader = Reader(job_id, source.shared, source.mode, source.settings, answered, asked)
         yield reader.items(_records(source.path), seen, tally)
 
 

@@ -76,6 +76,7 @@ def run_words(facts: Json, output: str) -> Iterator[str]:
     if count := facts["not_in_input"]:
         yield f"The output also holds {counted(count, 'result')} for changed or removed lines."
     if count := facts["identical_lines"]:
-        yield f"{counted(count, 'line')} shared the answer of an identical one. See --samples."
+        repeats = counted(count, "identical line")
+        yield f"{repeats} got separate answers. To share one, give --sample 0."
     if facts["stopped"]:
         yield _STOPS[facts["stopped"]]
