@@ -63,11 +63,11 @@ async def test_what_the_inputs_that_hit_had_cost_counts_as_saved(lab, worker, cl
 
 
 async def test_floats_and_base64_share_vectors_and_lose_no_digit(client, provider):
-    decimals = [-0.006929283, 0.1, 0]
+    decimals = [-0.006929283, 0.1, *[0] * 6]
     provider.then(listing(decimals))
     assert vectors(await embed(client, "a")) == vectors(await embed(client, ["a"])) == [decimals]
     a, b = vectors(await embed(client, ["a", "b"], encoding_format="base64"))
-    assert base64.b64decode(a) == struct.pack("<3f", *decimals)
+    assert base64.b64decode(a) == struct.pack("<8f", *decimals)
     assert vectors(await embed(client, "b")) == [list(struct.unpack("<8f", base64.b64decode(b)))]
     assert sent(provider) == ["a", ["b"]]
 
@@ -154,7 +154,8 @@ async def test_vectors_take_little_more_than_their_floats_and_few_round_trips(la
     await lab.worker()
     client, noise = await lab.client(), random.Random(1)
     texts = [str(number) for number in range(600)]
-    provider.then(listing(*(base64.b64encode(noise.randbytes(4096)).decode() for _ in texts)))
+    floats = (struct.pack("<1024f", *(noise.gauss() for _ in range(1024))) for _ in texts)
+    provider.then(listing(*(base64.b64encode(each).decode() for each in floats)))
     await embed(client, texts, encoding_format="base64")
     stored = [
         await lab.redis.strlen(key)
@@ -189,3 +190,36 @@ async def test_vectors_are_explained_exported_imported_and_purged(lab, client, p
     assert await lab.keys("vector") == []
     await lab.cli("import", "all.jsonl")
     assert vectors(await embed(client, ["a", "b"], "only")) == vectors(first)
+
+
+NOT_A_NUMBER = base64.b64encode(struct.pack("<2f", float("nan"), 1)).decode()
+
+
+@pytest.mark.parametrize(
+    ("bad", "more"),
+    [([0.0, 0.0], {}), ([None, 1.0], {}), (NOT_A_NUMBER, {"encoding_format": "base64"})],
+)
+async def test_a_vector_that_is_of_no_use_is_asked_for_again(client, provider, bad, more):
+    provider.then(listing([1.0, 2.0], bad, [5.0, 6.0]), listing([3.0, 4.0]))
+    first = await embed(client, ["a", "b", "c"], **more)
+    assert first.cache.reason == "bad_vector"
+    assert vectors(await embed(client, ["a", "b", "c"])) == [[1, 2], [3, 4], [5, 6]]
+    assert sent(provider) == [["a", "b", "c"], ["b"]]
+
+
+async def test_a_list_that_is_cached_whole_is_not_stored_with_zeros(client, provider):
+    provider.then(listing([0.0, 0.0]), listing([3.0, 4.0]))
+    results = [await embed(client, "a", late_chunking=True) for _ in range(2)]
+    assert vectors(results[1]) == [[3, 4]]
+
+
+@pytest.mark.parametrize("third_is_stored", [False, True])
+async def test_the_vectors_of_one_answer_have_one_size(client, provider, third_is_stored):
+    provider.script = lambda asked: listing(*[[0.5] * 4] * len(asked.body["input"]))
+    await embed(client, ["a", "b"])
+    provider.script = lambda asked: listing(*[[0.5] * 8] * len(asked.body["input"]))
+    if third_is_stored:
+        await embed(client, ["c"])
+    assert list(map(len, vectors(await embed(client, ["a", "c", "b"])))) == [8, 8, 8]
+    assert sent(provider) == [["a", "b"], ["c"], ["a", "b"]]
+    assert outcomes([await embed(client, ["a", "c", "b"])]) == ["hit"]

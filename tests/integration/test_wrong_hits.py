@@ -98,7 +98,8 @@ async def test_a_remote_image_is_keyed_by_its_url_and_never_fetched(client):
     fetched = []
     async with await asyncio.start_server(lambda *_: fetched.append(1), "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        results = [await client.request(image(f"{url}/{name}.png")) for name in "aab"]
+        images = [image(f"{url}/{name}.png") for name in "aab"]
+        results = [await client.request(each, cache={"ttl_s": 60}) for each in images]
     assert (outcomes(results), fetched) == (["miss", "hit", "miss"], [])
 
 

@@ -25,7 +25,7 @@ _GROWTH = 6  # from a stored vector to the same as JSON, with both in memory
 class Split(NamedTuple):
     """How a call for a list came by its answer."""
 
-    paid: Mapping[str, Entry]  # by the input's key
+    paid: Mapping[str, Entry]  # by the input's key, and only those that are fit to store
     inputs_hit: int
     saved: Usage
 
@@ -49,6 +49,19 @@ async def read(values: Answers, plan: Plan, keys: Iterable[str], hold: Hold) -> 
     return found
 
 
+def sizes_of(plan: Plan, entries: Mapping[str, Entry]) -> dict[str, int]:
+    assert plan.api.splitter
+    size_of = plan.api.splitter.size_of
+    return {key: size_of(plan.parameters, entry.body) for key, entry in entries.items()}
+
+
+def of_one_size(plan: Plan, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The usable entries that have the size of the newest. The others are of an earlier model."""
+    sizes = {key: size for key, size in sizes_of(plan, entries).items() if size}
+    newest = max(sizes, key=lambda key: entries[key].stored_at, default="")
+    return {key: entries[key] for key, size in sizes.items() if size == sizes[newest]}
+
+
 def take_apart(asked: Plan, whole: Entry) -> dict[str, Entry] | None:
     """The entries of the inputs that were `wanted`, or None if the answer lacks any."""
     splitter, body = asked.api.splitter, asked.upstream_body()
@@ -56,7 +69,7 @@ def take_apart(asked: Plan, whole: Entry) -> dict[str, Entry] | None:
     if (parts := splitter.take_apart(body, jsontext.decode(whole.body))) is None:
         return None
     usages = shared_out(asdict(whole.usage or Usage()), splitter.weights(body))
-    common = replace(whole, payer=asked.key, request_id=None)
+    common = replace(whole, payer=asked.key, request_id=None, flaw=None)
     return {
         asked.input_keys[position]: replace(
             common, body=value, echo=jsontext.encode(rest), usage=msgspec.convert(usage, Usage)

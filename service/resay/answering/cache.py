@@ -31,7 +31,8 @@ from resay.store.entries import (
 from resay.store.lease import Lease
 
 RECEIPT_S = 3600
-_NOT_WHOLE = ("incomplete", "provider_state")  # the flaws of answers that nobody is given again
+# The flaws of answers that not even a run is given again.
+_NEVER_REPLAYED = ("incomplete", "provider_state", "provider_tools")
 
 
 class Finished(NamedTuple):
@@ -75,7 +76,7 @@ class AnswerCache:
         if not plan.input_keys or seen.receipt.entry or (seen.answer.entry and takes_any_age):
             return seen
         found = await by_input.read(self._store.answers, plan, plan.input_keys, hold)
-        if len(found) < len(set(plan.input_keys)):
+        if len(by_input.of_one_size(plan, found)) < len(set(plan.input_keys)):
             return seen
         return replace(seen, joined=by_input.join(plan, found, list(found)))
 
@@ -187,7 +188,7 @@ def _writes(plan: Plan, kept: Kept, seen: Seen) -> list[Write]:
 def _homes(entry: Entry, plan: Plan, seen: Seen) -> list[str]:
     """A fit answer also replaces an unfit one that its request would not take."""
     if entry.flaw:
-        return ["unfit"] if plan.sample is not None and entry.flaw not in _NOT_WHOLE else []
+        return ["unfit"] if plan.sample is not None and entry.flaw not in _NEVER_REPLAYED else []
     return [_home_of(entry, plan, seen), *(["unfit"] if seen.unfit.entry else [])]
 
 

@@ -1,5 +1,6 @@
 """Whether a request is a hit, a miss or a refusal. Everything that needs to know asks here."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -109,6 +110,8 @@ def _judge(found: Found, plan: Plan, arrived_at: float, now: float) -> Entry | s
         return "refresh"
     if plan.max_age_s is not None and now - entry.stored_at > plan.max_age_s:
         return "too_old"
+    if entry.perishable and now - entry.stored_at >= (plan.policy.ttl_s or -math.inf):
+        return "too_old" if plan.policy.ttl_s else "provider_tools"
     return entry
 
 

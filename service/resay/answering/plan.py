@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from resay import aliases, apis, jsontext, keys
 from resay.answering.checksums import checksums_of
 from resay.answering.keying import Handover, Keyed, Scope, key_body
-from resay.apis.base import Api, Dialect
+from resay.apis.base import REMOTE_CONTENT, Api, Dialect
+from resay.apis.remote import may_hold_url, names_remote_content
 from resay.errors import Code, Refused
 from resay.jsontext import Json, as_text
 from resay.messages import (
@@ -143,7 +144,7 @@ def plan_with_parts(
     headers = api.keyed_headers(request.headers, settings.providers[provider])
     rules = settings.namespace(request.namespace)
     refusal = _forbidden_model(body, rules) or api.refusal(body, cached=policy.mode != "off")
-    bypass, max_age_s = _bypass(policy, body, api)
+    bypass, max_age_s = _bypass(policy, body, api, raw)
 
     parameters = {name: value for name, value in body.items() if name != api.history_member}
     in_run = request.run is not None and not isinstance(policy.sample, int)
@@ -250,11 +251,15 @@ def _unknown_model(model: str, settings: Settings) -> Refused:
     return Refused(Code.UNKNOWN_MODEL, why)
 
 
-def _bypass(policy: CachePolicy, body: Json, api: Api) -> tuple[str | None, float | None]:
+def _bypass(
+    policy: CachePolicy, body: Json, api: Api, raw: bytes
+) -> tuple[str | None, float | None]:
     """Why the request is not cached, if it is not, and the greatest age that it accepts."""
     if policy.mode == "off":
         return "mode_off", None
     bypass = api.bypass(body)
+    if bypass is None and may_hold_url(raw) and names_remote_content(body):
+        bypass = REMOTE_CONTENT
     if bypass is None:
         return None, policy.max_age_s
     if not (bypass.unless_ttl and policy.ttl_s):

@@ -26,6 +26,7 @@ class Bypass(NamedTuple):
 
 PROVIDER_TOOLS = Bypass("provider_tools", unless_ttl=True)
 PROVIDER_STATE = Bypass("provider_state")
+REMOTE_CONTENT = Bypass("remote_content", unless_ttl=True)
 
 
 class Call(Struct, frozen=True):
@@ -184,6 +185,10 @@ class Api(ABC):
     @abstractmethod
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         """Why an answer must not be stored, if there is a reason."""
+
+    def used_provider_tools(self, answer: Json) -> bool:
+        """Whether an answer shows that the provider searched or ran a tool, even if unasked."""
+        return False
 
     def charges(self, answer: Json) -> list[Charge]:
         usage = as_object(answer.get(self.usage_member))

@@ -18,6 +18,10 @@ class Compaction(Responses):
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         return None if objects(answer.get("output")) else "empty"
 
+    def used_provider_tools(self, answer: Json) -> bool:
+        """What the shorter history keeps was in the request."""
+        return False
+
     def calls(self, answer: Json) -> list[Call]:
         """A call that the shorter history keeps has been run already."""
         return []

@@ -1,7 +1,7 @@
 """OpenAI's embeddings API."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Raw
 
@@ -74,6 +74,9 @@ class _ByInput(Splitter):
             parts.append(Part(value, rest | {"usage": usage} if usage else rest))
         return parts
 
+    def size_of(self, parameters: Json, value: bytes) -> int:
+        return vectors.usable_size(value, of_floats=_OTHER_NUMBERS.isdisjoint(parameters))
+
     def join(
         self, parameters: Json, parts: Sequence[Part], charged: Sequence[Part], most_bytes: int
     ) -> bytes:
@@ -108,7 +111,7 @@ class Embeddings(Api):
     history_member = "input"
     generates = False
     flavors = ("embeddings",)
-    splitter = _ByInput()
+    splitter: ClassVar[Splitter] = _ByInput()
 
     def canonical(self, body: Json) -> Json:
         return as_object(_BODY(body))
@@ -117,4 +120,8 @@ class Embeddings(Api):
         data = objects(answer.get("data"))
         if not (data and all(item.get("embedding") for item in data)):
             return "empty"
-        return "incomplete" if len(data) < len(_inputs(body.get("input"))) else None
+        if len(data) < len(_inputs(body.get("input"))):
+            return "incomplete"
+        packed = (vectors.pack(item["embedding"], asked_base64=_asks_base64(body)) for item in data)
+        sizes = {self.splitter.size_of(body, each) for each in packed}
+        return None if len(sizes) == 1 and 0 not in sizes else "bad_vector"

@@ -33,6 +33,10 @@ class Splitter(ABC):
         """One part for each input, or None if the answer does not have that."""
 
     @abstractmethod
+    def size_of(self, parameters: Json, value: bytes) -> int:
+        """What all parts of one answer must have in common. It is 0 for one that is of no use."""
+
+    @abstractmethod
     def join(
         self, parameters: Json, parts: Sequence[Part], charged: Sequence[Part], most_bytes: int
     ) -> bytes:

@@ -6,6 +6,7 @@ provider wrote it. A capital letter says that the provider gave floats in place 
 """
 
 import base64
+import math
 import struct
 from contextlib import suppress
 from typing import Any
@@ -28,6 +29,23 @@ def pack(embedding: Any, *, asked_base64: bool) -> bytes:
                 if _numbers(kind, raw) == tuple(embedding):
                     return (kind.upper() if asked_base64 else kind).encode() + raw
     return b"j" + jsontext.encode(embedding)
+
+
+def usable_size(packed: bytes, *, of_floats: bool) -> int:
+    """How many dimensions it has, or 0 if it is all zeros or has something that is no number.
+
+    Unless it is known to be `of_floats`, what looks like NaN may be a narrower kind of number.
+    """
+    kind, raw = packed[:1].decode().lower(), packed[1:]
+    if kind in _WIDTHS:
+        numbers = memoryview(raw).cast("f" if kind == "f" else "d")
+        finite = not of_floats or math.isfinite(sum(numbers))
+        return len(numbers) if finite and any(numbers) else 0
+    given = jsontext.decode(raw)
+    if type(given) is str:  # base64 of numbers whose width is not known
+        return len(given) if given.strip("A=") else 0
+    usable = type(given) is list and any(given) and None not in given
+    return len(given) if usable else 0
 
 
 def ignored_base64(packed: bytes) -> bool:

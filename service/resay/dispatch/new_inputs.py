@@ -27,7 +27,7 @@ class NewInputsCaller:
         if not plan.input_keys or plan.bypass:
             return await self._caller.call(request)
         # What is stored is not held through the call but read again, and some of it may be gone.
-        while wanted := _new(plan.input_keys, found := await self._stored(request, paid) | paid):
+        while wanted := _new(plan.input_keys, found := await self._usable(request, paid)):
             del found
             request.hold.release()
             request.plan = asked = replace(plan, wanted=wanted)
@@ -41,8 +41,16 @@ class NewInputsCaller:
                 return outcome if len(wanted) == len(plan.input_keys) else _too_few(outcome)
             paid, request_id = paid | entries, outcome.request_id
         saved = by_input.total_of(entry for key, entry in found.items() if key not in paid)
-        request.split = by_input.Split(paid, sum(key not in paid for key in plan.input_keys), saved)
-        return replace(by_input.join(plan, found, list(paid)), request_id=request_id)
+        sizes = by_input.sizes_of(plan, paid)
+        agree = len(set(sizes.values()) - {0}) <= 1
+        fit = {key: entry for key, entry in paid.items() if agree and sizes[key]}
+        request.split = by_input.Split(fit, sum(key not in paid for key in plan.input_keys), saved)
+        flaw = "bad_vector" if len(fit) < len(paid) else None
+        return replace(by_input.join(plan, found, list(paid)), request_id=request_id, flaw=flaw)
+
+    async def _usable(self, request: PendingRequest, paid: dict[str, Entry]) -> dict[str, Entry]:
+        """What it has paid for, and the stored entries that go with that."""
+        return by_input.of_one_size(request.plan, await self._stored(request, paid) | paid) | paid
 
     async def _stored(self, request: PendingRequest, paid: dict[str, Entry]) -> dict[str, Entry]:
         """Those that this request may be given."""

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from resay import jsontext
 from resay.answering.plan import Plan
 from resay.answering.results import echo_of
+from resay.apis.base import PROVIDER_TOOLS
 from resay.clock import Clock
 from resay.dispatch.pending import PendingRequest
 from resay.jsontext import Json
@@ -123,6 +124,10 @@ class Trier:
         self, request: PendingRequest, call: Prepared, reply: Reply, usage: Usage, habit: str | None
     ) -> Entry:
         plan, api, answer = request.plan, request.plan.api, reply.answer
+        flaw = api.uncacheable_reason(call.decoded or plan.upstream_body(), answer)
+        perishable = api.used_provider_tools(answer)
+        if perishable and not (flaw or plan.policy.ttl_s):
+            flaw = PROVIDER_TOOLS.reason
         return Entry(
             answer_id=request.answer_id,
             api=api.name,
@@ -133,10 +138,11 @@ class Trier:
             usage=usage,
             has_calls=bool(api.calls(answer)),
             echo=echo_of(plan),
-            flaw=api.uncacheable_reason(call.decoded or plan.upstream_body(), answer),
+            flaw=flaw,
             habit=habit,
             payer=plan.id,
             request_id=reply.request_id,
+            perishable=perishable,
         )
 
 

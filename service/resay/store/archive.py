@@ -43,6 +43,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     end_user: Annotated[str, Meta(pattern=r"\A[0-9a-f]*\Z")] = ""
     habit: str | None = None
     flaw: str | None = None
+    perishable: bool = False
 
     @classmethod
     def of(cls, key: str, end_user: str, entry: Entry) -> Self:
@@ -55,6 +56,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
             end_user=end_user,
             habit=entry.habit,
             flaw=entry.flaw,
+            perishable=entry.perishable,
         )
 
     def entry(self) -> Entry:
@@ -70,6 +72,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
             jsontext.encode_sorted(self.echo) if self.echo else b"",
             self.flaw,
             self.habit,
+            perishable=self.perishable,
         )
 
 

@@ -35,6 +35,7 @@ class Entry(Struct, tag="entry", omit_defaults=True):
     habit: str | None = None  # how its provider streams, where the answer does not show that
     payer: str | None = None  # the id of the request that made the call
     request_id: str | None = None  # the provider's
+    perishable: bool = False  # it drew on a search, so only a request with a lifetime may have it
 
 
 class FailedCall(Struct, tag="failure", omit_defaults=True):

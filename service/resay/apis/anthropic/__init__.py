@@ -92,6 +92,10 @@ class Messages(Api):
             cut=reason in _CUT_SHORT,
         )
 
+    def used_provider_tools(self, answer: Json) -> bool:
+        kinds = (block.get("type") for block in objects(answer.get("content")))
+        return any(kind in ("server_tool_use", "mcp_tool_use") for kind in kinds)
+
     def charges(self, answer: Json) -> list[Charge]:
         # The totals leave out the iterations that compact the history or consult an advisor.
         usage = as_object(answer.get("usage"))

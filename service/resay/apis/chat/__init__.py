@@ -91,6 +91,13 @@ def _output(body: Json) -> Expected | None:
     return Expected(as_object(guided), strict=True) if guided else None  # vLLM enforces these
 
 
+def _searches_in(answer: Json) -> int:
+    """As OpenRouter counts them, and as proxies for Anthropic do."""
+    usage = as_object(answer.get("usage"))
+    used = usage.get("server_tool_use_details") or usage.get("server_tool_use")
+    return as_count(as_object(used).get("web_search_requests"))
+
+
 @functools.cache
 def _id_form_at(base_url: str) -> re.Pattern[str] | None:
     host = urlsplit(base_url).hostname or ""
@@ -144,6 +151,17 @@ class Chat(Api):
         if unfinished and self.streams(body) and not answer.get("usage"):
             return "incomplete"
         return next(filter(None, map(_flaw_of_ending, choices)), None) if choices else "empty"
+
+    def used_provider_tools(self, answer: Json) -> bool:
+        messages = [as_object(each.get("message")) for each in objects(answer.get("choices"))]
+        notes = [note for each in messages for note in objects(each.get("annotations"))]
+        return bool(
+            any(note.get("type") == "url_citation" for note in notes)
+            or any(each.get("executed_tools") for each in messages)  # Groq's
+            or answer.get("citations")  # Perplexity's and xAI's, as is the next
+            or answer.get("search_results")
+            or _searches_in(answer)
+        )
 
     def charges(self, answer: Json) -> list[Charge]:
         # Groq has a member of its own in streams, and its systems use several models.

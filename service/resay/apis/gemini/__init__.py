@@ -46,6 +46,12 @@ def _first(answer: Json) -> Json:
     return next(iter(objects(answer.get("candidates"))), {})
 
 
+def _search_queries(candidate: Json) -> set[str]:
+    grounding = as_object(candidate.get("groundingMetadata"))
+    lists = (grounding.get(name) for name in ("webSearchQueries", "imageSearchQueries"))
+    return {as_text(each) for queries in lists if type(queries) is list for each in queries} - {""}
+
+
 def _tools(body: Json) -> dict[str, Expected] | None:
     if (declared := request.declarations(body)) is None:
         return None
@@ -144,6 +150,14 @@ class Gemini(Api):
             return "filtered"
         flaws = [_flaw(body, each) for each in objects(answer.get("candidates"))]
         return next(filter(None, flaws), None) if flaws else "empty"
+
+    def used_provider_tools(self, answer: Json) -> bool:
+        return any(
+            _search_queries(each)
+            or as_object(each.get("groundingMetadata")).get("groundingChunks")
+            or each.get("urlContextMetadata")
+            for each in objects(answer.get("candidates"))
+        )
 
     def price_context(self, answer: Json) -> Json:
         tier = as_text(as_object(answer.get("usageMetadata")).get("serviceTier"))

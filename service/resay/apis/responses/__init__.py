@@ -18,6 +18,10 @@ from resay.tool_ids import IdRewriter
 _STORED_LIFE_S = 28 * 86400
 _FINISHED = ("completed", None)  # some compatible servers give no status
 _ID_FORM = re.compile(r".{1,64}", re.S)
+_PROVIDERS_CALLS = (
+    *("web_search_call", "x_search_call", "file_search_call", "search_results"),
+    *("code_interpreter_call", "mcp_call"),
+)
 _PREAMBLE = ("response.created", "response.queued", "response.in_progress", "keepalive")
 
 
@@ -113,6 +117,12 @@ class Responses(Api):
         if not calls and any(map(_stands_alone, objects(answer.get("output")))):
             return None
         return flaw_of(_texts(answer), calls, _tools(body), _output(body), cut=cut)
+
+    def used_provider_tools(self, answer: Json) -> bool:
+        notes = [note for part in _parts(answer) for note in objects(part.get("annotations"))]
+        return any(note.get("type") == "url_citation" for note in notes) or any(
+            item.get("type") in _PROVIDERS_CALLS for item in objects(answer.get("output"))
+        )
 
     def renew_ids(self, body: Json, answer: Json, renewed: Callable[[str, int], str]) -> None:
         item_ids.renew(answer, renewed)
