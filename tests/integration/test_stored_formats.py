@@ -175,7 +175,7 @@ async def test_vectors_sessions_checkpoints_and_tool_lifetimes_are_read(lab, sto
 
     with mock.patch.dict(os.environ, lab.env):
         tools = resay.Toolbox(registry=CollectorRegistry())
-        tools.tool(get_tide, cache_s=1)  # a stored lifetime stands in for this one
+        tools.tool(get_tide, cache_s=1, version="1")  # a stored lifetime replaces this one
         async with resay.Sessions() as sessions, Checkpointer() as saver, tools:
             assert await sessions.get_all("a:b") == {"plan": ["ebb"]}
             saved = await saver.aget_tuple({"configurable": {"thread_id": "7"}})

@@ -434,3 +434,33 @@ async def test_the_example_agent_keeps_every_outcome_and_replays(lab, worker, pr
     for run in runs:
         kept = {path: (await tools.outcome(f"{run}/turn-1/{path}")).content for path in expected}
         assert kept == expected
+
+
+PROGRAM = """
+import asyncio, functools, resay, secrets
+
+{code}
+
+tools = resay.Toolbox()
+tools.tool(get_tide, name="get_tide", cache_s=600)
+call = resay.PublishedToolCall(secrets.token_hex(), "get_tide", {{}}, 0, "default", "1")
+
+async def main():
+    async with tools:
+        outcome = await tools.run_call(call)
+        print(outcome.content, outcome.cached)
+
+asyncio.run(main())
+"""
+
+
+async def test_two_programs_share_a_tool_s_outputs_only_if_its_code_is_the_same(lab):
+    async def output_of(code):
+        program = PROGRAM.format(code=code)
+        ran = await run_program(sys.executable, "-c", program, env=os.environ | lab.env)
+        return ran.out.strip()
+
+    code = "def get_tide(): return {!r} if 'a' in {{'a', 'b', 'c', 'd'}} else None".format
+    assert await output_of(code("14:10")) == "14:10 False"
+    assert await output_of(code("09:30")) == "09:30 False"
+    assert await output_of("# moved down\n" + code("14:10")) == "14:10 True"

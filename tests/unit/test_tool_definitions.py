@@ -140,3 +140,43 @@ def test_fingerprints_are_equal_only_for_equal_arguments(first, second):
     assert fingerprint(first) == fingerprint(respelled)
     same = repr(sorted(first.items())) == repr(sorted(second.items()))
     assert (fingerprint(first) == fingerprint(second)) == same
+
+
+def fingerprint_in(source):
+    exec(source, module := {"functools": functools, "__name__": "program"})
+    return describe(module["tool"], name="tool").fingerprint({})
+
+
+CLASS = "class C:\n def __init__(self): self.at = {}\n def get(self): return self.at\n"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def tool(): return {}",
+        "AT = {}\ndef tool(): return AT",
+        "def helper(): return {}\ndef tool(): return helper()",
+        "@functools.cache\ndef helper(): return {}\ndef tool(): return [helper() for _ in 'a']",
+        "tool = (lambda at: lambda: at)({})",
+        "tool = functools.partial(lambda where: where, where=dict(at={}))",
+        "tool = functools.partial(lambda at: at, {})",
+        CLASS + "tool = C().get",
+        CLASS + " def __call__(self): return self.get()\ntool = C()",
+    ],
+)
+def test_a_tool_with_no_version_is_keyed_by_its_code_and_its_constants(source):
+    assert fingerprint_in(source.format(1)) == fingerprint_in(source.format(1))
+    assert fingerprint_in(source.format(1)) != fingerprint_in(source.format(2))
+
+
+def test_a_tool_s_own_counters_and_logs_are_not_in_its_key():
+    calls, log = 0, []
+
+    def tool():
+        nonlocal calls
+        calls += 1
+        log.append(calls)
+
+    before = describe(tool).fingerprint({})
+    tool()
+    assert describe(tool).fingerprint({}) == before

@@ -13,6 +13,7 @@ from msgspec import UNSET, Struct
 from resay import jsontext
 from resay.jsontext import Json
 from resay.messages import MAX_TTL_S
+from resay.tools.code import describe_code
 
 Function = Callable[..., Any]
 
@@ -30,7 +31,7 @@ class Tool:
     function: Function
     name: str
     description: str
-    version: str
+    version: str | None  # without one, its code stands for it
     cache_s: float | None
     idempotent: bool
     arguments: type[Struct]
@@ -59,7 +60,8 @@ class Tool:
 
     def fingerprint(self, arguments: Any) -> str:
         """The same for arguments that mean the same. An omitted default is the default."""
-        meant = (self.version, self.defaults | _as_object(arguments))
+        version = describe_code(self.function) if self.version is None else self.version
+        meant = (version, self.defaults | _as_object(arguments))
         return hashlib.sha256(canonical(meant)).hexdigest()
 
 
@@ -68,7 +70,7 @@ def describe(
     *,
     name: str | None = None,
     description: str | None = None,
-    version: str = "1",
+    version: str | None = None,
     cache_s: float | None = None,
     idempotent: bool = False,
 ) -> Tool:
@@ -88,7 +90,7 @@ def describe(
         function,
         name,
         description,
-        str(version),
+        None if version is None else str(version),
         cache_s,
         idempotent or cache_s is not None,
         _struct(parameters),

@@ -81,7 +81,8 @@ class Toolbox:
         """Register a function, sync or async, as `@tools.tool` or `@tools.tool(cache_s=60)`.
 
         Its type hints are the schema and its docstring the description. `cache_s` reuses an output
-        for the same arguments and `version`. `idempotent` lets an interrupted call run again.
+        for the same arguments and `version`, which defaults to the function's code. `idempotent`
+        lets an interrupted call run again.
         """
         if function is None:
             return functools.partial(self.tool, **options)
