@@ -189,9 +189,19 @@ async def test_strict_routing_refuses_a_model_that_nobody_lists(lab, provider):
     client, gateway = await lab.client(), await lab.gateway()
     error = (await client.request(ask(model="mian-1"), check=False)).error
     assert error.code == "unknown_model"
-    assert "Did you mean 'main-1'?" in error.message
+    assert "The nearest there is 'main-1'" in error.message
     assert (await lab.take("dead")).headers["resay-reason"] == "unknown_model"
     assert (await gateway.post(ask(model="x" * 100_000))).status == 404
     assert provider.calls == 0
     routed = [await client.request(ask()), await client.request(ask(model="o3"), provider="openai")]
     assert outcomes(routed) == ["miss", "miss"]
+
+
+async def test_a_local_model_that_no_pattern_matches_does_not_go_to_a_maker(lab, provider):
+    """The worker has no key for OpenAI's own host, and so could not call it in any case."""
+    toml = f'[providers.local]\nbase_url = "{provider.openai_url}"\nmodels = ["qwen*", "llama*"]'
+    lab.configure(toml, openai_base_url="")
+    await lab.worker()
+    result = await (await lab.client()).request(ask(model="meta-llama/Llama-3.1-8B"), check=False)
+    assert result.error.code == "unknown_model"
+    assert "The nearest there is 'llama*'" in result.error.message

@@ -27,7 +27,26 @@ def test_the_environment_wins_over_the_file_and_the_file_over_defaults(load):
 def test_a_file_is_read_however_it_was_saved(load, encoding):
     settings = load((LOCAL + '\nmodels = ["llama*"]').replace("\n", "\r\n"), encoding)
     assert settings.providers["local"].base_url == "http://127.0.0.1:1/v1"
-    assert [settings.provider_for(m, "openai") for m in ("llama3", "gpt")] == ["local", "openai"]
+    assert [settings.provider_for(m, "openai") for m in ("llama3", "gpt-5")] == ["local", "openai"]
+
+
+@pytest.mark.parametrize(
+    ("model", "default", "provider"),
+    [
+        *((model, "openai", "openai") for model in ("o3", "ft:gpt-4o:acme", "chatgpt-4o-latest")),
+        ("", "openai", "openai"),  # a moderation need name no model
+        ("claude-haiku-4-5", "anthropic", "anthropic"),
+        ("models/gemma-3-4b-it", "gemini", "gemini"),
+        *((model, "openai", "") for model in ("gpt-oss:20b", "olmo2", "claude-haiku-4-5")),
+        ("text-embedding-nomic-embed-text-v1.5", "openai", ""),
+        ("qwen3", "anthropic", ""),
+    ],
+)
+def test_a_maker_s_host_gets_only_its_own_models_once_any_are_listed(
+    load, model, default, provider
+):
+    assert load(LOCAL + 'models = ["llama*"]').provider_for(model, default) == provider
+    assert load(LOCAL).provider_for(model, default) == default
 
 
 @pytest.mark.parametrize(
@@ -49,6 +68,12 @@ def test_a_file_is_read_however_it_was_saved(load, encoding):
         (LOCAL + 'api_key_env = "A"\napi_key_file = "b"', {}, "has both api_key_env and"),
         (LOCAL + 'fallbacks = [{ provider = "locl" }]', {}, "provider is 'locl'; use one of local"),
         (LOCAL + 'fallbacks = [{ provider = "local" }]', {}, "is the provider itself"),
+        (LOCAL.replace("local", "OpenAI"), {}, "providers.OpenAI .*; write providers.openai"),
+        (LOCAL + 'models = ["llama*, qwen*"]', {}, "models has 'llama., qwen.', which no model"),
+        (LOCAL + 'models = ["llama* qwen*"]', {}, "give each pattern its own quotes"),
+        (LOCAL + 'prices."a,b" = { input = 1 }', {}, "local.prices has 'a,b'"),
+        (LOCAL + 'fallbacks = [{ provider = "openai", for_models = [" a"] }]', {}, "for_models"),
+        ('namespaces.a.models = ["gpt-*|o3"]', {}, "namespaces.a.models has"),
         ("[providers.local]", {}, "providers.local.base_url is missing"),
         ("providers = 3", {}, "providers must be a table"),
         ("prefix = ", {}, "is not valid TOML"),

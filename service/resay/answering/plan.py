@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import math
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
@@ -228,7 +229,7 @@ def _provider_name(asked: str | None, body: Json, api: Api, settings: Settings) 
         model = as_text(body.get("model"))
         if routed := settings.provider_for(model, api.default_provider):
             return routed
-        raise _unknown_model(model[:100], settings)
+        raise _unknown_model(model[:100], api.default_provider, settings)
     if asked not in settings.providers:
         known = ", ".join(settings.providers)
         raise invalid(f"the provider {asked!r} is unknown; use one of {known}")
@@ -243,12 +244,20 @@ def _forbidden_model(body: Json, rules: Namespace) -> Refused | None:
     return Refused(Code.FORBIDDEN, why)
 
 
-def _unknown_model(model: str, settings: Settings) -> Refused:
+def _unknown_model(model: str, default: str, settings: Settings) -> Refused:
     listed = [pattern for provider in settings.providers.values() for pattern in provider.models]
-    near = difflib.get_close_matches(model, listed, 1)
-    way_out = f"Did you mean {near[0]!r}?" if near else "Add it to a provider's `models`"
-    why = f"No provider lists the model {model!r}, and strict_routing is on. {way_out}"
+    rule = "strict_routing is on" if settings.strict_routing else f"it is not one of {default}'s"
+    why = f"No provider lists the model {model!r}, and {rule}. Add it to a provider's `models`"
+    if listed:
+        why += f". The nearest there is {max(listed, key=partial(_likeness, model))!r}"
     return Refused(Code.UNKNOWN_MODEL, why)
+
+
+def _likeness(model: str, pattern: str) -> float:
+    """How much of a pattern's own text is in a model's name."""
+    text = pattern.lower().replace("*", "")
+    blocks = difflib.SequenceMatcher(None, text, model.lower()).get_matching_blocks()
+    return sum(each.size**2 for each in blocks) / (len(text) + 1)
 
 
 def _bypass(

@@ -18,6 +18,7 @@ from resay.settings.schema import (
     Price,
     Provider,
     Settings,
+    maker_of,
     matches,
 )
 from resay.settings.secrets import Secrets, missing_key
@@ -40,6 +41,7 @@ __all__ = [
     "client_settings",
     "endpoints_of",
     "load_settings",
+    "maker_of",
     "matches",
     "missing_key",
     "names_a_place",

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -86,6 +87,13 @@ def _describe(kind: msgspec.inspect.Type) -> str:
 def check_name(label: str, name: str) -> None:
     if not _PLAIN_NAME.fullmatch(name) or name.partition(".")[0] == "amq":
         raise ConfigError(f"{label} is {name!r}; use up to 64 letters, digits, '_', '.' or '-'")
+
+
+def check_patterns(label: str, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        if not pattern or pattern != pattern.strip() or re.search(r"[,;|]|\*\s", pattern):
+            way_out = 'give each pattern its own quotes, as in ["llama*", "qwen*"]'
+            raise ConfigError(f"{label} has {pattern!r}, which no model would match; {way_out}")
 
 
 def check_url(label: str, url: str, schemes: tuple[str, ...]) -> None:

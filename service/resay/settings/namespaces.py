@@ -2,7 +2,7 @@
 
 from resay.errors import ConfigError
 from resay.ignoring import check_rules
-from resay.settings.checks import build_each
+from resay.settings.checks import build_each, check_patterns
 from resay.settings.schema import Namespace
 
 _MOST_QUEUES = 1000  # each takes one of a connection's 2,047 channels
@@ -16,5 +16,6 @@ def read_namespaces(configured: object, providers: int) -> dict[str, Namespace]:
     for name, namespace in namespaces.items():
         if not 0 < len(name) <= 128:
             raise ConfigError(f"A namespace is named {name[:40]!r}; use 1 to 128 characters")
+        check_patterns(f"namespaces.{name}.models", namespace.models)
         check_rules(f"namespaces.{name}.", namespace.ignore_fields, namespace.ignore_text)
     return namespaces

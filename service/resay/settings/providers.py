@@ -8,7 +8,15 @@ from msgspec.structs import replace
 
 from resay.errors import ConfigError
 from resay.jsontext import Json
-from resay.settings.checks import as_table, build, build_each, build_list, check_name, check_url
+from resay.settings.checks import (
+    as_table,
+    build,
+    build_each,
+    build_list,
+    check_name,
+    check_patterns,
+    check_url,
+)
 from resay.settings.endpoints import endpoints_of
 from resay.settings.schema import BUILT_IN, EndpointSettings, Fallback, Price, Provider
 
@@ -27,6 +35,7 @@ def read_providers(configured: object, environ: Mapping[str, str]) -> dict[str, 
         name: _provider(name, tables.get(name, {}), environ) for name in {**tables, **BUILT_IN}
     }
     for name in providers:
+        _check_routing(name, providers[name])
         _check_fallbacks(name, providers)
     return providers
 
@@ -86,9 +95,19 @@ def _checked(access: _Access, where: str) -> _Access:
     )
 
 
+def _check_routing(name: str, provider: Provider) -> None:
+    """A setting that is accepted and never used would leave its prompts to the default provider."""
+    check_patterns(f"providers.{name}.models", provider.models)
+    check_patterns(f"providers.{name}.prices", provider.prices)
+    meant = re.sub("[_.-]", "", name).lower()
+    if meant in BUILT_IN and meant != name and not provider.models:
+        raise ConfigError(f"providers.{name} would get no request; write providers.{meant}")
+
+
 def _check_fallbacks(name: str, providers: Mapping[str, Provider]) -> None:
     for n, fallback in enumerate(providers[name].fallbacks):
         where = f"providers.{name}.fallbacks[{n}]"
+        check_patterns(f"{where}.for_models", fallback.for_models)
         if fallback.provider not in providers:
             known = ", ".join(providers)
             raise ConfigError(f"{where}.provider is {fallback.provider!r}; use one of {known}")

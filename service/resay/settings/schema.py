@@ -1,7 +1,9 @@
 """Every setting, with its type, its range and its default. docs/settings.md describes them."""
 
+import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
@@ -15,6 +17,15 @@ BUILT_IN = {
         "base_url": "https://generativelanguage.googleapis.com",
         "api_key_env": "GEMINI_API_KEY",
     },
+}
+# The names of the models that each built-in provider makes, and that nobody can run at home.
+_OWN_MODELS = {
+    "openai": re.compile(
+        r"gpt-(?!oss|j|neo)|o[0-9]+(-|$)|chat(gpt)?-|ft:|codex-|computer-use-|(davinci|babbage)-"
+        r"|text-embedding-(3|ada)-|(text|omni)-moderation-"
+    ),
+    "anthropic": re.compile(r"claude-"),
+    "gemini": re.compile(r"(models/)?(gemini|learnlm)-|tunedModels/"),
 }
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -156,11 +167,26 @@ class Settings(Struct, frozen=True):
         return {OTHERS: _PLAIN} | self.namespaces
 
     def provider_for(self, model: str, default: str) -> str:
-        """It is empty for a model that no provider lists, if routing is strict."""
+        """It is empty for a model that has no provider."""
         for name, provider in self.providers.items():
             if matches(model, provider.models):
                 return name
-        return "" if self.strict_routing else default
+        return "" if self.strict_routing or self._is_meant_elsewhere(model, default) else default
+
+    def _is_meant_elsewhere(self, model: str, default: str) -> bool:
+        """Where models are routed, a typing error must not send a private prompt to a maker."""
+        if not (model and any(each.models for each in self.providers.values())):
+            return False
+        hosted_gemma = default == "gemini" and model.removeprefix("models/").startswith("gemma-")
+        if hosted_gemma or maker_of(model) == default:
+            return False
+        host = urlsplit(self.providers[default].base_url).hostname or ""
+        return host.endswith(urlsplit(BUILT_IN[default]["base_url"]).netloc)
+
+
+def maker_of(model: str) -> str | None:
+    """The built-in provider whose own model this is."""
+    return next((name for name, own in _OWN_MODELS.items() if own.match(model)), None)
 
 
 def matches(model: str, patterns: tuple[str, ...]) -> bool:
