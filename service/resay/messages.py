@@ -28,6 +28,7 @@ _HEADER_VALUE = re.compile(r"[ -~]{0,2048}")
 
 Mode = Literal["use", "refresh", "off", "only"]
 Outcome = Literal["hit", "miss", "shared", "bypass", "degraded"]
+Fallbacks = bool | Literal["same_model"]
 Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
 Life = Annotated[float, Meta(gt=0, le=MAX_TTL_S)]
@@ -65,7 +66,7 @@ class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
     deadline: Annotated[datetime, Meta(tz=True)] | None = None
     publish_tool_calls: bool = False
     version: Literal[1] = 1
-    fallbacks: bool = True
+    fallbacks: Fallbacks | None = None  # None takes any, except in a job
     metadata: Any = None
     keep_result_s: Life | None = None
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import sys
 
 import pytest
 
 import resay
 from resay.testing import Events, Http, Say, default_script
 from tests.support.bodies import EMBEDDINGS, RESPONSES, ask, ask_many, outcomes, text_of
+from tests.support.project import ASK
 from tests.support.stream_helpers import chunk, read
 
 BUSY = Http({"error": {"message": "Busy"}}, 503, {"retry-after-ms": "1"})
@@ -94,7 +96,7 @@ async def test_a_request_can_refuse_fallbacks(lab, provider, local):
         f"{gateway.url}/fallbacks/off/v1/chat/completions", json=ask()
     ) as reply:
         assert reply.status == 501
-    assert "use on or off" in (await gateway.post(ask(), {"x-resay-fallbacks": "no"})).said
+    assert "use on, off or" in (await gateway.post(ask(), {"x-resay-fallbacks": "no"})).said
     line = json.dumps({"custom_id": "1", "body": ask()}).encode()
     assert (await lab.cli("batch", "-", "-o", "out", "--no-fallbacks", stdin=line)).code == 1
     assert local.calls == 0
@@ -205,3 +207,25 @@ async def test_a_local_model_that_no_pattern_matches_does_not_go_to_a_maker(lab,
     result = await (await lab.client()).request(ask(model="meta-llama/Llama-3.1-8B"), check=False)
     assert result.error.code == "unknown_model"
     assert "The nearest there is 'llama*'" in result.error.message
+
+
+@pytest.mark.parametrize(
+    ("fallback", "options", "answered"),
+    [(TO_LOCAL, (), 0), (TO_LOCAL, ("--fallbacks",), 1), ('{ provider = "local" }', (), 1)],
+)
+async def test_in_a_job_only_the_same_model_stands_in(lab, local, fallback, options, answered):
+    configure(lab, local, fallback, "max_tries = 1")
+    await lab.worker()
+    (lab.folder / "in.jsonl").write_text(json.dumps({"id": "1", "body": ask("in a batch")}))
+    ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--json", *options)
+    assert ran.code == 1 - answered
+    assert json.loads(ran.out)["fallbacks"] == answered
+
+    program = (sys.executable, "-c", ASK + "print(say('in a program'))")
+    ran = await lab.cli("run", *options, "--", *program)
+    assert (ran.out == "from local\n") == answered
+
+    asked = {"fallbacks": True} if options else {}
+    [result] = [each async for each in (await lab.client()).map([ask("in a map")], **asked)]
+    assert (result.status == "ok") == answered
+    assert local.calls == 3 * answered

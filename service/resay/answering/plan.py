@@ -19,6 +19,7 @@ from resay.jsontext import Json, as_text
 from resay.messages import (
     CacheInfo,
     CachePolicy,
+    Fallbacks,
     Outcome,
     Request,
     RunRef,
@@ -44,7 +45,7 @@ class Plan(Struct, frozen=True):
     policy: CachePolicy
     deadline: float  # infinite if it has none
     publish_tool_calls: bool
-    takes_fallbacks: bool
+    takes_fallbacks: Fallbacks
     parameters: Json  # the members of the body for `api`, other than its history
     scope: Scope
     aliases: dict[str, str]  # the ids of ours that its text quotes, by their aliases
@@ -170,7 +171,7 @@ def plan_with_parts(
         policy=policy,
         deadline=request.deadline.timestamp() if request.deadline else math.inf,
         publish_tool_calls=request.publish_tool_calls,
-        takes_fallbacks=request.fallbacks,
+        takes_fallbacks=request.fallbacks is None or request.fallbacks,
         parameters=parameters,
         scope=scope,
         aliases=keyed.aliases,

@@ -28,6 +28,7 @@ class JobOptions(Struct, frozen=True):
     model: str | None = None
     fallbacks: bool = True
     sample: int | None = None
+    other_models: bool = False  # whether a fallback may answer with another model
 
     def __post_init__(self) -> None:
         force_setattr(self, "samples", self.per_line)
@@ -113,7 +114,10 @@ class Reader:
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace
         request.provider = self._shared.provider or request.provider
-        request.fallbacks = request.fallbacks and self._shared.fallbacks
+        if not self._shared.fallbacks:
+            request.fallbacks = False
+        elif request.fallbacks is None and not self._shared.other_models:
+            request.fallbacks = "same_model"
         if request.cache.sample is None:
             request.cache = replace(request.cache, sample=self._shared.sample)
         if self._mode:

@@ -220,5 +220,6 @@ def _not_ours(path: Path) -> InputError:
 def _as_options(shared: JobOptions) -> str:
     values = msgspec.structs.asdict(shared)
     flags = [] if values.pop("fallbacks") else ["--no-fallbacks"]
+    flags += ["--fallbacks"] * values.pop("other_models")
     options = [f"no --{name}" if v is None else f"--{name} {v}" for name, v in values.items()]
     return ", ".join(options + flags)

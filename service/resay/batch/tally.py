@@ -21,6 +21,7 @@ class Tally:
     answered: int = 0
     hits: int = 0
     failed: int = 0
+    fallbacks: int = 0  # answers that a fallback gave
     bad_lines: int = 0
     repeats: int = 0  # lines that repeat an earlier one, and get samples of their own
     unpriced: int = 0  # paid answers
@@ -50,6 +51,7 @@ class Tally:
         cost = result.usage.cost_usd if result.usage else None
         self.answered += 1
         self.hits += not paid
+        self.fallbacks += result.fallback is not None
         if cost is None:
             self.unpriced += paid
             return

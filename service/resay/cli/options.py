@@ -14,6 +14,13 @@ def checked_name(_ctx: click.Context, option: click.Parameter, name: str | None)
     return name
 
 
+fallbacks_option = click.option(
+    "--fallbacks/--no-fallbacks",
+    default=None,
+    help="Take answers from any fallback, or from none.  [default: only from the same model]",
+)
+
+
 class NumberOrAuto(click.IntRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value if value == "auto" else super().convert(value, param, ctx)

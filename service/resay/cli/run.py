@@ -10,7 +10,7 @@ import click
 from msgspec.structs import replace
 
 from resay.cli import shell
-from resay.cli.options import NumberOrAuto, checked_name
+from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.serve import allow_many_connections
 from resay.ignoring import check_field, check_pattern
 from resay.messages import Mode
@@ -44,6 +44,7 @@ _ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")
     metavar="N|auto",
     help="With a number, identical requests share one answer.  [default: auto]",
 )
+@fallbacks_option
 @click.option("--gateway", metavar="URL", help="Use this shared gateway, and no cache file.")
 def run(command: tuple[str, ...], **given: Any) -> None:
     """Run a command, and cache its calls to the APIs of OpenAI, Anthropic and Gemini.
@@ -103,7 +104,8 @@ async def _run(
 def _session(
     settings: Settings, environ: dict[str, str], given: dict[str, Any]
 ) -> Session | RemoteSession:
-    terms = Terms(new_run_id(), given["namespace"], given["mode"], given["sample"])
+    fallbacks = {None: "same_model", True: "on", False: "off"}[given["fallbacks"]]
+    terms = Terms(new_run_id(), given["namespace"], given["mode"], given["sample"], fallbacks)
     if given["gateway"] is not None:
         return RemoteSession(given["gateway"], environ, terms)
     replays = given["replay"] and recording.read(given["replay"])

@@ -17,6 +17,7 @@ from resay.connecting import open_channel
 from resay.errors import Code, ResultTimeout
 from resay.jsontext import Json
 from resay.messages import (
+    Fallbacks,
     Mode,
     RequestFailed,
     Result,
@@ -48,7 +49,7 @@ class CommonOptions(TypedDict, total=False):
     headers: Mapping[str, str]
     deadline: datetime | str
     publish_tool_calls: bool
-    fallbacks: bool
+    fallbacks: Fallbacks
     metadata: Any
     keep_result_s: float
     priority: int
@@ -207,7 +208,7 @@ class MapJob:
         if concurrency < 1 or "id" in options:
             raise ValueError("map needs a concurrency of at least 1, and makes its own ids")
         self._client = client
-        self._options = cast(Options, {"priority": BULK, **options})
+        self._options = cast(Options, {"priority": BULK, "fallbacks": "same_model", **options})
         self._slots = asyncio.Semaphore(concurrency)
         self._opened = ExitStack()
 

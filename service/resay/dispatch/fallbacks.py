@@ -124,14 +124,15 @@ def fallbacks_for(
 
 
 def _can_stand_in(fallback: Fallback, plan: Plan, settings: Settings) -> bool:
-    model = fallback.model or plan.model
+    same_model = fallback.model in (None, plan.model)
+    # Two models' vectors cannot be compared, and nor can the answers of one eval.
+    if not same_model and (plan.takes_fallbacks == "same_model" or not plan.api.generates):
+        return False
     if fallback.provider == plan.provider:
-        return model != plan.model and plan.api.generates
+        return not same_model
     # Google has an OpenAI-compatible API too, under a path of its own.
     compatible = settings.providers[fallback.provider].base_url.endswith("/openai")
-    if fallback.provider in BUILT_IN.keys() - {plan.api.default_provider} and not compatible:
-        return False
-    return plan.api.generates or model == plan.model  # two models' vectors cannot be compared
+    return compatible or fallback.provider not in BUILT_IN.keys() - {plan.api.default_provider}
 
 
 def _cause_of(answered: Answered) -> str | None:

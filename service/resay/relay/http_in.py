@@ -44,14 +44,18 @@ _SAMPLE = _Kind(
 _SECONDS = _Kind(re.compile(r"[0-9]{1,10}(\.[0-9]+)?"), "a number of seconds", float)
 _PRIORITY = _Kind(re.compile("1?[0-9]?[0-9]|2[0-4][0-9]|25[0-5]"), "0 to 255", int)
 _JSON = _Kind(re.compile(".+", re.S), "JSON", jsontext.decode)
-_SWITCH = _Kind(re.compile("on|off"), "on or off", "on".__eq__)
+_FALLBACKS = _Kind(
+    re.compile("on|off|same_model"),
+    "on, off or same_model",
+    lambda word: {"on": True, "off": False}.get(word, word),
+)
 
 # Each control: the member of the message that holds it (None is the top), its name, its kind.
 _CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
     "idempotency-key": (None, "id", _TEXT),
     "x-resay-namespace": (None, "namespace", _TEXT),
     "x-resay-provider": (None, "provider", _TEXT),
-    "x-resay-fallbacks": (None, "fallbacks", _SWITCH),
+    "x-resay-fallbacks": (None, "fallbacks", _FALLBACKS),
     "x-resay-priority": (None, "priority", _PRIORITY),  # it is taken out of the message again
     "x-resay-metadata": (None, "metadata", _JSON),
     "x-resay-keep-result": (None, "keep_result_s", _SECONDS),

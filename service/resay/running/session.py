@@ -41,12 +41,12 @@ class Terms(NamedTuple):
     namespace: str | None = None
     mode: str | None = None
     sample: int | str = "auto"
+    fallbacks: str = "same_model"
 
     @property
     def controls(self) -> tuple[tuple[str, str], ...]:
-        names = ("x-resay-run", "x-resay-namespace", "x-resay-cache", "x-resay-sample")
-        said = zip(names, self, strict=True)
-        return tuple((name, str(value)) for name, value in said if value is not None)
+        said = zip(("run", "namespace", "cache", "sample", "fallbacks"), self, strict=True)
+        return tuple((f"x-resay-{name}", str(value)) for name, value in said if value is not None)
 
 
 def new_run_id() -> str:

@@ -16,7 +16,7 @@ from resay.batch.runner import BatchRunner, RunLimits
 from resay.batch.tally import Tally
 from resay.cli.batch import report
 from resay.cli.batch.progress import Progress
-from resay.cli.options import NumberOrAuto, checked_name
+from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.shell import print_json, run, settings_here, stop_on_signal
 from resay.client.client import connect_with
 from resay.errors import BrokerDown, ConfigError, InputError
@@ -76,7 +76,7 @@ def _finite(_ctx: click.Context, _option: click.Parameter, value: float | None) 
 @click.option("--provider", callback=checked_name, help="For every line.")
 @click.option("--model", callback=checked_name, help="For the lines that name none.")
 @click.option("--cache", "mode", type=click.Choice(get_args(Mode)), help="For every line.")
-@click.option("--no-fallbacks", is_flag=True, help="Take no answer from a provider's fallbacks.")
+@fallbacks_option
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 10_000),
@@ -110,7 +110,8 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
     if str(output) == "-" or not (output or dry_run):
         raise click.UsageError("Give the file for the results: -o OUT.")
     asked = {name: given[name] for name in ("namespace", "provider", "samples", "sample", "model")}
-    shared = JobOptions(**asked, fallbacks=not given["no_fallbacks"])
+    fallbacks = given["fallbacks"]
+    shared = JobOptions(**asked, fallbacks=fallbacks is not False, other_models=fallbacks is True)
     limits = RunLimits(given["concurrency"], given["timeout"], given["max_cost"])
     with rereadable(file) as path:
         source, progress = _Input(path, shared, given["mode"], settings_here()), Progress()

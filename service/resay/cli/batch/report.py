@@ -49,6 +49,7 @@ def run_facts(tally: Tally, runner: BatchRunner, in_output: int) -> Json:
         "answered": tally.answered,
         "hits": tally.hits,
         "failed": tally.failed,
+        "fallbacks": tally.fallbacks,
         "left": tally.left,
         "stopped": runner.stopped,
         "not_in_input": 0 if runner.stopped else in_output - ours,
@@ -69,6 +70,8 @@ def run_words(facts: Json, output: str) -> Iterator[str]:
         yield f"This run: {hits} hits, {spent} spent, {saved} saved."
     if count := facts["unpriced"]:
         yield f"That leaves out {counted(count, 'answer')} of unknown price."
+    if count := facts["fallbacks"]:
+        yield f"{counted(count, 'answer')} came from a fallback."
     if count := facts["failed"]:
         yield f"{count:,} failed: see the end of the output. The same command tries them again."
     if count := facts["bad_lines"]:
