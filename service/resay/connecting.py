@@ -37,7 +37,9 @@ async def open_channel(
     vouches = runtime is not None
     async with AsyncExitStack() as stack:
         if not broker.durable:
-            runtime = runtime or await stack.enter_async_context(_runtime(settings, tracer, clock))
+            runtime = runtime or await stack.enter_async_context(
+                _runtime(settings, environ, tracer, clock)
+            )
             worker = _worker(settings, environ, runtime, broker, tracer, clock, callers_keys)
             await stack.enter_async_context(worker)
             budgets = None  # the worker counts these same bytes
@@ -50,10 +52,12 @@ async def open_channel(
 
 
 @asynccontextmanager
-async def _runtime(settings: Settings, tracer: Tracer, clock: Clock) -> AsyncIterator["Runtime"]:
+async def _runtime(
+    settings: Settings, environ: Mapping[str, str], tracer: Tracer, clock: Clock
+) -> AsyncIterator["Runtime"]:
     from resay.runtime import Runtime  # here, since a client of RabbitMQ needs none of it
 
-    async with Runtime(settings, tracer, clock) as runtime:
+    async with Runtime(settings, environ, tracer, clock) as runtime:
         yield runtime
 
 

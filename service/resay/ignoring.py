@@ -15,12 +15,6 @@ _STEP = re.compile(r"\[\]|[^.\[\]]+")
 _NEVER_IGNORED = ("model", "messages", "input", "contents", "prompt", "documents")
 IN_PLACE = "\ufdd0"  # a noncharacter, which Unicode keeps for such use
 _TIMEOUT_S = 1
-# Where a body holds the credentials of an MCP server. No journal or recording keeps them.
-SECRET_FIELDS = (
-    *("tools[].authorization", "tools[].headers", "mcp_servers[].authorization_token"),
-    "tools[].mcpServers[].streamableHttpTransport.headers",
-    "tools[].mcpServers[].streamable_http_transport.headers",
-)
 # These name a thing, and are not text that a model reads. A date in `model` is its version.
 _NOT_TEXT = re.compile(
     r"model|type|role|name|data|signature|encrypted_content|conversation|container"
@@ -74,8 +68,15 @@ def without_ignored(
     return body, applied
 
 
-def without_secrets(body: Json) -> Json:
-    return without_ignored(body, SECRET_FIELDS, ())[0]
+def values_at(value: Any, path: str) -> list[Any]:
+    """What `ignore_fields` with this path would leave out."""
+    found = [value]
+    for step in _STEP.findall(path):
+        if step == "[]":
+            found = [item for each in found if type(each) is list for item in each]
+        else:
+            found = [each[step] for each in found if type(each) is dict and step in each]
+    return found
 
 
 @functools.lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ Only those two processes see it. They hand each of their classes the parts that 
 """
 
 import asyncio
+from collections.abc import Mapping
 from typing import Self, get_args
 
 from resay.answering import events
@@ -18,6 +19,7 @@ from resay.answering.stats_flusher import StatsFlusher
 from resay.backends import make_store
 from resay.clock import Clock
 from resay.memory import Budgets
+from resay.redaction import KnownSecrets
 from resay.settings import Settings
 from resay.store.base import Problem
 from resay.store.jobs import Cancels, KeptResults
@@ -26,7 +28,10 @@ from resay.telemetry.traces import Tracer
 
 
 class Runtime:
-    def __init__(self, settings: Settings, tracer: Tracer, clock: Clock) -> None:
+    def __init__(
+        self, settings: Settings, environ: Mapping[str, str], tracer: Tracer, clock: Clock
+    ) -> None:
+        self.secrets = KnownSecrets(settings, environ)
         self.metrics = metrics = Metrics()
         self.budgets = Budgets.of(settings.max_held_bytes)
         self.store = store = make_store(settings)
@@ -40,7 +45,7 @@ class Runtime:
             "stats": StatsFlusher(settings, store, clock)
         }
         if any(each.journal for each in settings.namespaces.values()):
-            self._writers["the journal"] = JournalWriter(settings, store, clock)
+            self._writers["the journal"] = JournalWriter(settings, store, self.secrets, clock)
         self._flushing: list[Flushing] = []
         self.listeners: list[events.Listener] = [
             events.Counters(metrics, settings.providers, settings.teams).count,

@@ -74,7 +74,7 @@ def rereadable(path: str) -> Iterator[str]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, private: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the path's place only once it is whole. Raises InputError."""
     target = path.resolve()
     with (
@@ -85,6 +85,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        if private:
+            draft.chmod(0o600)
         draft.replace(target)
 
 

@@ -90,6 +90,8 @@ class Answerer:
 
 
 def _needs_rewriting(plan: Plan, entry: Entry) -> bool:
+    if entry.masks:
+        return True
     if entry.has_calls or plan.dialect or plan.streams or plan.aliases or plan.api.renews_ids:
         return True
     return results.echo_of(plan) != entry.echo

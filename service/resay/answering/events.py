@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from prometheus_client import Counter
 
-from resay import apis
+from resay import apis, redaction
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
 from resay.errors import RESULT_CODES
@@ -59,6 +59,13 @@ class Settled(Struct, frozen=True):
     @property
     def saved(self) -> Usage | None:
         return self.also_saved if self.paid else self.usage
+
+    def credentials(self) -> list[bytes]:
+        """Those in its request's fields, and those that the worker that answered it knew of."""
+        if self.plan is None:
+            return []
+        masked = redaction.behind(self.entry.masks, self.plan.raw) if self.entry else {}
+        return [*redaction.in_fields(self.plan.parameters), *masked.values()]
 
     @property
     def stored(self) -> bool:

@@ -12,7 +12,7 @@ from resay.answering.events import Settled
 from resay.answering.plan import Plan
 from resay.clock import Clock
 from resay.errors import CacheDown
-from resay.ignoring import without_secrets
+from resay.redaction import KnownSecrets, redact, without_secret_fields
 from resay.settings import Settings, shown_url
 from resay.store import journal, packing, purging
 from resay.store.base import Address, RunSize, Store
@@ -34,7 +34,8 @@ _Noted = tuple[Step, Settled | None]  # with its event, if there is room for its
 
 
 class JournalWriter:
-    def __init__(self, settings: Settings, store: Store, clock: Clock) -> None:
+    def __init__(self, settings: Settings, store: Store, known: KnownSecrets, clock: Clock) -> None:
+        self._known = known
         self._settings = settings
         self._store = store
         self._monotonic = clock.monotonic
@@ -82,7 +83,9 @@ class JournalWriter:
             return
         pieces = await self._cut(noted) if size <= _RUN_TEXT_BYTES else {}
         new = await self._store.journal.lacks(run, list(pieces))
-        records = {name: packing.pack(pieces[name]) for name in new}
+        own = {each for _, event in noted if event for each in event.credentials()}
+        secrets = (*self._known.tokens, *own)
+        records = {name: packing.pack(redact(pieces[name], secrets)) for name in new}
         records |= journal.record_of([step for step, _ in noted])
         self._sizes[run] = await self._store.journal.add(run, records, journal.LIFE_S)
 
@@ -91,7 +94,10 @@ class JournalWriter:
         pieces, pause_at = Pieces(), self._monotonic() + _SLICE_S
         for step, event in noted:
             if event and (plan := event.plan):
-                scope, body = scope_of(plan, self._settings), without_secrets(plan.upstream_body())
+                scope, body = (
+                    scope_of(plan, self._settings),
+                    without_secret_fields(plan.upstream_body()),
+                )
                 step.request = pieces.outline(scope, body, plan.api.history_member)
                 step.got = pieces.add(_got(plan, event))
             if self._monotonic() > pause_at:

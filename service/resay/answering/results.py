@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from resay import aliases, jsontext
+from resay import aliases, jsontext, redaction
 from resay.answering.by_input import Split
 from resay.answering.plan import Plan
 from resay.errors import Code, Refused
@@ -126,7 +126,7 @@ def echo_of(plan: Plan) -> bytes:
 
 def as_for_caller(plan: Plan, entry: Entry, origin: Origin) -> Json:
     """A stored answer as this caller is to have it, but for the ids of its calls."""
-    answer: Json = jsontext.decode(entry.body)
+    answer: Json = jsontext.decode(redaction.unmask(entry.body, entry.masks, plan.raw))
     if plan.aliases:
         answer = aliases.reveal(answer, plan.aliases)
     if echo_of(plan) != entry.echo:

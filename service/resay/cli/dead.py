@@ -8,9 +8,9 @@ import click
 from resay.admin.dead import Choice, DeadQueue, message_in, summary
 from resay.backends import open_broker
 from resay.broker.queues import Queues
-from resay.cli.shell import print_json, run, settings_here
+from resay.cli.shell import print_json, redacted, run, settings_here
 from resay.jsontext import Json
-from resay.settings import require_servers
+from resay.settings import load_settings, require_servers
 from resay.words import counted, printable
 
 _T = TypeVar("_T")
@@ -50,11 +50,13 @@ def list_(reason: str | None, as_json: bool) -> None:
     """List the dead letters."""
 
     async def look(queue: DeadQueue) -> None:
-        count = 0
+        count, settings = 0, load_settings()
         async with queue.letters(Choice(reason=reason)) as letters:
             async for letter in letters:
                 count += 1
-                (print_json if as_json else _print_row)(summary(letter))
+                (print_json if as_json else _print_row)(
+                    redacted(summary(letter), settings, message_in(letter))
+                )
         if not as_json:
             click.echo(f"{_letters(count)}.")
 
@@ -76,7 +78,9 @@ def show(letter_id: str, as_json: bool) -> None:
     async def look(queue: DeadQueue) -> None:
         async with queue.letters(Choice((letter_id,))) as letters:
             letter = await anext(letters)
-        shown = summary(letter) | {"message": message_in(letter).decode(errors="replace")}
+        message = message_in(letter)
+        shown = summary(letter) | {"message": message.decode(errors="replace")}
+        shown = redacted(shown, load_settings(), message)
         if as_json:
             print_json(shown)
             return

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 
 import click
-from msgspec import UNSET
+from msgspec import UNSET, convert
 
 from resay import jsontext
 from resay.admin.differences import Comparison, Difference, compare, views_of
 from resay.cli.one_request import NEW_ID, read_request, request_options
-from resay.cli.shell import print_json
+from resay.cli.shell import print_json, redacted
 from resay.settings import load_settings
 from resay.words import printable
 
@@ -36,9 +36,10 @@ def diff(a: str, b: str, api: str, namespace: str | None, as_json: bool) -> None
       resay diff monday.json tuesday.json
     """
     settings = load_settings()
-    sides = [views_of(read_request(file, api, namespace, settings), settings) for file in (a, b)]
-    found = compare(*sides)
+    requests = [read_request(file, api, namespace, settings) for file in (a, b)]
+    found = compare(*(views_of(each, settings) for each in requests))
     found.ignored = [each for each in found.ignored if NEW_ID not in (each.a, each.b)]
+    found = convert(redacted(found, settings, *requests), Comparison)
     if as_json:
         print_json(found)
     else:

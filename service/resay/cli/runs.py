@@ -109,7 +109,7 @@ def _write_page(path: Path, text: str) -> None:
     with write_errors(path):
         if path.exists() and not (path.is_file() and _is_page(path)):
             raise InputError(f"{path} exists and is not a page from resay. Choose another --html")
-    with replacing(path) as file:
+    with replacing(path, private=True) as file:
         file.write(text.encode())
     complain(f"Wrote {path}. It holds the run's prompts.")
 

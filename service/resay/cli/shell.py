@@ -14,7 +14,7 @@ import click
 import msgspec
 import uvloop
 
-from resay import jsontext
+from resay import jsontext, redaction
 from resay.backends import open_store
 from resay.errors import ConfigError, InputError, ResayError
 from resay.settings import LOCAL_CACHE, Settings, load_settings, names_a_place
@@ -31,6 +31,15 @@ def settings_here() -> Settings:
         return settings
     complain(f"Using the cache file {LOCAL_CACHE}.")
     return msgspec.structs.replace(settings, cache_file=LOCAL_CACHE)
+
+
+def redacted(value: object, settings: Settings, *requests: bytes) -> Any:
+    """A report as plain JSON, without the credentials of this process or of the requests."""
+    secrets = list(redaction.KnownSecrets(settings, os.environ).tokens)
+    for request in requests:
+        message = jsontext.decode_reply(request) or {}
+        secrets += redaction.in_fields(jsontext.as_object(message.get("body")))
+    return jsontext.decode(redaction.redact(jsontext.encode(value), secrets))
 
 
 def run(work: Coroutine[Any, Any, _T]) -> _T:

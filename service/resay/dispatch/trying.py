@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from resay import jsontext
+from resay import jsontext, redaction
 from resay.answering.plan import Plan
 from resay.answering.results import echo_of
 from resay.apis.base import PROVIDER_TOOLS
@@ -19,6 +19,7 @@ from resay.provider.http import ProviderClient, Reply, Try
 from resay.provider.keyring import Keyring
 from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry
+from resay.redaction import KnownSecrets
 from resay.settings import FIRST_ENDPOINT, Provider, Secrets
 from resay.store.entries import Entry
 from resay.telemetry.logs import Logger
@@ -50,6 +51,7 @@ class Trier:
         provider: Provider,
         clients: Mapping[str, ProviderClient],
         keyring: Keyring,
+        known: KnownSecrets,
         prices: Prices,
         metrics: Metrics,
         tracer: Tracer,
@@ -59,6 +61,7 @@ class Trier:
         self._provider = provider
         self._clients = clients
         self._keyring = keyring
+        self._known = known
         self._prices = prices
         self._tracer = tracer
         self._now = clock.now
@@ -98,6 +101,7 @@ class Trier:
     ) -> Answer | FailedTry:
         plan, api, prices = request.plan, request.plan.api, self._prices.load()
         secrets = self._secrets(request, endpoint)
+        self._known.learn(secrets.values)  # a key file may have changed
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
         sent = (plan.headers | self._tracer.headers(), call.encoded, plan.parameters)
         attempt = Try(api, secrets, *sent, assembler, request.stream, request.hold)
@@ -128,11 +132,13 @@ class Trier:
         perishable = api.used_provider_tools(answer)
         if perishable and not (flaw or plan.policy.ttl_s):
             flaw = PROVIDER_TOOLS.reason
+        credentials = (*self._known.tokens, *redaction.in_fields(plan.parameters))
+        body, masks = redaction.mask(jsontext.encode(answer), plan.raw, credentials)
         return Entry(
             answer_id=request.answer_id,
             api=api.name,
             model=plan.model,
-            body=jsontext.encode(answer),
+            body=body,
             begun_at=call.begun_at,
             stored_at=self._now(),
             usage=usage,
@@ -143,6 +149,7 @@ class Trier:
             payer=plan.id,
             request_id=reply.request_id,
             perishable=perishable,
+            masks=masks,
         )
 
 

@@ -15,6 +15,7 @@ from resay.apis.base import Api
 from resay.errors import Code, Refused
 from resay.provider import sockets
 from resay.provider.keyring import Keyring
+from resay.redaction import without_key
 from resay.relay import http_in
 from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply
@@ -155,7 +156,7 @@ async def _reply(reply: aiohttp.ClientResponse, passed: Passed, secrets: Secrets
     if reply.status < 400:
         return HttpReply(reply.status, headers, blocks_of(reply))
     headers.pop("content-length", None)
-    return HttpReply(reply.status, headers, secrets.redact(await sockets.start_of(reply)))
+    return HttpReply(reply.status, headers, without_key(await sockets.start_of(reply), secrets))
 
 
 async def blocks_of(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -47,7 +47,7 @@ class Gateway:
         self._siblings = siblings
         self._access = Access(settings, environ)
         self._environ = environ
-        self._runtime = Runtime(settings, self._tracer, clock)
+        self._runtime = Runtime(settings, environ, self._tracer, clock)
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set, then finish what has begun. Raises ConfigError."""

@@ -58,6 +58,7 @@ class Routes:
         self._writer = Writer(settings, runtime.metrics, tracer)
         self._budgets = runtime.budgets
         self._results = runtime.results
+        self._known = runtime.secrets
         self._tracer = tracer
         self._now = clock.now
         self._repeated = Throttled(log)
@@ -108,6 +109,8 @@ class Routes:
         members = http_in.read_controls(target, request.headers.items())
         members["namespace"] = grant.namespace(members.get("namespace"))
         credentials = {} if self._access else http_in.credentials_in(headers)
+        if credentials:
+            self._known.learn(v for name, v in credentials.items() if name in http_in.KEY_HEADERS)
         if not cached:
             passed = Passed(request, target, api, members["namespace"], credentials)
             return await self._other_route(passed, members, visit)

@@ -20,6 +20,7 @@ from resay.provider import failures, sockets
 from resay.provider.allowances import Allowance, stated_in
 from resay.provider.retry import FailedTry, Retry
 from resay.provider.streams import Listener, StreamReader
+from resay.redaction import without_key
 from resay.settings import Provider, Secrets, shown_url
 
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
@@ -165,7 +166,10 @@ class ProviderClient:
         raise _Ended(replace(failed, retry="no", relayed=True) if reader.begun else failed)
 
     async def _refused(self, attempt: Try, response: aiohttp.ClientResponse) -> FailedTry:
-        raw, status = attempt.secrets.redact(await sockets.start_of(response)), response.status
+        raw, status = (
+            without_key(await sockets.start_of(response), attempt.secrets),
+            response.status,
+        )
         # Google puts its error in a list of one.
         body = jsontext.decode_reply(raw.strip().removeprefix(b"[").removesuffix(b"]"))
         error = attempt.api.error_in(body or {}) or {}
@@ -177,7 +181,7 @@ class ProviderClient:
     def _error_inside(
         self, attempt: Try, reply: Json, response: aiohttp.ClientResponse
     ) -> FailedTry:
-        body = jsontext.decode_reply(attempt.secrets.redact(jsontext.encode(reply))) or {}
+        body = jsontext.decode_reply(without_key(jsontext.encode(reply), attempt.secrets)) or {}
         error = attempt.api.error_in(body) or {}
         code, retry = failures.classify_inside(error)
         said = as_text(error.get("message"))[:500] or "it gave no detail"

@@ -1,28 +1,26 @@
 """Gathers what a run asks and gets, and writes it as a recording."""
 
 import itertools
-from collections.abc import Mapping
 from pathlib import Path
 
-from resay import jsontext
+from resay import jsontext, redaction
 from resay.answering.events import Settled
 from resay.answering.plan import Plan, make_plan
 from resay.errors import Code
-from resay.ignoring import without_secrets
 from resay.jsontext import Json
+from resay.redaction import KnownSecrets
 from resay.running import recording
 from resay.running.recording import Exchange
 from resay.scratch import replacing, write_errors
-from resay.settings import OTHERS, Secrets, Settings, endpoints_of
+from resay.settings import OTHERS, Settings
 
 _ABOUT_THE_KEY = (401, 403)
-_SHORTEST_REAL_KEY = 20  # a shorter one is a stand-in, and may well be a word in a prompt
 
 
 class Recorder:
-    def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
+    def __init__(self, settings: Settings, known: KnownSecrets) -> None:
         self._settings = settings
-        self._environ = environ
+        self._known = known
         self._exchanges: dict[tuple[str, str], list[Exchange]] = {}
 
     def __bool__(self) -> bool:
@@ -32,10 +30,10 @@ class Recorder:
         """One key may have several outcomes, as when a request bypasses the cache."""
         plan, entry, error = event.plan, event.entry, event.result.error
         if plan and entry:
-            exchange = self._exchange(plan, jsontext.decode(entry.body))
+            exchange = self._exchange(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
             exchange.usage, exchange.habit = entry.usage, entry.habit
         elif plan and error and error.code == Code.PROVIDER_REJECTED:
-            exchange = self._exchange(plan, event.result.body)
+            exchange = self._exchange(plan, jsontext.encode(event.result.body))
             exchange.status = max(error.http_status or 0, 400)
         else:
             return
@@ -54,17 +52,22 @@ class Recorder:
         with write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(self._without_keys(recording.encode(made)))
+            file.write(redaction.replace_tokens(recording.encode(made), self._known.tokens))
 
-    def _exchange(self, plan: Plan, answer: Json | None) -> Exchange:
+    def _exchange(self, plan: Plan, answer: bytes) -> Exchange:
+        named = redaction.placeholders(jsontext.decode(plan.raw)["body"], self._known.tokens)
+        answer = redaction.replace_each(answer, {secret: name for name, secret in named.items()})
+        request, secrets = self._request(plan), self._known.tokens
+        asked = jsontext.encode(redaction.without_secret_fields(request))
+        asked = redaction.redact(asked, (*secrets, *redaction.in_fields(request)))
         return Exchange(
             api=plan.api.name,
             namespace=plan.namespace,
             headers=plan.headers,
             sample=plan.keyed_sample if plan.sample is None else 0,
             repeat=plan.sample,
-            request=without_secrets(self._request(plan)),
-            answer=answer,
+            request=jsontext.decode(asked),
+            answer=jsontext.decode(answer),
         )
 
     def _request(self, plan: Plan) -> Json:
@@ -73,11 +76,3 @@ class Recorder:
         again = jsontext.encode(message | {"body": upstream})
         same = make_plan(again, self._settings, plan.provider, plan.sample).key == plan.key
         return upstream if same else dict(message["body"])
-
-    def _without_keys(self, text: bytes) -> bytes:
-        """A tool's output may quote the environment."""
-        for name, provider in self._settings.providers.items():
-            for endpoint in endpoints_of(provider):
-                secrets = Secrets.of(name, endpoint.settings, self._environ)
-                text = secrets.redact(text, _SHORTEST_REAL_KEY)
-        return text

@@ -2,7 +2,11 @@
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
+
+from msgspec import Raw, to_builtins
+from msgspec.structs import replace
 
 from resay import jsontext
 from resay.admin import wording
@@ -15,8 +19,8 @@ from resay.answering.plan import Plan, make_plan
 from resay.clock import Clock
 from resay.errors import Code, InputError, Refused
 from resay.gateway.exchange import Incoming, Visit, reply_with
-from resay.ignoring import without_secrets
-from resay.messages import Error, Outcome
+from resay.messages import Error, Outcome, check_size, decode_request
+from resay.redaction import in_fields, placeholders, redact, replace_each, without_secret_fields
 from resay.relay.http_out import HttpReply
 from resay.running.recording import Exchange, Recording
 from resay.runtime import Runtime
@@ -51,6 +55,7 @@ class Replay:
         self._now = clock.now
         self._outcomes: dict[tuple[str, str], deque[Entry | FailedCall]] = defaultdict(deque)
         self._recorded: Neighbours[tuple[int, Plan]] = Neighbours()
+        self._recorded_keys: set[str] = set()  # of sample 0
         self._answered: Counter[str] = Counter()  # by the key of sample 0
         for number, exchange in enumerate(recording.steps, 1):
             try:
@@ -60,7 +65,7 @@ class Replay:
         self._answered.clear()
 
     async def begin(self, incoming: Incoming, visit: Visit) -> HttpReply:
-        arrived_at, first = self._now(), make_plan(incoming.message, self._settings)
+        arrived_at, (first, secrets) = self._now(), self._as_recorded(incoming.message)
         if first.refusal:
             raise first.refusal
         plan = self._numbered(first)
@@ -69,17 +74,42 @@ class Replay:
         else:
             given = self._refusal(plan)
         self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
+        if b"[key " in given.body:
+            own = placeholders(jsontext.decode(incoming.message)["body"], secrets)
+            given = replace(given, body=replace_each(given.body, own))
         outcome: Outcome = "hit" if isinstance(given, Entry) else "miss"
         answered = await self._runtime.answerer.give(plan, given, outcome, arrived_at)
         return reply_with(answered, self._runtime.emit, self._now())
 
     def _load(self, number: int, exchange: Exchange) -> None:
         """Steps are numbered anew, since a new ignore rule may have made repeats of them."""
-        first = make_plan(_message(exchange), self._settings)
+        first = self._redacted(_message(exchange), self._runtime.secrets.tokens)
+        self._recorded_keys.add(first.key)
         plan, given = self._numbered(first), _given(exchange, first, self._now())
         self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
         self._outcomes[plan.key, plan.end_user].append(given)
         self._recorded.add(self._parts(plan), (number, plan))
+
+    def _as_recorded(self, message: bytes) -> tuple[Plan, list[bytes]]:
+        """Its plan without its credentials, and those that were looked for.
+
+        Where the recorded program quoted its key, this one may quote a short stand-in.
+        """
+        known = self._runtime.secrets
+        if (plan := self._redacted(message, known.tokens)).key not in self._recorded_keys:
+            with suppress(Refused):
+                other = self._redacted(message, short := known.with_stand_ins())
+                if other.key in self._recorded_keys:
+                    return other, short
+        return plan, known.tokens
+
+    def _redacted(self, message: bytes, secrets: list[bytes]) -> Plan:
+        """Raises Refused."""
+        check_size(len(message), self._settings.max_request_bytes)
+        request = decode_request(message)
+        body = redact(jsontext.encode(request.body), (*secrets, *in_fields(request.body)))
+        envelope = to_builtins(replace(request, body={}))
+        return make_plan(jsontext.encode(envelope | {"body": Raw(body)}), self._settings)
 
     def _numbered(self, plan: Plan) -> Plan:
         if not plan.needs_sample:
@@ -103,7 +133,9 @@ class Replay:
 
     def _question(self, plan: Plan) -> Question:
         return Question(
-            scope_of(plan, self._settings), plan.keyed_sample, without_secrets(plan.upstream_body())
+            scope_of(plan, self._settings),
+            plan.keyed_sample,
+            without_secret_fields(plan.upstream_body()),
         )
 
 

@@ -20,7 +20,8 @@ from resay.errors import CacheDown, ResayError
 from resay.gateway.exchange import Exchange, Source
 from resay.gateway.passing import PassThrough
 from resay.gateway.routes import Routes
-from resay.ignoring import SECRET_FIELDS, check_rules
+from resay.ignoring import check_rules
+from resay.redaction import SECRET_FIELDS, redact_text
 from resay.relay import http_in
 from resay.running.entrance import Handler
 from resay.running.recorder import Recorder
@@ -84,7 +85,6 @@ class Session:
             fields = (*replays.ignore_fields, *SECRET_FIELDS)
             settings = with_rules(settings, fields, replays.ignore_text)
         self.counts = Counts()
-        self.recorder = Recorder(settings, environ)
         self.unrecorded: list[Unrecorded] = []
         self._settings, self._environ, self._terms = settings, environ, terms
         self._replays = replays
@@ -93,7 +93,8 @@ class Session:
         self._passing: PassThrough | None = None
         self._problem: str | None = None
         self._first_error: str | None = None
-        self._runtime = Runtime(settings, Tracer(), SYSTEM_CLOCK)
+        self._runtime = Runtime(settings, environ, Tracer(), SYSTEM_CLOCK)
+        self.recorder = Recorder(settings, self._runtime.secrets)
         self._runtime.listeners += [self._note, *[self.recorder.note] * records]
 
     @asynccontextmanager
@@ -162,7 +163,8 @@ class Session:
             event.usage, paid=event.paid, failed=bool(error), also_saved=event.also_saved
         )
         if error and not self._first_error:
-            self._first_error = f"{error.code}: {error.message}"
+            secrets = (*self._runtime.secrets.tokens, *event.credentials())
+            self._first_error = redact_text(f"{error.code}: {error.message}", secrets)
         self._note_problem()
 
     def _note_problem(self) -> None:

@@ -29,6 +29,10 @@ class Secrets(NamedTuple):
         return cls(_api_key(name, provider, environ), headers)
 
     @property
+    def values(self) -> tuple[str, ...]:
+        return self.api_key, *self.headers.values()
+
+    @property
     def fingerprint(self) -> str:
         """Tells one key from the next, and is too short to confirm a guess of it."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:6]
@@ -39,14 +43,6 @@ class Secrets(NamedTuple):
         if ours and not any(value.rpartition(" ")[2] == ours for value in sent.values()):
             return self
         return Secrets(ours, {**sent, **self.headers})
-
-    def redact(self, raw: bytes, shortest: int = 8) -> bytes:
-        """Some providers quote a key in an error. One too short to be a secret is let be."""
-        for secret in (self.api_key, *self.headers.values()):
-            token = secret.rpartition(" ")[2].encode()  # without a word like Bearer
-            if len(token) >= shortest:
-                raw = raw.replace(token, b"[key]")
-        return raw
 
 
 def _api_key(name: str, provider: Provider, environ: Mapping[str, str]) -> str:

@@ -44,6 +44,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
     habit: str | None = None
     flaw: str | None = None
     perishable: bool = False
+    masks: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, key: str, end_user: str, entry: Entry) -> Self:
@@ -57,6 +58,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
             habit=entry.habit,
             flaw=entry.flaw,
             perishable=entry.perishable,
+            masks=entry.masks,
         )
 
     def entry(self) -> Entry:
@@ -73,6 +75,7 @@ class Answer(Struct, tag="answer", omit_defaults=True):
             self.flaw,
             self.habit,
             perishable=self.perishable,
+            masks=self.masks,
         )
 
 

@@ -36,6 +36,7 @@ class Entry(Struct, tag="entry", omit_defaults=True):
     payer: str | None = None  # the id of the request that made the call
     request_id: str | None = None  # the provider's
     perishable: bool = False  # it drew on a search, so only a request with a lifetime may have it
+    masks: tuple[str, ...] = ()  # for the credentials in its request, which `body` does not hold
 
 
 class FailedCall(Struct, tag="failure", omit_defaults=True):

@@ -16,6 +16,7 @@ from resay import jsontext
 from resay.clock import Clock
 from resay.errors import CacheDown, ResayError
 from resay.jsontext import Json
+from resay.redaction import replace_tokens
 from resay.store.base import Address, Store, Turn
 from resay.telemetry.logs import Logger
 from resay.tools.cache import ToolCache
@@ -54,6 +55,7 @@ class ToolRunner:
         store: Store,
         clock: Clock,
         metrics: ToolMetrics,
+        provider_keys: list[bytes],
         *,
         lease_s: float,
         keep_s: float,
@@ -63,6 +65,7 @@ class ToolRunner:
         self._tools = tools
         self._lives = (lease_s, keep_s)
         self._metrics = metrics
+        self._provider_keys = provider_keys
         # Not the loop's own pool: slow tools there would hold up the look-up of Redis's address.
         self._threads = ThreadPoolExecutor(_THREADS, "resay-tool")
 
@@ -107,7 +110,7 @@ class ToolRunner:
                 return await self._execute(tool, call, keywords)
             return await self._through_cache(tool, tool.cache_s, call, keywords)
         except ToolError as error:
-            content = as_content(f"Error: {error}")
+            content = self._content(f"Error: {error}")
             return ToolOutcome(call.name, call.arguments, content, is_error=True)
 
     async def _through_cache(
@@ -141,7 +144,11 @@ class ToolRunner:
             log.warning("tool raised", tool=tool.name, exception=type(cause).__name__)
             raise ToolError(f"{tool.name} raised {type(cause).__name__}: {cause}") from None
         seconds = round(self._clock.monotonic() - begun, 6)
-        return ToolOutcome(call.name, call.arguments, as_content(output), seconds=seconds)
+        return ToolOutcome(call.name, call.arguments, self._content(output), seconds=seconds)
+
+    def _content(self, output: object) -> str:
+        """It is stored, and a tool that prints its environment would put a provider's key in it."""
+        return replace_tokens(as_content(output).encode(), self._provider_keys).decode()
 
     async def _call(self, function: Function, keywords: Json) -> object:
         if inspect.iscoroutinefunction(function):

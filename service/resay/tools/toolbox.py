@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -16,6 +17,7 @@ from resay.errors import InputError, ResultTimeout
 from resay.jsontext import Json
 from resay.messages import PublishedToolCall, RequestFailed, Result
 from resay.opening import SharedResource
+from resay.redaction import provider_secrets, tokens_of
 from resay.settings import REDIS_SCHEMES, check_url, load_settings
 from resay.tools.outcomes import ToolOutcome
 from resay.tools.runner import PendingCall, ToolRunner, metrics_in
@@ -164,7 +166,8 @@ class Toolbox:
         on_server = {"cache_file": None} if "redis_url" in given else {}
         settings = msgspec.structs.replace(load_settings(), **given, **on_server)
         lives = {"lease_s": settings.lease_s, "keep_s": self._keep_s}
-        return ToolRunner(self._tools, make_store(settings), SYSTEM_CLOCK, self._metrics, **lives)
+        keys, store = tokens_of(provider_secrets(settings, os.environ)), make_store(settings)
+        return ToolRunner(self._tools, store, SYSTEM_CLOCK, self._metrics, keys, **lives)
 
     async def _follow_up(
         self,

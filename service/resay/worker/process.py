@@ -43,7 +43,7 @@ class Worker:
         require_servers(settings, "A worker")
         tracer = tracer or Tracer()
         self._settings = settings
-        self._runtime = runtime = Runtime(settings, tracer, clock)
+        self._runtime = runtime = Runtime(settings, environ, tracer, clock)
         self.metrics = runtime.metrics
         self.metrics_port = 0  # once it listens
         self._queues = Queues(settings.prefix, settings.teams)

@@ -197,6 +197,7 @@ class Stages:
             provider,
             clients,
             keyring,
+            self._runtime.secrets,
             self.prices,
             self._runtime.metrics,
             self._tracer,
