@@ -181,6 +181,21 @@ async def test_without_keys_a_web_page_cannot_spend(lab, post, headers):
     assert (await post(await lab.gateway(), None, headers)).status in (403, 415)
 
 
+async def test_without_keys_a_web_page_cannot_read_even_if_anyone_is_allowed(lab, client):
+    await client.request(ask(), id="job", keep_result_s=60)
+    gateway = await lab.gateway(RESAY_GATEWAY_ALLOW_ANYONE="true")
+
+    async def status(path, host):
+        async with lab.http.get(gateway.url + path, headers={"host": host}) as reply:
+            return reply.status
+
+    assert await status("/v1/results/job", "page.example:8080") == 403
+    assert await status("/v1/results/job", "10.1.2.3:8080") == 200
+    assert await status("/v1/results/job", "localhost:8080") == 200
+    assert await status("/v1/models", "gateway:8080") == 200
+    assert (await gateway.post(ask(), {"host": "gateway:8080"})).status == 200
+
+
 async def test_it_will_not_listen_beyond_loopback_without_keys(lab):
     with pytest.raises(ConfigError, match="RESAY_GATEWAY_ALLOW_ANYONE"):
         await lab.gateway(RESAY_GATEWAY_HOST="0.0.0.0")

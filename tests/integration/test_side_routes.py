@@ -148,6 +148,39 @@ async def test_pass_through_uses_the_provider_s_key_and_its_own_ids(lab, account
     assert len(account.seen) == 3
 
 
+async def serve(lab, handle):
+    await (runner := web.ServerRunner(web.Server(handle))).setup()
+    lab.stack.push_async_callback(runner.cleanup)
+    return f"http://127.0.0.1:{await health.listen(runner, '127.0.0.1', 0, '')}"
+
+
+@pytest.mark.parametrize("kept", ["at the provider", "under another path", "at another host"])
+async def test_a_batch_s_results_come_through_the_gateway(lab, kept):
+    keys_seen, line = [], {"custom_id": "a", "result": {"type": "expired"}}
+
+    async def storage(request):
+        keys_seen.append(request.headers.get("x-api-key", request.headers.get("authorization")))
+        return web.json_response(line)
+
+    async def anthropic(request):
+        if not request.path.endswith(("/results", "/moved")):
+            url = f"{request.url.origin()}/api/v1/messages/batches/b/results"
+            return web.json_response({"id": "b", "results_url": url})
+        if kept == "at the provider" or request.path.endswith("/moved"):
+            return await storage(request)
+        to = "moved" if kept == "under another path" else await serve(lab, storage)
+        return web.Response(status=307, headers={"location": to})
+
+    lab.configure("[providers.anthropic]\npass_through = true")
+    keys = {"ANTHROPIC_API_KEY": "of-the-provider", "RESAY_GATEWAY_KEY": "of-the-caller"}
+    gateway = await lab.gateway(
+        RESAY_ANTHROPIC_BASE_URL=f"{await serve(lab, anthropic)}/api", **keys
+    )
+    async with AsyncAnthropic(base_url=f"{gateway.url}/ns/a", api_key="of-the-caller") as sdk:
+        assert [each.custom_id async for each in await sdk.messages.batches.results("b")] == ["a"]
+    assert keys_seen == [None if kept == "at another host" else "of-the-provider"]
+
+
 async def test_under_resay_run_any_route_goes_on_with_the_program_s_key(project, account):
     code = "for _ in 'ab': print(post({}, '/images/generations')['headers']['authorization'])"
     ran = await project.run(code, OPENAI_BASE_URL=f"{account.url}/v1")

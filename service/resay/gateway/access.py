@@ -79,6 +79,16 @@ class Access:
             raise Denied(Code.INVALID_API_KEY, message)
         return found
 
+    def check_reader(self, headers: Mapping[str, str]) -> None:
+        """For a GET that shows stored data. Raises Denied.
+
+        A page whose own name resolves to the gateway sends no `Origin` with one.
+        """
+        host = _host_in(headers.get("host", ""))
+        if not (self._keys or host.lower() == "localhost" or _address_of(host)):
+            why = f"A gateway without keys serves this only at its IP address. Or set {ONE_KEY}"
+            raise Denied(Code.FORBIDDEN, why)
+
     def _keep_browsers_out(self, headers: Mapping[str, str], posts_json: bool) -> None:
         """Any web page can post to loopback, or have its own name resolve to it."""
         if "origin" in headers:
@@ -98,13 +108,22 @@ def _hash_of(key: str) -> bytes:
 
 @lru_cache(maxsize=16)
 def _names_loopback(host_header: str) -> bool:
+    return _is_loopback(_host_in(host_header))
+
+
+def _host_in(host_header: str) -> str:
     if host_header.startswith("["):
-        return _is_loopback(host_header[1:].partition("]")[0])
-    return _is_loopback(host_header.partition(":")[0])
+        return host_header[1:].partition("]")[0]
+    return host_header.partition(":")[0]
 
 
 def _is_loopback(host: str) -> bool:
+    address = _address_of(host)
+    return address.is_loopback if address else host.lower() == "localhost"
+
+
+def _address_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host)
     except ValueError:
-        return host.lower() == "localhost"
+        return None

@@ -1,5 +1,6 @@
 """Passes a request on a route that resay does not cache straight to a provider, and back."""
 
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
@@ -10,6 +11,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from resay import jsontext
 from resay.apis import api_of_caller
 from resay.apis.base import Api
 from resay.errors import Code, Refused
@@ -25,7 +27,11 @@ from resay.store.pins import Pins
 from resay.tool_ids import original_id
 
 _CONNECT_S = 10
-_UPLOAD_URL = "x-goog-upload-url"
+# An SDK goes on to these URLs with its gateway key, so they must lead back to the gateway.
+_URL_HEADERS = ("x-goog-upload-url", "location")
+_BATCHES = re.compile(r"/v1/messages/batches(/[^/]+(/cancel)?)?")  # each has a `results_url`
+# A base URL may have a path of its own before this.
+_FROM_VERSION = re.compile(r"(/upload|/download|/openai)?/v1(beta|alpha)?/.*")
 # They are about one connection, or about a body that aiohttp has decoded.
 _NOT_PASSED_ON = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "transfer-encoding"}
@@ -89,19 +95,23 @@ class PassThrough:
             secrets = secrets.or_callers(passed.credentials)
         url = sockets.url_of(settings, partial(_url, "/".join(segments), request))
         headers = sockets.merged_headers(settings.headers | secrets.headers, _callers(request))
+        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=settings.idle_timeout_s)
         self.count += 1
         try:
-            sending = self._session(settings.base_url).request(
+            session = self._session(settings.base_url)
+            sending = session.request(
                 request.method,
                 URL(url, encoded=True),
                 data=request.content if request.body_exists else None,
                 headers=headers | sockets.key_header(settings, api, secrets.api_key),
-                timeout=aiohttp.ClientTimeout(
-                    sock_connect=_CONNECT_S, sock_read=settings.idle_timeout_s
-                ),
+                timeout=timeout,
                 allow_redirects=False,  # the key must not follow one
             )
-            return await _reply(await cleanup.enter_async_context(sending), passed, secrets)
+            reply = await cleanup.enter_async_context(sending)
+            if request.method == "GET" and (elsewhere := _redirect_to_another_host(reply)):
+                # An SDK that followed it would take its gateway key along.
+                reply = await cleanup.enter_async_context(session.get(elsewhere, timeout=timeout))
+            return await _reply(reply, passed, secrets)
         except aiohttp.ClientError as error:
             where = f"at {shown_url(settings.base_url)} ({type(error).__name__})"
             why = f"The provider {provider} failed {where}"
@@ -150,13 +160,39 @@ def _callers(request: web.BaseRequest) -> dict[str, str]:
 async def _reply(reply: aiohttp.ClientResponse, passed: Passed, secrets: Secrets) -> HttpReply:
     headers = passed_on(reply.headers) | {"x-resay-cache": "bypass", "x-resay-reason": "route"}
     headers.pop("set-cookie", None)
-    if upload := headers.get(_UPLOAD_URL):  # Google's SDK sends the file there, through us
-        start = passed.request.rel_url.raw_path.removesuffix(passed.target.path)
-        headers[_UPLOAD_URL] = f"{passed.request.url.origin()}{start}{URL(upload).raw_path_qs}"
+    for name in headers.keys() & _URL_HEADERS:
+        headers[name] = _at_gateway(reply.url.join(URL(headers[name], encoded=True)), passed)
+    if reply.status < 300 and _BATCHES.fullmatch(passed.target.route):
+        headers.pop("content-length", None)
+        return HttpReply(reply.status, headers, _with_results_here(await reply.read(), passed))
     if reply.status < 400:
         return HttpReply(reply.status, headers, blocks_of(reply))
     headers.pop("content-length", None)
     return HttpReply(reply.status, headers, without_key(await sockets.start_of(reply), secrets))
+
+
+def _redirect_to_another_host(reply: aiohttp.ClientResponse) -> URL | None:
+    if not (300 <= reply.status < 400 and "location" in reply.headers):
+        return None
+    url = reply.url.join(URL(reply.headers["location"], encoded=True))
+    return url if url.origin() != reply.url.origin() else None
+
+
+def _at_gateway(url: URL, passed: Passed) -> str:
+    """The gateway's URL for one of the provider's, with the controls of the caller's base URL."""
+    request, route = passed.request, _FROM_VERSION.search(url.raw_path_qs)
+    scheme = "https" if request.headers.get("x-forwarded-proto") == "https" else request.scheme
+    start = request.rel_url.raw_path.removesuffix(passed.target.path)
+    return f"{scheme}://{request.host}{start}{route[0] if route else url.raw_path_qs}"
+
+
+def _with_results_here(raw: bytes, passed: Passed) -> bytes:
+    if (listed := jsontext.decode_reply(raw)) is None:
+        return raw
+    for batch in (listed, *jsontext.objects(listed.get("data"))):
+        if url := jsontext.as_text(batch.get("results_url")):
+            batch["results_url"] = _at_gateway(URL(url, encoded=True), passed)
+    return jsontext.encode(listed)
 
 
 async def blocks_of(reply: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -126,12 +126,14 @@ class Routes:
 
     async def _other_route(self, passed: Passed, members: Json, visit: Visit) -> HttpReply:
         request, target, api, namespace, _ = passed
+        about = models.ROUTE.fullmatch(target.route) if request.method == "GET" else None
+        if self._access and request.method in ("GET", "HEAD") and not about:
+            self._access.check_reader(request.headers)
         if request.method == "GET" and target.route.startswith(_RESULTS):
             return await self._kept_result(namespace, target, visit)
         may_call = members.get("cache", {}).get("mode") != "only"
         passing = self._passing if may_call else None
         provider = passing.provider_for(api, members.get("provider")) if passing else None
-        about = models.ROUTE.fullmatch(target.route) if request.method == "GET" else None
         # Under `resay run`, a provider describes its own models unless the settings name some.
         if about and (self._access or not provider or models.named_in(self._settings)):
             body = jsontext.encode(models.describe(self._settings, api, about[1]))
