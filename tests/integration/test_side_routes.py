@@ -176,7 +176,8 @@ async def test_a_batch_s_results_come_through_the_gateway(lab, kept):
     gateway = await lab.gateway(
         RESAY_ANTHROPIC_BASE_URL=f"{await serve(lab, anthropic)}/api", **keys
     )
-    async with AsyncAnthropic(base_url=f"{gateway.url}/ns/a", api_key="of-the-caller") as sdk:
+    caller = {"api_key": "of-the-caller", "default_headers": {"x-api-key": "of-the-caller"}}
+    async with AsyncAnthropic(base_url=f"{gateway.url}/ns/a", **caller) as sdk:
         assert [each.custom_id async for each in await sdk.messages.batches.results("b")] == ["a"]
     assert keys_seen == [None if kept == "at another host" else "of-the-provider"]
 
