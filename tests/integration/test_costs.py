@@ -5,7 +5,7 @@ import json
 import pytest
 
 from resay.testing import Events, Http
-from tests.support.bodies import CHAT, EMBEDDINGS, MESSAGES, ask, completion
+from tests.support.bodies import CHAT, EMBEDDINGS, GEMINI, MESSAGES, RESPONSES, ask, completion
 from tests.support.stream_helpers import DONE, chunk, read
 
 SONNET = "claude-sonnet-4-5"  # $3 in and $15 out, for a million tokens
@@ -33,7 +33,52 @@ def iteration(kind, read, written, **more):
     return {"type": kind, "input_tokens": read, "output_tokens": written, **more}
 
 
+def response(*items):
+    said = {"type": "message", "content": [{"type": "output_text", "text": "4"}]}
+    usage = {"input_tokens": 1000, "output_tokens": 100}
+    return RESPONSES, {"model": "gpt-4o-mini", "output": [*items, said], "usage": usage}
+
+
+def web(action):
+    return {"type": "web_search_call", "action": {"type": action}}
+
+
+def grounded(model):
+    candidate = {"groundingMetadata": {"webSearchQueries": ["tide", "moon", ""]}}
+    usage = {"promptTokenCount": 0, "candidatesTokenCount": 0}
+    return GEMINI, {"modelVersion": model, "candidates": [candidate], "usageMetadata": usage}
+
+
+def refusal(category, **usage):
+    ending = {"content": [], "stop_reason": "refusal", "stop_details": {"category": category}}
+    return MESSAGES, message(input_tokens=1000, **usage)[1] | ending
+
+
+TAKEN_OVER = message(
+    iterations=[iteration("message", 1000, 0), iteration("fallback_message", 1000, 0)]
+)[1] | {"content": [{"type": "fallback", "trigger": {"category": "cyber"}}]}
+AN_HOUR = message(
+    cache_creation_input_tokens=100_000,
+    cache_creation={"ephemeral_1h_input_tokens": 100_000, "ephemeral_5m_input_tokens": 0},
+)
+
 CASES = {
+    "three searches": (response(*[web("search")] * 3, web("open_page")), 1000, 100, 0.03021),
+    "a search of files": (response({"type": "file_search_call"}), 1000, 100, 0.00271),
+    "a search model": (
+        (CHAT, chat(PLAIN, citations=["a"])[1] | {"model": "gpt-4o-mini-search-preview"}),
+        *(1000, 1000, 0.01075),
+    ),
+    "grounding, by the prompt": (grounded("gemini-2.5-flash"), 0, 0, 0.035),
+    "grounding, by the query": (grounded("gemini-3-flash-preview"), 0, 0, 0.028),
+    "a free refusal": (refusal("cyber"), 1000, 0, 0),
+    "a billed refusal": (refusal("bio"), 1000, 0, 0.003),
+    "a refusal after some output": (refusal("cyber", output_tokens=100), 1000, 100, 0.0045),
+    "a free refusal that another model took over from": ((MESSAGES, TAKEN_OVER), 2000, 0, 0.003),
+    "inference in the US, and a search": (
+        message(input_tokens=1000, inference_geo="us", server_tool_use={"web_search_requests": 1}),
+        *(1000, 0, 0.0033 + 0.01),
+    ),
     "reasoning outside the completion": (chat(REASONED), 100, 10_100, 0.020225),
     "reasoning inside it": (chat(REASONED | {"completion_tokens": 10_100}), 100, 10_100, 0.020225),
     "reasoning in the total alone": (chat(PLAIN | {"total_tokens": 3000}), 1000, 2000, 0.00425),
@@ -42,13 +87,7 @@ CASES = {
         *(2000, 1000, 0.0025),
     ),
     "the flex tier": (chat(PLAIN, service_tier="flex"), 1000, 1000, 0.00225 / 2),
-    "the one-hour cache": (
-        message(
-            cache_creation_input_tokens=100_000,
-            cache_creation={"ephemeral_1h_input_tokens": 100_000, "ephemeral_5m_input_tokens": 0},
-        ),
-        *(100_000, 0, 0.60),
-    ),
+    "the one-hour cache": (AN_HOUR, 100_000, 0, 0.60),
     "a compaction": (
         message(
             input_tokens=200,
@@ -107,6 +146,30 @@ async def test_a_configured_price_comes_before_the_providers_figure(lab, provide
     await lab.worker()
     provider.then(Http(chat(REASONED | {"cost": 9})[1]))
     assert (await (await lab.client()).request(ask())).usage.cost_usd == pytest.approx(0.0102)
+
+
+@pytest.mark.parametrize(
+    ("reply", "more", "dollars"),
+    [
+        (AN_HOUR, "", 0.60),
+        (AN_HOUR, ", cache_write_1h = 5", 0.50),
+        (message(cache_creation_input_tokens=100_000), "", 0.375),
+        (message(input_tokens=1000, server_tool_use={"web_search_requests": 2}), "", 0.023),
+    ],
+)
+async def test_configured_prices_count_cache_writes_and_fees(lab, provider, reply, more, dollars):
+    lab.configure(f'providers.anthropic.prices."*" = {{ input = 3, output = 15{more} }}')
+    await lab.worker()
+    provider.then(Http(reply[1]))
+    result = await (await lab.client()).request(ask(api=MESSAGES), api=MESSAGES)
+    assert result.usage.cost_usd == pytest.approx(dollars)
+
+
+@pytest.mark.parametrize("model", ["deepseek-r1:8b", "mistral-small-latest", "gpt-oss-120b"])
+async def test_an_open_model_has_no_list_price_on_one_s_own_server(lab, provider, model):
+    lab.configure(f'providers.home = {{ base_url = "{provider.openai_url}", models = ["*"] }}')
+    await lab.worker()
+    assert (await (await lab.client()).request(ask(model=model))).usage.cost_usd is None
 
 
 async def test_max_cost_counts_the_reasoning(lab, worker, provider):

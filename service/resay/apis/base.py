@@ -50,6 +50,7 @@ class Charge(NamedTuple):
 
     usage: Json
     model: str = ""  # if it is not the answer's own
+    rate: float = 1  # of the usual price of its tokens
 
 
 class ToolOutput(NamedTuple):
@@ -193,6 +194,10 @@ class Api(ABC):
     def charges(self, answer: Json) -> list[Charge]:
         usage = as_object(answer.get(self.usage_member))
         return [Charge(usage)] if usage else []
+
+    def fees(self, answer: Json) -> dict[str, int]:
+        """What is billed by the use and is not in its usage, in the units of genai-prices."""
+        return {}
 
     def price_context(self, answer: Json) -> Json:
         """What selects among a model's prices, in the words of genai-prices."""

@@ -22,6 +22,9 @@ class Compaction(Responses):
         """What the shorter history keeps was in the request."""
         return False
 
+    def fees(self, answer: Json) -> dict[str, int]:
+        return {}
+
     def calls(self, answer: Json) -> list[Call]:
         """A call that the shorter history keeps has been run already."""
         return []

@@ -116,7 +116,7 @@ class Caller:
     async def _need_of(self, call: _Call, *, priced: bool) -> Need:
         plan, tokens = call.request.plan, call.estimate()
         price_of = (await self._prices.load()).price_of if priced else None
-        price = price_of(self._provider, plan.model, *tokens) if price_of else None
+        price = price_of(self._provider, plan.model, tokens, {}, 0) if price_of else None
         price = 0 if plan.api.free else price
         return Need(f"{plan.provider}'s {plan.limited_as[:200]}", sum(tokens), price)
 

@@ -1,13 +1,15 @@
 """What an answer has cost, in tokens and in dollars."""
 
 import itertools
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any
 
 import genai_prices
 from genai_prices import Usage as Counts
+from genai_prices.types import PriceCalculation
 
 from resay.apis.base import Api, Charge
 from resay.jsontext import Json, as_count, as_object, as_text
@@ -16,6 +18,9 @@ from resay.settings import Price, Provider
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
 _BASIC = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+# Any server of these makers' models pays the maker. What has open weights may be running at home.
+_CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai")
+_OPEN_WEIGHTS = re.compile("gpt-oss|gemma", re.I)
 _NOT_FOUND = (LookupError, ValueError)
 
 
@@ -31,30 +36,53 @@ def usage_of(provider: Provider, api: Api, asked: str, answer: Json) -> Usage:
     if not (charges := api.charges(answer)):
         return Usage()
     counts = [_counts(charge.usage, api, provider.base_url) for charge in charges]
+    fees = _take_fees(counts, api.fees(answer))
     # The name in the answer is the more exact, as it has the model's date.
     models = [_models(each, as_text(answer.get(api.model_member)), asked) for each in charges]
     costs = [_configured(provider, *each) for each in zip(models, counts, strict=True)]
-    stated = _stated(as_object(answer.get("usage")))
-    if stated is not None and None in costs:
-        costs = [stated]
-    elif None in costs:
+    total = _stated(as_object(answer.get("usage"))) if None in costs else None
+    if total is None:
         context = api.price_context(answer)
         costs = [
             _listed(names, provider.base_url, count, context) if cost is None else cost
             for cost, names, count in zip(costs, models, counts, strict=True)
         ]
+        if None not in costs:
+            total = sum((cost or 0) * each.rate for cost, each in zip(costs, charges, strict=True))
+            total += _price_of_fees(fees, models[0], provider.base_url)
     return Usage(
         as_count(sum(int(each.input_tokens) for each in counts)),
         as_count(sum(int(each.output_tokens) for each in counts)),
-        None if None in costs else sum(filter(None, costs)),
+        total,
     )
 
 
-def price_of(provider: Provider, model: str, input_tokens: int, output_tokens: int) -> float | None:
-    """What so many tokens would cost, if that is known before the call."""
-    counts, models = Counts(input_tokens=input_tokens, output_tokens=output_tokens), [model[:200]]
-    configured = _configured(provider, models, counts)
-    return _listed(models, provider.base_url, counts, {}) if configured is None else configured
+def price_of(
+    provider: Provider, model: str, tokens: tuple[int, int], context: Json, searches: int
+) -> float | None:
+    """What so many tokens in and out would cost, if that is known before the call."""
+    counts, models = Counts(input_tokens=tokens[0], output_tokens=tokens[1]), [model[:200]]
+    if (price := _configured(provider, models, counts)) is None:
+        price = _listed(models, provider.base_url, counts, context)
+    fees = {"web_searches": searches} if searches else {}
+    return None if price is None else price + _price_of_fees(fees, models, provider.base_url)
+
+
+def _take_fees(counts: list[Counts], shown: Mapping[str, int]) -> dict[str, int]:
+    """The fees that an answer shows, or that genai-prices has read, which then leave `counts`."""
+    read = 0
+    for each in counts:
+        read, each.web_searches = read + int(each.reported_value("web_searches")), None
+    fees = {**shown, "web_searches": read or shown.get("web_searches", 0)}
+    return {unit: count for unit, count in fees.items() if count}
+
+
+def _price_of_fees(fees: Mapping[str, int], models: list[str], base_url: str) -> float:
+    """At the list price, even where the settings give the price of tokens."""
+    if not fees:
+        return 0
+    with_fees, without = (_listed(models, base_url, Counts(**each), {}) for each in (fees, {}))
+    return (with_fees or 0) - (without or 0)  # some models have a fee for each request too
 
 
 def _models(charge: Charge, answered: str, asked: str) -> list[str]:
@@ -123,26 +151,36 @@ def _configured(provider: Provider, models: list[str], counts: Counts) -> float 
 
 
 def _at_price(price: Price, counts: Counts) -> float:
-    read, written = int(counts.input_tokens), int(counts.output_tokens)
-    cached = min(int(counts.reported_value("cache_read_tokens")), read)
-    cached_price = price.input if price.cached_input is None else price.cached_input
-    return ((read - cached) * price.input + cached * cached_price + written * price.output) / 1e6
+    plain = int(counts.input_tokens)
+    dollars = int(counts.output_tokens) * price.output
+    hour = int(counts.reported_value("cache_write_1h_tokens"))
+    written = max(int(counts.reported_value("cache_write_tokens")) - hour, 0)
+    for count, given, usual in (
+        (int(counts.reported_value("cache_read_tokens")), price.cached_input, 1),
+        (hour, price.cache_write_1h, 2),
+        (written, price.cache_write, 1.25),
+    ):
+        plain -= (count := min(count, plain))
+        dollars += count * (price.input * usual if given is None else given)
+    return (dollars + plain * price.input) / 1e6
 
 
 def _listed(models: list[str], base_url: str, counts: Counts, context: Json) -> float | None:
-    """The list price at the host that the URL names, or else at the model's maker."""
+    """The list price at the host that the URL names, or else at a closed model's maker."""
     # The maker is found from the model's name, except for OpenAI's embedding models.
     places: tuple[Json, ...] = ({"provider_api_url": base_url}, {}, {"provider_id": "openai"})
-    for model in models:
-        for place in places:
-            with suppress(*_NOT_FOUND):
-                return _calculated(counts, model, place | {"price_context": context})
+    for model, place in itertools.product(models, places):
+        with suppress(*_NOT_FOUND):
+            listed = _calculated(counts, model, place | {"price_context": context})
+            closed = listed.provider.id in _CLOSED_MAKERS and not _OPEN_WEIGHTS.search(model)
+            if closed or place is places[0]:
+                return float(listed.total_price)
     return None
 
 
-def _calculated(counts: Counts, model: str, options: Json) -> float:
+def _calculated(counts: Counts, model: str, options: Json) -> PriceCalculation:
     try:
-        return float(genai_prices.calc_price(counts, model, **options).total_price)
+        return genai_prices.calc_price(counts, model, **options)
     except ValueError:  # details that contradict each other, such as more audio than input
         basic = Counts(**{name: counts.reported_value(name) for name in _BASIC})
-        return float(genai_prices.calc_price(basic, model, **options).total_price)
+        return genai_prices.calc_price(basic, model, **options)

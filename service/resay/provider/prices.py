@@ -12,7 +12,7 @@ from resay.settings import Provider
 
 class Costs(NamedTuple):
     usage_of: Callable[[Provider, Api, str, Json], Usage]
-    price_of: Callable[[Provider, str, int, int], float | None]
+    price_of: Callable[[Provider, str, tuple[int, int], Json, int], float | None]
 
 
 class Prices:

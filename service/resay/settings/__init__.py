@@ -18,7 +18,6 @@ from resay.settings.schema import (
     Price,
     Provider,
     Settings,
-    maker_of,
     matches,
 )
 from resay.settings.secrets import Secrets, missing_key
@@ -41,7 +40,6 @@ __all__ = [
     "client_settings",
     "endpoints_of",
     "load_settings",
-    "maker_of",
     "matches",
     "missing_key",
     "names_a_place",

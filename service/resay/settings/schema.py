@@ -18,14 +18,14 @@ BUILT_IN = {
         "api_key_env": "GEMINI_API_KEY",
     },
 }
-# The names of the models that each built-in provider makes, and that nobody can run at home.
+# The names of the models that each built-in provider makes and serves.
 _OWN_MODELS = {
     "openai": re.compile(
         r"gpt-(?!oss|j|neo)|o[0-9]+(-|$)|chat(gpt)?-|ft:|codex-|computer-use-|(davinci|babbage)-"
         r"|text-embedding-(3|ada)-|(text|omni)-moderation-"
     ),
     "anthropic": re.compile(r"claude-"),
-    "gemini": re.compile(r"(models/)?(gemini|learnlm)-|tunedModels/"),
+    "gemini": re.compile(r"(models/)?(gemini|gemma|learnlm)-|tunedModels/"),
 }
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -42,6 +42,8 @@ class Price(Struct, frozen=True):
     input: Dollars
     output: Dollars = 0
     cached_input: Dollars | None = None
+    cache_write: Dollars | None = None
+    cache_write_1h: Dollars | None = None
 
 
 class EndpointSettings(Struct, frozen=True):
@@ -177,16 +179,10 @@ class Settings(Struct, frozen=True):
         """Where models are routed, a typing error must not send a private prompt to a maker."""
         if not (model and any(each.models for each in self.providers.values())):
             return False
-        hosted_gemma = default == "gemini" and model.removeprefix("models/").startswith("gemma-")
-        if hosted_gemma or maker_of(model) == default:
+        if _OWN_MODELS[default].match(model):
             return False
         host = urlsplit(self.providers[default].base_url).hostname or ""
         return host.endswith(urlsplit(BUILT_IN[default]["base_url"]).netloc)
-
-
-def maker_of(model: str) -> str | None:
-    """The built-in provider whose own model this is."""
-    return next((name for name, own in _OWN_MODELS.items() if own.match(model)), None)
 
 
 def matches(model: str, patterns: tuple[str, ...]) -> bool:

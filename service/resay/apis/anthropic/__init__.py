@@ -16,6 +16,8 @@ from resay.tool_ids import IdRewriter
 # The stop reasons of an answer that the model ended. Any other is a failure or a pause.
 _FINISHED = ("end_turn", "stop_sequence", "tool_use", "compaction")
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded")
+_FREE_REFUSALS = ("cyber", "cryptanalysis", "general_harms", None)
+_US_ONLY = 1.1  # times the price, with `inference_geo: "us"`
 _ID_FORM = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -29,6 +31,24 @@ _ERROR_TYPES = {
 
 def _texts(answer: Json) -> list[str]:
     return [as_text(block["text"]) for block in objects(answer.get("content")) if "text" in block]
+
+
+def _free(parts: list[Json], answer: Json) -> set[int]:
+    """Which attempts were refused before any output, in a category that is not billed.
+
+    A `fallback` block follows each attempt that another model took over from.
+    """
+    blocks = objects(answer.get("content"))
+    refusals = [as_object(each.get("trigger")) for each in blocks if each.get("type") == "fallback"]
+    taken_over = [at - 1 for at, each in enumerate(parts) if each.get("type") == "fallback_message"]
+    refused = dict(zip(taken_over, refusals, strict=False))
+    if parts and answer.get("stop_reason") == "refusal":
+        refused[len(parts) - 1] = as_object(answer.get("stop_details"))
+    return {
+        at
+        for at, details in refused.items()
+        if details.get("category") in _FREE_REFUSALS and not parts[at].get("output_tokens")
+    }
 
 
 class Messages(Api):
@@ -99,13 +119,16 @@ class Messages(Api):
     def charges(self, answer: Json) -> list[Charge]:
         # The totals leave out the iterations that compact the history or consult an advisor.
         usage = as_object(answer.get("usage"))
-        parts = [
-            Charge(each, as_text(each.get("model"))) for each in objects(usage.get("iterations"))
+        parts = objects(usage.get("iterations")) or [usage] * bool(usage)
+        rate, free = _US_ONLY if usage.get("inference_geo") == "us" else 1, _free(parts, answer)
+        return [
+            Charge(each, as_text(each.get("model")), 0 if position in free else rate)
+            for position, each in enumerate(parts)
         ]
-        if not parts:
-            return super().charges(answer)
-        tools = {"server_tool_use": usage.get("server_tool_use")}
-        return [parts[0]._replace(usage=parts[0].usage | tools), *parts[1:]]
+
+    def fees(self, answer: Json) -> dict[str, int]:
+        used = as_object(as_object(answer.get("usage")).get("server_tool_use"))
+        return {"web_searches": as_count(used.get("web_search_requests"))}
 
     def calls(self, answer: Json) -> list[Call]:
         uses = [each for each in objects(answer.get("content")) if each.get("type") == "tool_use"]

@@ -172,6 +172,10 @@ class Chat(Api):
             for each in objects(breakdown.get("models"))
         ] or super().charges(answer if answer.get("usage") else groq)
 
+    def fees(self, answer: Json) -> dict[str, int]:
+        # OpenAI's search models make one search for each answer, and do not count it.
+        return {"web_searches": _searches_in(answer) or int(self.used_provider_tools(answer))}
+
     def error_in(self, reply: Json) -> Json | None:
         # OpenRouter may put it in a choice, and Groq in its own member.
         for holder in (reply, *objects(reply.get("choices")), as_object(reply.get("x_groq"))):

@@ -27,6 +27,7 @@ _FILTERED = (
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
     *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
 )
+_BILLED_BY_PROMPT = re.compile(r"gemini-[12]\.")  # later models bill each search query
 _STATUSES = {
     401: "UNAUTHENTICATED",
     403: "PERMISSION_DENIED",
@@ -158,6 +159,11 @@ class Gemini(Api):
             or each.get("urlContextMetadata")
             for each in objects(answer.get("candidates"))
         )
+
+    def fees(self, answer: Json) -> dict[str, int]:
+        queries = sum(len(_search_queries(each)) for each in objects(answer.get("candidates")))
+        by_prompt = _BILLED_BY_PROMPT.search(as_text(answer.get(self.model_member)))
+        return {"web_searches": min(queries, 1) if by_prompt else queries}
 
     def price_context(self, answer: Json) -> Json:
         tier = as_text(as_object(answer.get("usageMetadata")).get("serviceTier"))

@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from resay.apis import base
@@ -18,10 +19,15 @@ from resay.tool_ids import IdRewriter
 _STORED_LIFE_S = 28 * 86400
 _FINISHED = ("completed", None)  # some compatible servers give no status
 _ID_FORM = re.compile(r".{1,64}", re.S)
-_PROVIDERS_CALLS = (
-    *("web_search_call", "x_search_call", "file_search_call", "search_results"),
-    *("code_interpreter_call", "mcp_call"),
-)
+# The calls that the provider runs, each with the unit in which it is billed.
+_FEES = {
+    "web_search_call": "web_searches",
+    "x_search_call": "social_searches",
+    "file_search_call": "storage_searches",
+    "code_interpreter_call": "code_executions",
+}
+_PROVIDERS_CALLS = (*_FEES, "search_results", "mcp_call")
+_FREE_ACTIONS = ("open_page", "find_in_page")  # only a search is billed
 _PREAMBLE = ("response.created", "response.queued", "response.in_progress", "keepalive")
 
 
@@ -123,6 +129,17 @@ class Responses(Api):
         return any(note.get("type") == "url_citation" for note in notes) or any(
             item.get("type") in _PROVIDERS_CALLS for item in objects(answer.get("output"))
         )
+
+    def fees(self, answer: Json) -> dict[str, int]:
+        counts = Counter(
+            _FEES[kind]
+            for item in objects(answer.get("output"))
+            if (kind := as_text(item.get("type"))) in _FEES
+            and as_object(item.get("action")).get("type") not in _FREE_ACTIONS
+        )
+        stated = as_object(as_object(answer.get("tool_usage")).get("web_search"))
+        counts["web_searches"] = as_count(stated.get("num_requests")) or counts["web_searches"]
+        return counts
 
     def renew_ids(self, body: Json, answer: Json, renewed: Callable[[str, int], str]) -> None:
         item_ids.renew(answer, renewed)
