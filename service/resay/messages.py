@@ -92,6 +92,16 @@ class Fetch(Struct, tag="fetch", forbid_unknown_fields=True, omit_defaults=True)
     version: Literal[1] = 1
 
 
+class JobTerms(Struct, frozen=True, omit_defaults=True):
+    """What the requests of one batch, `map` or `resay run` carry in the header `resay-job`."""
+
+    run: RunPart  # a cancel of this run withdraws them. It is new each time that the job starts
+    id: Name | None = None  # under which its spending is counted, over all its starts
+    max_cost: Annotated[float, Meta(ge=0)] | None = None
+    spent: Annotated[float, Meta(ge=0)] = 0  # at least, before this start
+    version: Literal[1] = 1
+
+
 class _Envelope(Struct):
     """What the error result of a message that is no valid request still needs of it."""
 

@@ -157,7 +157,7 @@ async def test_a_dry_run_foretells_the_calls_of_a_job_with_samples(lab, client, 
 async def test_max_cost_holds_over_all_runs_and_needs_a_price(lab, provider):
     lab.configure('[providers.openai.prices."gpt-4o-mini"]\ninput = 50000')  # a dollar an answer
     await lab.worker()
-    write(lab, [line(f"q{n}") for n in range(8)] + [line(n, model="unheard-of") for n in "xyz"])
+    write(lab, priced := [line(f"q{n}") for n in range(8)])
     provider.hold()
     killed = await start_batch(lab, "--max-cost", "3")
     record = lab.folder / "out.jsonl.resay-job"
@@ -175,6 +175,7 @@ async def test_max_cost_holds_over_all_runs_and_needs_a_price(lab, provider):
         ran, report = await batch(lab, "--max-cost", budget)
         assert (ran.code, report["stopped"], provider.calls) == (1, "max_cost", calls)
         assert report["dollars_spent_by_job"] == len(output(lab)) == calls
+    write(lab, priced + [line(name, model="unheard-of") for name in "xyz"])
     ran, report = await batch(lab, "--max-cost", "100", "--concurrency", "1")
     assert (ran.code, report["stopped"], report["left"]) == (1, "unknown_price", 2)
 

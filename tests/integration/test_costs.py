@@ -1,10 +1,11 @@
 """Tokens and dollars, as each provider reports them."""
 
+import asyncio
 import json
 
 import pytest
 
-from resay.testing import Events, Http
+from resay.testing import Drop, Events, Http, Say
 from tests.support.bodies import CHAT, EMBEDDINGS, GEMINI, MESSAGES, RESPONSES, ask, completion
 from tests.support.stream_helpers import DONE, chunk, read
 
@@ -179,3 +180,42 @@ async def test_max_cost_counts_the_reasoning(lab, worker, provider):
     ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--max-cost", "0.2", "--json")
     assert json.loads(ran.out)["stopped"] == "max_cost"
     assert provider.calls == 10
+
+
+def first_short_and_then(usage, provider):
+    """Slow answers, so that many calls could be in flight together."""
+
+    async def script(_asked):
+        first = provider.calls == 1
+        await asyncio.sleep(0.05)
+        return Http(chat({"prompt_tokens": 10, "completion_tokens": 1} if first else usage)[1])
+
+    return script
+
+
+@pytest.mark.parametrize("limit", [{"max_tokens": 10_000}, {}], ids=["max_tokens", "no limit"])
+@pytest.mark.parametrize("cap", ["--max-cost", "a budget"])
+async def test_a_cap_holds_though_the_first_answer_is_short(lab, provider, cap, limit):
+    lab.configure("namespaces.default.budget_usd = 0.1" * (cap == "a budget"))
+    await lab.worker()
+    provider.script = first_short_and_then({"completion_tokens": 10_000}, provider)  # 2 cents
+    bodies = (ask(str(number), model=MINI, **limit) for number in range(300))
+    lines = [json.dumps({"id": str(number), "body": body}) for number, body in enumerate(bodies)]
+    (lab.folder / "in.jsonl").write_text("\n".join(lines))
+    options = ("--max-cost", "0.1") * (cap == "--max-cost")
+    ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--json", *options)
+    assert provider.calls == 6
+    assert json.loads(ran.out)["answered"] == 6
+
+
+async def test_a_job_s_cap_counts_a_lost_call_and_refuses_no_other_caller(lab, provider):
+    lab.configure('providers.openai.prices."*".input = 50000')  # a dollar an answer
+    await lab.worker()
+    provider.then(Say("first"), Drop())
+    lines = [json.dumps({"id": str(number), "body": ask(str(number))}) for number in range(5)]
+    (lab.folder / "in.jsonl").write_text("\n".join(lines))
+    options = ("--max-cost", "3", "--concurrency", "1")
+    ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--json", *options)
+    assert json.loads(ran.out)["stopped"] == "max_cost"
+    assert provider.calls == 3
+    assert (await (await lab.client()).request(ask("2"))).cache.outcome == "miss"

@@ -205,3 +205,9 @@ async def test_an_export_of_vectors_is_imported(lab):
         ask("ebb", EMBEDDINGS), api=EMBEDDINGS, cache="only"
     )
     assert result.body["data"][0]["embedding"] == [0.5, -1.0]
+
+
+async def test_a_queued_request_keeps_its_job_s_cap(lab, worker):
+    header = (SAMPLES / "job-header.json").read_text()
+    await lab.publish({"id": "1", "body": ask()}, headers={"resay-job": header})
+    assert "cap of $2.50 is spent" in (await lab.result())["error"]["message"]

@@ -131,33 +131,67 @@ async def test_many_requests_at_once_pass_a_budget_by_at_most_one_call(lab, prov
     assert sum(spent) == 21
 
 
-async def test_a_killed_worker_s_reservations_come_back(lab, provider):
-    lab.configure(PRICED + "namespaces.default.budget_usd = 4", lease_s=1)
+async def spent_usd(lab):
+    return json.loads((await lab.cli("stats", "--json")).out)["budgets"][0]["spent_usd"]
+
+
+async def test_a_killed_worker_s_calls_count_as_spent(lab, provider):
+    lab.configure(PRICED + "namespaces.default.budget_usd = 5", lease_s=1)
     doomed, client = await lab.spawn(), await lab.client()
     await client.request(ask("first"))
     provider.hold()
-    results = asyncio.create_task(ask_many(client, 3))
+    results = asyncio.create_task(ask_many(client, 3, max_tokens=10))
     await provider.wait_for_calls(4)
     await doomed.process.stop(0)
     provider.release()
     await lab.worker()
-    assert outcomes(await results) == ["miss"] * 3
+    assert Counter(each.status for each in await results) == {"ok": 1, "error": 2}
+    assert provider.calls == 5
+    assert await spent_usd(lab) == 5
 
 
-async def test_spending_outlives_an_outage_and_the_loss_of_redis_s_data(lab, redis, provider):
-    lab.configure(PRICED + "namespaces.'*'.budget_usd = 5")
+async def test_a_worker_that_drains_leaves_no_reservation_behind(lab, provider):
+    toml = "providers.openai.concurrency = 1\nnamespaces.default.budget_usd = 9\n"
+    lab.configure(toml + PRICED, lease_s=0.5)
+    worker, client = await lab.spawn(), await lab.client()
+    await client.request(ask("first"))
+    provider.hold()
+    results = asyncio.create_task(ask_many(client, 3, max_tokens=10))
+    await provider.wait_for_calls(2)
+    stopping = asyncio.create_task(worker.process.stop(30))
+    await eventually(lambda: "draining" in worker.logs())
+    provider.release()
+    await stopping
+    await lab.worker()
+    await results
+    assert await spent_usd(lab) == 4
+
+
+async def test_under_a_budget_no_call_begins_while_its_total_is_unknown(lab, redis, provider):
+    lab.configure(PRICED + "namespaces.capped.budget_usd = 3")
     worker, client = await lab.worker(), await lab.client()
-    await ask_many(client, 2, "before")
+    run = client.run(namespace="capped")
+    await run.request(ask("before"))
     await redis.stop(0)
-    assert outcomes(await ask_many(client, 2, "during")) == ["degraded"] * 2
+    await lab.worker()  # which has never seen the total
+    during = asyncio.gather(*(run.request(ask(str(n)), check=False) for n in range(4)))
+    assert outcomes(await ask_many(client, 4, "no budget")) == ["degraded"] * 4
+    assert provider.calls == 5
     await redis.start()
     await worker.until("resay_cache_up", 1)
+    assert Counter(each.status for each in await during) == {"ok": 2, "error": 2}
+
+
+async def test_spending_outlives_the_loss_of_redis_s_data(lab, redis):
+    lab.configure(PRICED + "namespaces.'*'.budget_usd = 5")
+    await lab.worker()
+    await ask_many(client := await lab.client(), 4, "before")
     await (await lab.redis_client(redis)).flushall()
 
-    async def spent():
-        return json.loads((await lab.cli("stats", "--json")).out)["budgets"][0]["spent_usd"] == 4
+    async def is_restored():
+        return await spent_usd(lab) == 4
 
-    await eventually(spent)
+    await eventually(is_restored)
     assert Counter(each.status for each in await ask_many(client, 3)) == {"ok": 1, "error": 2}
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from resay.batch.items import JobOptions
 from resay.batch.job import open_job, record_path
-from resay.batch.tally import affordable
 from resay.errors import InputError
 
 
@@ -95,11 +94,3 @@ def test_other_options_a_second_writer_and_a_foreign_record_are_refused(out):
     with pytest.raises(InputError, match="as the job's record"), open_job(out, JobOptions()):
         pass
     assert record_path(out).read_text() == "my own notes"
-
-
-@pytest.mark.parametrize(
-    ("left", "max_price", "window"),
-    [(1, None, 1), (1, 0.25, 4), (1, 5, 1), (1, 0, 64), (1, 1e-320, 64), (0, 0.1, 0)],
-)
-def test_no_more_is_in_flight_than_the_budget_covers(left, max_price, window):
-    assert affordable(left, max_price, 64) == window

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resay.limits import ledger
-from resay.limits.ledger import Ledger, Need, Reservation
+from resay.limits.ledger import Ledger, Need, Reservation, WorkerEntry
 from resay.limits.shares import Shares, Want
 from resay.settings import Namespace
 
@@ -41,11 +41,21 @@ def test_spending_stands_until_its_period_ends(period, now, end):
 def test_all_but_the_last_reservation_fit_in_the_budget(prices, spent, budget):
     its = Ledger(spent=spent, dearest={"m": 1})
     waiting = {n: Need("m", 0, price) for n, price in enumerate(prices)}
-    decided = ledger.admit(its, Namespace(budget_usd=budget), 0, waiting, [], [])
+    decided = ledger.admit(its, Namespace(budget_usd=budget), 0, waiting, [], [], 0)
     reserved = [each.dollars for each in decided.values() if isinstance(each, Reservation)]
     assert bool(reserved) == (spent < budget)
     assert not reserved or spent + sum(reserved[:-1]) < budget
     assert len(decided) == len(prices) or spent + sum(reserved) >= budget
+
+
+def test_a_silent_worker_s_calls_count_as_spent_until_their_period_ends():
+    rules, noon = Namespace(budget_usd=5), at(2028, 3, 1, 12)
+    its = Ledger(at(2028, 3, 2), 1, {"w": WorkerEntry(reserved=2, most=9, until=noon)})
+    assert its.total(noon - 1) == 1
+    assert its.total(noon) == 3
+    assert ledger.unpack(ledger.FORMAT.pack(its), noon + 7200).total(noon + 7200) == 3
+    ledger.begin_period(its, rules, at(2028, 3, 2))
+    assert its.total(at(2028, 3, 2)) == 0
 
 
 def test_the_sample_of_a_ledger_opens():

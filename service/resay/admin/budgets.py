@@ -25,6 +25,7 @@ async def read_budgets(settings: Settings, limits: Limits) -> list[BudgetView]:
         if (budget := rules.budget_usd) is not None:
             seen = await limits.read(ledger.name_of(team))
             ledger.begin_period(its := ledger.unpack(seen.state, seen.now), rules, seen.now)
-            left, ends_at = max(budget - its.spent, 0), datetime.fromtimestamp(its.ends_at, UTC)
-            views.append(BudgetView(team, rules.budget_period, budget, its.spent, left, ends_at))
+            spent, ends_at = its.total(seen.now), datetime.fromtimestamp(its.ends_at, UTC)
+            left = max(budget - spent, 0)
+            views.append(BudgetView(team, rules.budget_period, budget, spent, left, ends_at))
     return views

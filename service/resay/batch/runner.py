@@ -1,6 +1,7 @@
 """Keeps a bounded number of a job's requests in flight, and writes each result as it comes."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,9 +10,10 @@ from typing import Literal, NamedTuple
 from resay import jsontext
 from resay.batch.items import Item
 from resay.batch.job import Job
-from resay.batch.tally import Tally, affordable
-from resay.errors import Refused, ResultTimeout
-from resay.messages import Error, Result
+from resay.batch.tally import Tally
+from resay.broker.headers import job_header
+from resay.errors import Code, Refused, ResultTimeout
+from resay.messages import Error, JobTerms, Result
 from resay.relay.channel import BULK, RequestChannel
 from resay.tasks import cancel_all
 from resay.words import counted
@@ -37,6 +39,9 @@ class BatchRunner:
         self._tally = tally
         self._limits = limits
         self._spent_earlier = job.state.spent
+        self._terms = JobTerms(
+            secrets.token_hex(12), job.state.id, limits.max_cost, job.state.spent
+        )
         self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
         self._claimed_keys: set[str] = set()
         self._flying: dict[asyncio.Task[Result], Item] = {}
@@ -76,20 +81,9 @@ class BatchRunner:
 
     async def _wait_for_room(self, interrupt: asyncio.Event) -> None:
         while not (interrupt.is_set() or self.stopped):
-            if len(self._flying) < self._window() and self._flying_bytes < _MOST_BYTES:
-                return
-            if not self._flying:
-                self.stopped = "unknown_price" if self._tally.unpriced else "max_cost"
+            if len(self._flying) < self._limits.concurrency and self._flying_bytes < _MOST_BYTES:
                 return
             await self._step()
-
-    def _window(self) -> int:
-        most, max_cost = self._limits.concurrency, self._limits.max_cost
-        if max_cost is None:
-            return most
-        if self._tally.unpriced:
-            return 0
-        return affordable(max_cost - self.spent, self._tally.max_price, most)
 
     def _send(self, item: Item) -> None:
         task = asyncio.create_task(self._ask(item))
@@ -99,7 +93,10 @@ class BatchRunner:
 
     async def _ask(self, item: Item) -> Result:
         try:
-            async with self._channel.send(item.message, BULK, self._limits.timeout_s) as replies:
+            timeout_s, headers = self._limits.timeout_s, job_header(self._terms)
+            async with self._channel.send(
+                item.message, BULK, timeout_s, headers=headers
+            ) as replies:
                 return await replies.result()
         except Refused as refusal:
             return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))
@@ -137,6 +134,9 @@ class BatchRunner:
         self._saved_at = time.monotonic()
 
     def _write(self, item: Item, result: Result) -> None:
+        if stop := self._stop_for(result.error):  # its line is left for the next run
+            self.stopped = self.stopped or stop
+            return
         line = jsontext.encode(item.write(item.name, result)) + b"\n"
         if result.error:
             self._job.add_failure(line)
@@ -144,6 +144,13 @@ class BatchRunner:
             self._job.add_answer(item.name, item.checksum, line)
         self._tally.add(item.line, result, paid=self._is_paid_by_job(item.name, result))
         self._left_behind.discard(item.name)
+
+    def _stop_for(self, error: Error | None) -> Stop | None:
+        if error is None or self._limits.max_cost is None:
+            return None
+        if error.code == Code.OVER_BUDGET and error.retry_at is None:  # a team's has a period
+            return "max_cost"
+        return "unknown_price" if error.code == Code.UNKNOWN_PRICE else None
 
     def _is_paid_by_job(self, name: str, result: Result) -> bool:
         """A call that an earlier run left behind comes back as a hit, and still counts as spent."""

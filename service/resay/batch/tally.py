@@ -27,7 +27,6 @@ class Tally:
     unpriced: int = 0  # paid answers
     spent: float = 0
     saved: float = 0
-    max_price: float | None = None  # the highest price of an answer
     problems: list[Json] = field(default_factory=list)
 
     @property
@@ -55,7 +54,6 @@ class Tally:
         if cost is None:
             self.unpriced += paid
             return
-        self.max_price = max(self.max_price or 0, cost)
         if paid:
             self.spent += cost
         else:
@@ -70,12 +68,3 @@ class Tally:
     def _list(self, line: int, why: str) -> None:
         if len(self.problems) < _LISTED:
             self.problems.append({"line": line, "message": why})
-
-
-def affordable(dollars_left: float, max_price: float | None, most: int) -> int:
-    """How many requests may be in flight, if each costs as much as the dearest so far."""
-    if dollars_left <= 0:
-        return 0
-    if max_price is None:
-        return 1
-    return most if max_price * most <= dollars_left else max(int(dollars_left / max_price), 1)

@@ -1,7 +1,11 @@
 """The headers that resay reads on a request, and what they say."""
 
+import msgspec
+
+from resay import jsontext
 from resay.broker.base import Delivery
 from resay.jsontext import as_text
+from resay.messages import JobTerms, invalid
 
 # The header of a request whose caller is to be told of a fault in the set-up, at once.
 FAIL_FAST = "resay-fail-fast"
@@ -20,6 +24,8 @@ KEYED = "resay-keyed"
 # When a request was published, and when intake took it. Microseconds, as text: AMQP's floats are
 # too coarse.
 SENT_AT, ARRIVED_AT = "resay-sent-at", "resay-arrived-at"
+# The header with the `JobTerms` of a request, as JSON.
+JOB = "resay-job"
 # Who published a request that resay has passed on. It counts only from resay's own user.
 ON_BEHALF_OF = "resay-for"
 GATEWAY = "(gateway)"  # in that header, for a caller whom a gateway has let in
@@ -27,6 +33,7 @@ GATEWAY = "(gateway)"  # in that header, for a caller whom a gateway has let in
 NO_REPLY = "resay-no-reply"
 
 _LONGEST_WAIT_S = 30 * 86400
+_decode_job = msgspec.json.Decoder(JobTerms).decode
 
 
 def stamp(time: float) -> str:
@@ -48,6 +55,20 @@ def published_at(delivery: Delivery, arrived_at: float) -> float:
 
 def sample_of(delivery: Delivery) -> int | None:
     return _number(delivery, SAMPLE)
+
+
+def job_header(job: JobTerms) -> dict[str, str]:
+    return {JOB: jsontext.encode(job).decode()}
+
+
+def job_of(delivery: Delivery) -> JobTerms | None:
+    """Raises Refused, since a cost cap that cannot be read must not be ignored."""
+    if JOB not in delivery.headers:
+        return None
+    try:
+        return _decode_job(as_text(delivery.headers[JOB]))
+    except jsontext.UNREADABLE as error:
+        raise invalid(f"its header {JOB} cannot be read ({str(error)[:200]})") from None
 
 
 def sender_of(delivery: Delivery, own_user: str) -> str:

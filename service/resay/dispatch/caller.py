@@ -13,10 +13,11 @@ from resay.dispatch import tries as rules
 from resay.dispatch.leaving import Ask, Unavailable
 from resay.dispatch.pending import PendingRequest
 from resay.dispatch.placement import Placement, Placer
-from resay.dispatch.quota import Denied, Quota
+from resay.dispatch.quota import Denied, Quota, Quotas
 from resay.dispatch.throttle import Throttle
 from resay.dispatch.tries import Tries
 from resay.dispatch.trying import Prepared, Trier
+from resay.dispatch.twins import Twins
 from resay.errors import Code
 from resay.limits.ledger import Need, Outcome, Reservation
 from resay.limits.schedule import Line
@@ -28,6 +29,10 @@ from resay.provider.retry import FailedTry
 from resay.settings import Provider
 from resay.store.entries import Entry, FailedCall
 from resay.waiting import Interrupted, Interruptible
+
+# What a request may use, for all that it says, when the most that it can cost is reserved.
+_MOST_OUTPUT = 128_000  # tokens
+_MOST_SEARCHES = 20
 
 
 class _Call:
@@ -58,7 +63,8 @@ class _Call:
 
 class Admission(NamedTuple):
     throttle: Throttle
-    quotas: Mapping[str, Quota]  # of the teams that have one
+    quotas: Quotas
+    twins: Twins
     prices: Prices
 
 
@@ -78,7 +84,7 @@ class Caller:
         self._provider = provider
         self._missing_keys = missing_keys
         self._placer = placer
-        self._throttle, self._quotas, self._prices = admission
+        self._throttle, self._quotas, self._twins, self._prices = admission
         self._trier = trier
         self._until_drain = until_drain
         self._now, self._monotonic = clock
@@ -93,32 +99,45 @@ class Caller:
             return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
         tries = Tries(allowed, self._provider.max_tries)
         call = _Call(request, placement, tries, next(self._numbers))
-        if quota := self._quotas.get(request.plan.team):
-            return await self._call_within(quota, call)
+        quotas, job = self._quotas, request.requester.job
+        if request.plan.team in quotas.teams or (job and job.max_cost is not None):
+            return await self._call_within_quotas(call)
         return await self._admit_and_try(call)
 
-    async def _call_within(self, quota: Quota, call: _Call) -> Entry | FailedCall:
-        """The quota comes first, so that a request that waits for it holds no slot."""
+    async def _call_within_quotas(self, call: _Call) -> Entry | FailedCall:
+        """The quotas come first, so that a request that waits for one holds no slot."""
+        request, outcome, reserved = call.request, None, dict[Quota, Reservation]()
+        team, job = self._quotas.teams.get(request.plan.team), request.requester.job
+        priced = bool(job or (team and team.limits.budget_usd is not None))
+        need = await self._need_of(call, priced=priced)
         try:
-            need = await self._need_of(call, priced=quota.limits.budget_usd is not None)
-            async with self._until_drain.wait(call.request.patience_s(self._now())):
-                reservation = await quota.reserve(need, call.rank)
-        except Denied as denied:
-            return FailedCall(denied.error, self._now())
-        outcome = None
-        try:
+            if cap := self._quotas.of_job(job):
+                async with self._twins.waiting_for_others(request.patience_s(self._now())):
+                    reserved[cap] = await cap.reserve(need, call.rank)
+            if team:
+                async with self._until_drain.wait(request.patience_s(self._now())):
+                    reserved[team] = await team.reserve(need, call.rank)
             outcome = await self._admit_and_try(call)
+        except Denied as denied:
+            outcome = FailedCall(denied.error, self._now())
         finally:
-            told = quota.settle(_settled(reservation, call, outcome))
-        await told
+            told = [quota.settle(_settled(each, call, outcome)) for quota, each in reserved.items()]
+        await asyncio.gather(*told)
         return outcome
 
     async def _need_of(self, call: _Call, *, priced: bool) -> Need:
         plan, tokens = call.request.plan, call.estimate()
-        price_of = (await self._prices.load()).price_of if priced else None
-        price = price_of(self._provider, plan.model, tokens, {}, 0) if price_of else None
-        price = 0 if plan.api.free else price
-        return Need(f"{plan.provider}'s {plan.limited_as[:200]}", sum(tokens), price)
+        model, api = f"{plan.provider}'s {plan.limited_as[:200]}", plan.api
+        if api.free or not priced:
+            return Need(model, sum(tokens), 0 if api.free else None)
+        price_of = functools.partial(
+            (await self._prices.load()).price_of, self._provider, plan.model
+        )
+        tier = api.price_context(plan.parameters)
+        searches = _MOST_SEARCHES * (api.bypass(plan.parameters) is not None)
+        worst = (2 * tokens.input, tokens.output or _MOST_OUTPUT * api.generates)
+        likely, most = price_of(tokens, tier, 0), price_of(worst, tier, searches)
+        return Need(model, sum(tokens), likely, most or 0)
 
     async def _admit_and_try(self, call: _Call) -> Entry | FailedCall:
         async with self._until_drain.wait(call.request.patience_s(self._now())):

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from resay.answering.plan import Plan
 from resay.errors import CacheDown, Code, Refused
+from resay.messages import JobTerms
 from resay.store.base import Address
 from resay.store.jobs import Cancels, mark_of_request, mark_of_run
 
@@ -23,11 +24,12 @@ class Cancellation:
     """One request's. It ends the request's waits, and its call only if the mark says so."""
 
     def __init__(
-        self, plan: Plan, scope: asyncio.Timeout, refresh: Callable[[], Awaitable[None]]
+        self,
+        addresses: list[Address],
+        scope: asyncio.Timeout,
+        refresh: Callable[[], Awaitable[None]],
     ) -> None:
-        self.addresses = [mark_of_request(plan.namespace, plan.id)]
-        if plan.run:
-            self.addresses.append(mark_of_run(plan.namespace, plan.run.id))
+        self.addresses = addresses
         self.begun_at: float | None = None
         self.cancelled = False
         self._calling = False
@@ -71,12 +73,12 @@ class Cancellations:
         self._latest: bytes | None = None
 
     @asynccontextmanager
-    async def watch(self, plan: Plan) -> AsyncIterator[Cancellation]:
+    async def watch(self, plan: Plan, job: JobTerms | None) -> AsyncIterator[Cancellation]:
         """Raises Cancelled."""
         await self._refresh()
         try:
             async with asyncio.timeout(None) as scope:
-                self._watched.add(its := Cancellation(plan, scope, self._refresh))
+                self._watched.add(its := Cancellation(_addresses(plan, job), scope, self._refresh))
                 self._busy.set()
                 try:
                     if self._latest or self._reading.locked():
@@ -119,3 +121,9 @@ class Cancellations:
         for each in requests:
             if each in self._watched:
                 each.note([marks[address] for address in each.addresses])
+
+
+def _addresses(plan: Plan, job: JobTerms | None) -> list[Address]:
+    runs = filter(None, (plan.run and plan.run.id, job and job.run))
+    marks = [mark_of_run(plan.namespace, str(run)) for run in runs]
+    return [mark_of_request(plan.namespace, plan.id), *marks]

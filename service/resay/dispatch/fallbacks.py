@@ -156,6 +156,7 @@ class _Watched:
         self.hears_chunks = requester.hears_chunks
         self.wants_keep_alives = requester.wants_keep_alives
         self.credentials, self.cancellation = requester.credentials, requester.cancellation
+        self.job = requester.job
         self._requester = requester
 
     @property

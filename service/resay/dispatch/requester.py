@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Protocol
 
 from resay.dispatch.cancelling import Cancellation
-from resay.messages import Chunk
+from resay.messages import Chunk, JobTerms
 
 
 class Requester(Protocol):
@@ -15,6 +15,7 @@ class Requester(Protocol):
     impatient: bool  # whether it would sooner be told of a refused account than wait
     in_the_way: bool  # whether it holds a place that other models' requests need
     cancellation: Cancellation
+    job: JobTerms | None
     credentials: dict[str, str]  # the headers with its own key, under `resay run`
 
     @property

@@ -1,7 +1,8 @@
 """Single-flight within one worker: only the first of its twins deals with the store."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
 from resay.store.base import Address
 from resay.store.entries import Entry, FailedCall
@@ -13,7 +14,7 @@ TwinOutcome = Entry | FailedCall | None
 
 class Twins:
     def __init__(self, until_drain: Interruptible) -> None:
-        self.waiting = 0  # requests that wait for another's call, here or on another worker
+        self.waiting = 0  # requests that use no slot, since they wait for others' calls to end
         self.on_change: Callable[[], None] = lambda: None
         self._until_drain = until_drain
         self._flights: dict[Address, asyncio.Future[TwinOutcome]] = {}
@@ -35,12 +36,20 @@ class Twins:
     async def wait(self, outcome: Awaitable[TwinOutcome], patience_s: float) -> TwinOutcome:
         """Raises Interrupted."""
         coming = asyncio.ensure_future(outcome)
-        self._count(+1)
         try:
-            async with self._until_drain.wait(patience_s):
+            async with self.waiting_for_others(patience_s):
                 return await coming
         finally:
             coming.cancel()
+
+    @asynccontextmanager
+    async def waiting_for_others(self, patience_s: float) -> AsyncIterator[None]:
+        """Raises Interrupted. The worker takes other requests in this one's place."""
+        self._count(+1)
+        try:
+            async with self._until_drain.wait(patience_s):
+                yield
+        finally:
             self._count(-1)
 
     def _count(self, change: int) -> None:

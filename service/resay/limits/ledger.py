@@ -1,13 +1,13 @@
-"""One team's budget and rate limits, which all workers share. Times are on the store's clock.
+"""A team's budget and rate limits, or a job's cost cap. All workers share them.
 
-A call reserves the most that it is likely to cost, and is settled at what it did cost. One is
-admitted while spending and reservations together are below the budget, so only the last can pass
-it.
+A call reserves the most that it can cost, and is settled at what it did cost. One is admitted while
+spending and reservations together are below the budget, so only the last can pass it. A call whose
+end nobody knows counts as spent, at what it was likely to cost. Times are on the store's clock.
 
 Format 1: MessagePack with named members. A member that is added needs a default.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple, TypeVar
@@ -29,9 +29,10 @@ _K = TypeVar("_K")
 
 class WorkerEntry(Struct, omit_defaults=True):
     counted: float = 0  # of all that it has ever spent, so that a repeated write adds nothing
-    reserved: float = 0
+    reserved: float = 0  # what its calls are likely to cost
+    most: float = 0  # what they can cost
     probing: list[str] = field(default_factory=list)  # models whose first call it is making
-    until: float = 0  # its reservations come back then, unless it renews them
+    until: float = 0  # its reservations count as spent from then, unless it renews them
 
 
 class Ledger(Struct, omit_defaults=True):
@@ -43,17 +44,28 @@ class Ledger(Struct, omit_defaults=True):
     requests_due: float = 0
     tokens_due: float = 0
 
+    def total(self, now: float) -> float:
+        """What is spent, with the calls of workers that have gone silent."""
+        return self.spent + sum(
+            each.reserved for each in self.workers.values() if each.until <= now
+        )
+
 
 class Need(NamedTuple):
     model: str  # with its provider
     tokens: int
     price: float | None  # of those tokens, if it is known
+    most: float = 0  # the price at worst
 
 
 class Reservation(NamedTuple):
     need: Need
-    dollars: float
+    dollars: float  # what it is likely to cost
     is_probe: bool  # whether it is its model's first call, which goes alone
+
+    @property
+    def most(self) -> float:
+        return max(self.dollars, self.need.most)
 
 
 class Outcome(NamedTuple):
@@ -80,6 +92,10 @@ def name_of(team: str) -> str:
     return f"quota {team}"
 
 
+def name_of_job(job_id: str) -> str:
+    return f"job {job_id}"
+
+
 def period_end(period: str, now: float) -> float:
     today = datetime.fromtimestamp(now, UTC).replace(hour=0, minute=0, second=0, microsecond=0)
     if period == "day":
@@ -90,7 +106,11 @@ def period_end(period: str, now: float) -> float:
 def begin_period(ledger: Ledger, rules: Namespace, now: float) -> None:
     if ledger.ends_at != (ends_at := period_end(rules.budget_period, now)):
         # A change of `budget_period` keeps what was spent.
-        ledger.spent, ledger.ends_at = ledger.spent * (now < ledger.ends_at), ends_at
+        if now >= ledger.ends_at:
+            ledger.spent = 0
+            for each in ledger.workers.values():
+                each.reserved *= each.until > ledger.ends_at
+        ledger.ends_at = ends_at
 
 
 def settle(ledger: Ledger, rules: Namespace, now: float, outcome: Outcome) -> None:
@@ -115,21 +135,26 @@ def admit(
     now: float,
     waiting: Mapping[_K, Need],
     held: Sequence[Reservation],
-    others: Iterable[WorkerEntry],
+    others: Sequence[WorkerEntry],
+    lost_before: float,
 ) -> dict[_K, Reservation | Denial]:
-    """In order. `held` are this worker's reservations. Those who get nothing go on waiting."""
-    live = [each for each in others if each.until > now]
-    reserved = sum(each.reserved for each in live) + sum(each.dollars for each in held)
+    """In order. `held` are this worker's reservations. Those who get nothing go on waiting.
+
+    The `others` whose reservations ended by `lost_before` are taken to have died.
+    """
+    live = [each for each in others if each.until > lost_before]
+    lost = sum(each.reserved for each in others if each.until <= lost_before)
+    reserved = sum(max(each.reserved, each.most) for each in live) + sum(e.most for e in held)
     probing = {model for each in live for model in each.probing}
     probing |= {each.need.model for each in held if each.is_probe}
     decided: dict[_K, Reservation | Denial] = {}
     for who, need in waiting.items():
-        if denial := _denial(ledger, rules, need):
+        if denial := _denial(ledger, rules, need, lost):
             decided[who] = denial
-        elif rate_wait_s(ledger, now) or not _has_room(ledger, rules, reserved):
+        elif rate_wait_s(ledger, now) or not _has_room(ledger, rules, lost + reserved):
             break
         elif not ((made := _reservation(ledger, rules, need)).is_probe and need.model in probing):
-            decided[who], reserved = made, reserved + made.dollars
+            decided[who], reserved = made, reserved + made.most
             probing |= {need.model} if made.is_probe else set()
             _use_rate(ledger, rules, now, 1, _reserved_tokens(rules, need))
     return decided
@@ -139,10 +164,10 @@ def rate_wait_s(ledger: Ledger, now: float) -> float:
     return max(ahead_s(now, ledger.requests_due, ledger.tokens_due), 0)
 
 
-def _denial(ledger: Ledger, rules: Namespace, need: Need) -> Denial | None:
+def _denial(ledger: Ledger, rules: Namespace, need: Need, lost: float) -> Denial | None:
     if rules.budget_usd is None:
         return None
-    if not _has_room(ledger, rules, 0):
+    if not _has_room(ledger, rules, lost):
         return "over_budget"
     unpriced = need.price is None and ledger.dearest.get(need.model, 0) is None
     return "unknown_price" if unpriced else None
@@ -173,6 +198,7 @@ def unpack(packed: bytes, now: float) -> Ledger:
     with suppress(msgspec.DecodeError, UnicodeError):
         ledger = msgspec.msgpack.decode(packed, type=Ledger)
     recent = now - _WORKER_KEPT_S
+    ledger.spent = ledger.total(recent)
     ledger.workers = {name: each for name, each in ledger.workers.items() if each.until > recent}
     return ledger
 

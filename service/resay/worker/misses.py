@@ -7,13 +7,14 @@ from resay.answering import results
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
 from resay.broker.base import DEFAULT_PRIORITY, Delivery
-from resay.broker.headers import KEEP_ALIVE, NO_WAIT, arrival
+from resay.broker.headers import KEEP_ALIVE, NO_WAIT, arrival, job_of
 from resay.broker.queues import Queue, Queues
 from resay.clock import Clock
 from resay.dispatch.cancelling import Cancellation, Cancellations, Cancelled
 from resay.dispatch.fallbacks import Chain
 from resay.dispatch.leaving import SetAside, Unavailable
 from resay.dispatch.outages import OutagePolicy
+from resay.dispatch.quota import OverCap
 from resay.dispatch.throttle import Throttle
 from resay.memory import Hold
 from resay.messages import Chunk
@@ -65,13 +66,13 @@ class Misses:
         if plan.needs_sample:  # the store was away at intake
             plan = await self._outages.numbered(plan, now + LONGEST_HOLD_S)
         try:
-            async with self._cancellations.watch(plan) as cancellation:
+            async with self._cancellations.watch(plan, job_of(delivery)) as cancellation:
                 requester = _QueuedRequester(delivery, self._outbox, cancellation, now, in_the_way)
                 answered = await self._chain.answer(plan, requester, hold)
             answered.begun_at = cancellation.begun_at
             return answered
-        except Cancelled as cancelled:
-            return results.refused(plan, cancelled, arrival(delivery, now))
+        except (Cancelled, OverCap) as refusal:
+            return results.refused(plan, refusal, arrival(delivery, now))
         except SetAside as aside:
             return Forward(self._queues.lane(self._provider, aside.lane))
         except Unavailable as out:
@@ -101,6 +102,7 @@ class _QueuedRequester:
         in_the_way: bool,
     ) -> None:
         self.cancellation = cancellation
+        self.job = job_of(delivery)
         self.priority = _priority(delivery)
         self.impatient = NO_WAIT in delivery.headers
         self.in_the_way = in_the_way

@@ -17,6 +17,7 @@ from resay.broker.dead import NO_REPLY_QUEUE, Kind, dead_letter
 from resay.broker.headers import (
     ARRIVED_AT,
     CREDENTIALS,
+    JOB,
     KEEP_ALIVE,
     NO_REPLY,
     NO_WAIT,
@@ -39,7 +40,7 @@ from resay.telemetry.traces import CONTEXT_HEADERS, Tracer
 
 log = Logger(__name__)
 
-_PASSED_ON = (SENT_AT, ARRIVED_AT, KEEP_ALIVE, NO_WAIT, NO_REPLY, SAMPLE)
+_PASSED_ON = (SENT_AT, ARRIVED_AT, KEEP_ALIVE, NO_WAIT, NO_REPLY, SAMPLE, JOB)
 _CHUNK_TIMEOUT_S = 10
 _LONGEST_HEADER = 512
 

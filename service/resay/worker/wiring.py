@@ -16,7 +16,7 @@ from resay.dispatch.keeper import Keeper
 from resay.dispatch.new_inputs import NewInputsCaller
 from resay.dispatch.outages import OutagePolicy
 from resay.dispatch.placement import Placer
-from resay.dispatch.quota import Quota
+from resay.dispatch.quota import Quotas
 from resay.dispatch.throttle import Throttle
 from resay.dispatch.trying import Trier
 from resay.dispatch.twins import Twins
@@ -27,7 +27,7 @@ from resay.provider.http import ProviderClient
 from resay.provider.keyring import Keyring
 from resay.provider.prices import Prices
 from resay.runtime import Runtime
-from resay.settings import Namespace, Settings, endpoints_of
+from resay.settings import Settings, endpoints_of
 from resay.store.lease import Lease
 from resay.store.pins import Pins
 from resay.tasks import until_first
@@ -64,9 +64,7 @@ class Stages:
         self._outbox = Outbox(broker, self._queues, runtime.results, runtime.metrics, tracer, clock)
         self._reader = Reader(settings, broker)
         self._cancellations = Cancellations(runtime.cancels)
-        self._quotas = {
-            team: self._quota(team, each) for team, each in settings.teams.items() if each.has_quota
-        }
+        self._quotas = self._make_quotas()
         self._poison = PoisonDetector(runtime.store.claims)
         self._pins = Pins(runtime.store.answers)
         self.prices = Prices()
@@ -108,8 +106,8 @@ class Stages:
 
     async def run(self) -> None:
         """Consume until cancelled. Raises ConfigError."""
-        quotas = (each.run() for each in self._quotas.values())
-        await until_first(self._control.run(), self._cancellations.run(), *quotas, self._consume())
+        loops = (self._control, self._cancellations, self._quotas)
+        await until_first(*(each.run() for each in loops), self._consume())
 
     async def _consume(self) -> None:
         await self._control.caught_up()
@@ -129,6 +127,7 @@ class Stages:
             await stage.consumer.idle()
             await stage.tasks.wait()
             stage.consumer.flush()
+        await self._quotas.flush()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._keeper.holding.wait(), hold_s)
 
@@ -147,7 +146,9 @@ class Stages:
 
     def _backlog(self, name: str, keyring: Keyring) -> Backlog:
         throttle, twins = self._throttle(name, keyring), Twins(self.until_drain)
-        self._dispatchers[name] = self._dispatcher(self._caller(name, keyring, throttle), twins)
+        self._dispatchers[name] = self._dispatcher(
+            self._caller(name, keyring, throttle, twins), twins
+        )
         parts = MissParts(
             self._queues,
             self._reader,
@@ -175,16 +176,17 @@ class Stages:
         throttle.on_change = self._adjust
         return throttle
 
-    def _quota(self, team: str, limits: Namespace) -> Quota:
+    def _make_quotas(self) -> Quotas:
         store, metrics = self._runtime.store.limits, self._runtime.metrics
-        shared = SharedState(store, ledger.name_of(team), ledger.FORMAT, self._clock)
-        quota = Quota(team, limits, shared, self._settings.lease_s)
-        if limits.budget_usd is not None:
-            metrics.budget.labels(team).set(limits.budget_usd)
-            metrics.budget_left.labels(team).set_function(quota.dollars_left)
-        return quota
+        shared = partial(SharedState, store, form=ledger.FORMAT, clock=self._clock)
+        quotas = Quotas(self._settings.teams, shared, self._settings.lease_s)
+        for team, quota in quotas.teams.items():
+            if quota.limits.budget_usd is not None:
+                metrics.budget.labels(team).set(quota.limits.budget_usd)
+                metrics.budget_left.labels(team).set_function(quota.dollars_left)
+        return quotas
 
-    def _caller(self, name: str, keyring: Keyring, throttle: Throttle) -> Caller:
+    def _caller(self, name: str, keyring: Keyring, throttle: Throttle, twins: Twins) -> Caller:
         providers, clock = self._settings.providers, self._clock
         provider, clients = providers[name], {}
         for each in keyring.usable:
@@ -207,7 +209,7 @@ class Stages:
             to.provider == name for each in providers.values() for to in each.fallbacks
         )
         placer = Placer(endpoints_of(provider), self._pins, is_fallback=is_fallback)
-        admission = Admission(throttle, self._quotas, self.prices)
+        admission = Admission(throttle, self._quotas, twins, self.prices)
         return Caller(provider, keyring.missing, placer, admission, trier, self.until_drain, clock)
 
     def _dispatcher(self, caller: Caller, twins: Twins) -> Dispatcher:
