@@ -124,6 +124,31 @@ async def test_500_queued_requests_that_are_cancelled_cost_nothing(lab, provider
     assert provider.calls == 3
 
 
+@pytest.mark.parametrize("cancelled", ["before the outage", "during the outage"])
+async def test_a_cancel_holds_while_redis_is_down(lab, redis, provider, cancelled):
+    await lab.worker()
+    client = await lab.client()
+    if cancelled == "before the outage":
+        await client.cancel(run="nightly")
+    await redis.stop(0)
+    if cancelled == "during the outage":
+        with pytest.raises(resay.ResultTimeout):
+            await (await lab.client(timeout=2)).cancel(run="nightly")
+    assert (await client.run("nightly").request(ask(), check=False)).error.code == "cancelled"
+    assert provider.calls == 0
+
+
+async def test_a_cancelled_request_is_not_tried_again(client, provider):
+    provider.then(Http({"error": {"message": "Busy"}}, 503))
+    provider.hold()
+    result = asyncio.create_task(client.request(ask(), id="job", check=False))
+    await provider.wait_for_calls(1)
+    await client.cancel("job")
+    provider.release()
+    assert (await result).error.code == "cancelled"
+    assert provider.calls == 1
+
+
 async def test_a_cancel_takes_one_request_of_one_namespace_and_not_its_twin(
     lab, anywhere, provider
 ):

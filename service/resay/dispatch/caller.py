@@ -199,6 +199,8 @@ class Caller:
             left_s=self._left_s(request),
             jitter=random.random(),
         )
+        if not failure.relayed:
+            request.requester.cancellation.after_failure()
         if wait_s is None:
             if report.cause and not (standing.among_first_few or failure.relayed):
                 raise Unavailable(report.cause)

@@ -2,17 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from typing import Literal
 
 from resay.answering.plan import Plan
 from resay.errors import CacheDown, Code, Refused
 from resay.messages import JobTerms
 from resay.store.base import Address
-from resay.store.jobs import Cancels, mark_of_request, mark_of_run
+from resay.store.jobs import CANCELLED_S, Cancels, is_of_run, mark_of_request, mark_of_run
 
 KNOWN_WITHIN_S = 0.1  # no call begins on older knowledge of what is cancelled
 _CALL_ENDS_WITHIN_S = 0.5  # of one that is cancelled while it is under way
+_MOST_REMEMBERED = 10_000
 
 
 class Cancelled(Refused):
@@ -21,7 +23,7 @@ class Cancelled(Refused):
 
 
 class Cancellation:
-    """One request's. It ends the request's waits, and its call only if the mark says so."""
+    """One request's. It ends the request's waits, and a try only if the mark says so."""
 
     def __init__(
         self,
@@ -32,13 +34,16 @@ class Cancellation:
         self.addresses = addresses
         self.begun_at: float | None = None
         self.cancelled = False
-        self._calling = False
+        self._state: Literal["waiting", "calling", "answered"] = "waiting"
+        self._marks: set[bytes | None] = set()
         self._scope = scope
         self._refresh = refresh
 
-    def note(self, marks: Collection[bytes | None]) -> None:
-        applies = any(marks) if self.begun_at is None else self._calling and b"calling" in marks
-        if applies and not self.cancelled:
+    def note(self, marks: Iterable[bytes | None] = ()) -> None:
+        self._marks.update(marks)
+        ends_wait = self._state == "waiting" and any(self._marks)
+        ends_try = self._state == "calling" and b"calling" in self._marks
+        if (ends_wait or ends_try) and not self.cancelled:
             self.cancelled = True
             self._scope.reschedule(0)
 
@@ -49,11 +54,16 @@ class Cancellation:
     async def before_try(self, now: float) -> None:
         await self._refresh()
         await self.stop_if_cancelled()
-        self.begun_at, self._calling = self.begun_at or now, True
+        self.begun_at, self._state = self.begun_at or now, "calling"
+
+    def after_failure(self) -> None:
+        """Another try would be a new call."""
+        self._state = "waiting"
+        self.note()
 
     def after_answer(self) -> None:
         """What has been paid for is stored and counted."""
-        self._calling = False
+        self._state = "answered"
         if self.cancelled and not self._scope.expired():
             self._scope.reschedule(None)
 
@@ -61,7 +71,7 @@ class Cancellation:
 class Cancellations:
     """It polls one value while it has requests, and reads more only if that changes.
 
-    While the store is away, nothing is cancelled.
+    It remembers the cancels that it has seen, so that they hold while the store is away.
     """
 
     def __init__(self, cancels: Cancels) -> None:
@@ -71,6 +81,15 @@ class Cancellations:
         self._reading = asyncio.Lock()
         self._read_at = -math.inf
         self._latest: bytes | None = None
+        self._remembered: dict[Address, float] = {}  # until when, with the oldest first
+
+    async def cancel(self, address: Address) -> None:
+        """Raises CacheDown, but this worker knows of it even then."""
+        self._remember(address)
+        for each in self._watched:
+            if address in each.addresses:
+                each.note([b"waiting"])
+        await self._cancels.put(address, b"waiting")
 
     @asynccontextmanager
     async def watch(self, plan: Plan, job: JobTerms | None) -> AsyncIterator[Cancellation]:
@@ -81,10 +100,12 @@ class Cancellations:
                 self._watched.add(its := Cancellation(_addresses(plan, job), scope, self._refresh))
                 self._busy.set()
                 try:
-                    if self._latest or self._reading.locked():
+                    if self._remembered:
+                        its.note(b"waiting" for at in its.addresses if self._remembers(at))
+                    if not its.cancelled and (self._latest or self._reading.locked()):
                         with suppress(CacheDown):
                             await self._look_at([its])
-                        await its.stop_if_cancelled()
+                    await its.stop_if_cancelled()
                     yield its
                 finally:
                     self._watched.remove(its)
@@ -118,9 +139,21 @@ class Cancellations:
     async def _look_at(self, requests: Sequence[Cancellation]) -> None:
         addresses: set[Address] = {address for each in requests for address in each.addresses}
         marks = await self._cancels.marks(list(addresses)) if addresses else {}
+        for address, mark in marks.items():
+            if mark and is_of_run(address):  # a single request has now had its cancel
+                self._remember(address)
         for each in requests:
             if each in self._watched:
                 each.note([marks[address] for address in each.addresses])
+
+    def _remember(self, address: Address) -> None:
+        if not self._remembers(address):
+            self._remembered[address] = asyncio.get_running_loop().time() + CANCELLED_S
+        if len(self._remembered) > _MOST_REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
+
+    def _remembers(self, address: Address) -> bool:
+        return self._remembered.get(address, -math.inf) > asyncio.get_running_loop().time()
 
 
 def _addresses(plan: Plan, job: JobTerms | None) -> list[Address]:

@@ -67,6 +67,10 @@ def mark_of_run(namespace: str, run_id: str) -> Address:
     return Address("cancel", namespace, f"run {run_id}")
 
 
+def is_of_run(mark: Address) -> bool:
+    return mark.key.startswith("run ")
+
+
 class Cancels:
     """Its methods raise CacheDown."""
 

@@ -7,11 +7,11 @@ from resay import jsontext
 from resay.broker.base import Broker, Delivery, NotAllowed, NotTaken, Outgoing, TooLarge
 from resay.broker.queues import Queues
 from resay.broker.watching import pause_before_retry
-from resay.dispatch.cancelling import KNOWN_WITHIN_S
+from resay.dispatch.cancelling import KNOWN_WITHIN_S, Cancellations
 from resay.errors import BrokerDown, CacheDown, Code, ConfigError, Refused
 from resay.memory import Budgets, Hold
 from resay.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
-from resay.store.jobs import Cancels, KeptResults, mark_of_request, mark_of_run, no_result
+from resay.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
 from resay.tasks import Tasks, until_first
 from resay.telemetry.logs import Logger, Throttled
 from resay.worker.outbox import Outbox
@@ -32,7 +32,7 @@ class Control:
         queues: Queues,
         reader: Reader,
         outbox: Outbox,
-        jobs: tuple[Cancels, KeptResults],
+        jobs: tuple[Cancellations, KeptResults],
         budgets: Budgets,
     ) -> None:
         self.tasks = Tasks()
@@ -41,7 +41,7 @@ class Control:
         self._queues = queues
         self._reader = reader
         self._outbox = outbox
-        self._cancels, self._results = jobs
+        self._cancellations, self._results = jobs
         self._answers = budgets.answers
         self._first_try = asyncio.Event()
         self._log = Throttled(log)
@@ -121,7 +121,7 @@ class Control:
 
     async def _cancel(self, cancel: Cancel) -> bytes:
         mark, name = (mark_of_request, cancel.id) if cancel.id else (mark_of_run, cancel.run or "")
-        await self._cancels.put(mark(cancel.namespace, name), b"waiting")
+        await self._cancellations.cancel(mark(cancel.namespace, name))
         await asyncio.sleep(KNOWN_WITHIN_S)  # so that no call begins once its sender is told
         return jsontext.encode(Result(name, "ok", namespace=cancel.namespace))
 

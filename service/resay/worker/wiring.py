@@ -88,7 +88,7 @@ class Stages:
         handle = intake.Intake(self._reader, self._misses, self._outages, clock).handle
         budget = runtime.budgets.arriving
         self.intake = self._stage(self._queues.requests, intake.PREFETCH, budget, handle)
-        jobs = (runtime.cancels, runtime.results)
+        jobs = (self._cancellations, runtime.results)
         self._control = Control(
             broker, self._queues, self._reader, self._outbox, jobs, runtime.budgets
         )
