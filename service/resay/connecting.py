@@ -1,24 +1,23 @@
 """Opens a channel to the workers. With a cache file, it runs one inside this process."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from resay.backends import make_broker
-from resay.broker.base import Broker
 from resay.broker.queues import Queues
 from resay.clock import SYSTEM_CLOCK, Clock
 from resay.relay.channel import RequestChannel
 from resay.settings import Settings
-from resay.tasks import cancel_all
+from resay.telemetry.logs import Logger
 from resay.telemetry.traces import Tracer
+from resay.waiting import Stopping
 
 if TYPE_CHECKING:
     from resay.runtime import Runtime
 
-_LAST_CALLS_S = 5  # for calls that are paid for, and that nobody waits for any more
+log = Logger(__name__)
 
 
 @asynccontextmanager
@@ -31,23 +30,32 @@ async def open_channel(
     callers_keys: bool = False,
     environ: Mapping[str, str] = os.environ,
     clock: Clock = SYSTEM_CLOCK,
+    stopping: Stopping | None = None,
 ) -> AsyncIterator[RequestChannel]:
     """A gateway gives its `runtime`, and its channel is then bounded. Raises ConfigError."""
     broker, budgets = make_broker(settings, "client"), runtime.budgets if runtime else None
-    vouches = runtime is not None
+    vouches, worker = runtime is not None, None
     async with AsyncExitStack() as stack:
         if not broker.durable:
+            from resay.worker.embedded import EmbeddedWorker
+            from resay.worker.wiring import Stages
+
             runtime = runtime or await stack.enter_async_context(
                 _runtime(settings, environ, tracer, clock)
             )
-            worker = _worker(settings, environ, runtime, broker, tracer, clock, callers_keys)
-            await stack.enter_async_context(worker)
+            stages = Stages(
+                settings, environ, runtime, broker, tracer, clock, callers_keys=callers_keys
+            )
+            worker = EmbeddedWorker(stages, settings.drain_s, stopping or Stopping(log.warning))
+            await stack.enter_async_context(worker.running())
             budgets = None  # the worker counts these same bytes
         queues = Queues(settings.prefix)
         channel = RequestChannel(
             broker, queues, tracer, budgets, fail_fast=fail_fast, vouches=vouches
         )
         stack.push_async_callback(channel.close)
+        if worker:
+            worker.submitted = lambda: channel.submitted
         yield channel
 
 
@@ -59,27 +67,3 @@ async def _runtime(
 
     async with Runtime(settings, environ, tracer, clock) as runtime:
         yield runtime
-
-
-@asynccontextmanager
-async def _worker(
-    settings: Settings,
-    environ: Mapping[str, str],
-    runtime: "Runtime",
-    broker: Broker,
-    tracer: Tracer,
-    clock: Clock,
-    callers_keys: bool,
-) -> AsyncIterator[None]:
-    from resay.worker.wiring import Stages
-
-    stages = Stages(settings, environ, runtime, broker, tracer, clock, callers_keys=callers_keys)
-    working = asyncio.create_task(stages.run())
-    try:
-        await stages.intake.consumer.attached.wait()
-        yield
-        with suppress(TimeoutError):
-            await asyncio.wait_for(stages.drain(0), min(settings.drain_s, _LAST_CALLS_S))
-    finally:
-        await cancel_all([working])
-        await stages.close()

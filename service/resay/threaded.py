@@ -6,11 +6,12 @@ Any thread and any event loop can then use it, also one that its caller blocks, 
 import asyncio
 import atexit
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, wait
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, Generic, TypeVar
 
 from resay.tasks import cancel_all
@@ -21,14 +22,32 @@ _T = TypeVar("_T")
 _EXIT_S = 5  # after that, the process ends with the resource still open
 
 
+class _LastingExecutor(ThreadPoolExecutor):
+    """Python starts no thread once it is exiting. A name lookup then runs on the loop."""
+
+    def submit(self, work: Callable[..., _T], /, *args: Any, **named: Any) -> Future[_T]:
+        with suppress(RuntimeError):
+            return super().submit(work, *args, **named)
+        done: Future[_T] = Future()
+        done.set_result(work(*args, **named))
+        return done
+
+
 class LoopThread(Generic[_R]):
-    """`closed_error` makes what is raised for work that meets its closing."""
+    """`closed_error` makes what is raised for work that meets its closing.
+
+    If the resource `holds_work` that would be lost, the process does not exit before it is closed.
+    """
 
     def __init__(
         self,
         open: Callable[[], AbstractAsyncContextManager[_R]],
         closed_error: Callable[[], Exception],
+        *,
+        holds_work: bool = False,
     ) -> None:
+        self._exit_s = None if holds_work else _EXIT_S
+        self._failure: Exception | None = None
         self._open, self._closed_error = open, closed_error
         self._resource: _R | None = None
         self._working: set[asyncio.Task[Any] | None] = set()
@@ -39,6 +58,7 @@ class LoopThread(Generic[_R]):
         self._closed: Future[None] = Future()
         self._closed.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_LastingExecutor())
         atexit.register(self._at_exit)
         threading.Thread(target=self._run, name="resay", daemon=True).start()
 
@@ -66,12 +86,27 @@ class LoopThread(Generic[_R]):
 
         return self.submit(with_resource)
 
-    def close(self) -> Future[None]:
+    def close(self, *, interrupted: bool = False) -> Future[None]:
         with self._lock:
             if self.usable:
                 self._closing = True
-                asyncio.run_coroutine_threadsafe(self._close(), self._loop)
+                self._loop.call_soon_threadsafe(self._begin_closing, interrupted)
         return self._closed
+
+    def close_and_wait(self, seconds: float | None = None, *, interrupted: bool = False) -> None:
+        """Each Ctrl-C cancels what the resource is then waiting for."""
+        if self._pid != os.getpid() or self._closed.done():
+            return
+        closed = self.close(interrupted=interrupted)
+        try:
+            wait([closed], seconds)
+        except KeyboardInterrupt:
+            with suppress(RuntimeError):  # it has just closed
+                self._loop.call_soon_threadsafe(lambda: self._closer.cancel())
+            self.close_and_wait(seconds)
+            raise
+        if self._failure:
+            raise self._failure
 
     def _run(self) -> None:
         try:
@@ -92,17 +127,22 @@ class LoopThread(Generic[_R]):
         finally:
             self._working.remove(task)
 
-    async def _close(self) -> None:
+    def _begin_closing(self, interrupted: bool) -> None:
+        self._closer = asyncio.create_task(self._close(interrupted))
+        self._closer.add_done_callback(lambda _: self._loop.stop())
+
+    async def _close(self, interrupted: bool) -> None:
         try:
-            working = list(filter(None, self._working))
-            await cancel_all(working)
-            await self._opened.aclose()
-        finally:
-            self._loop.stop()
+            async with self._opened:
+                await cancel_all(list(filter(None, self._working)))
+                if interrupted:
+                    raise asyncio.CancelledError
+        except Exception as error:  # a thread's edge: `close_and_wait` raises it
+            self._failure = error
 
     def _at_exit(self) -> None:
-        if self._pid == os.getpid():
-            wait([self.close()], _EXIT_S)
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.close_and_wait(self._exit_s, interrupted=isinstance(uncaught, KeyboardInterrupt))
 
 
 class Reopening(Generic[_R]):

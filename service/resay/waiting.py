@@ -1,8 +1,9 @@
 """How a request that waits is made to stop."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
 
 
 class Interrupted(Exception):
@@ -35,3 +36,12 @@ class Interruptible:
         for timeout in self._waits:
             if not timeout.expired():
                 timeout.reschedule(0)
+
+
+@dataclass
+class Stopping:
+    """How far a user has got with stopping a program, and how to tell them what follows."""
+
+    say: Callable[[str], None]
+    asked: asyncio.Event = field(default_factory=asyncio.Event)  # nothing new is to begin
+    now: asyncio.Event = field(default_factory=asyncio.Event)  # calls in flight are dropped too

@@ -10,7 +10,7 @@ secrets:
 settings:
   prefix: team
   strict_routing: true
-  cancel_on_hang_up: true
+  cancel_on_hang_up: false
   drain_s: 45.5
   max_request_bytes: 100000000
   providers:

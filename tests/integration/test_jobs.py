@@ -207,13 +207,14 @@ async def test_a_stream_that_bypasses_the_cache_ends_when_its_caller_hangs_up(
     [
         (False, {"x-resay-cache": "off"}, False),
         (False, {}, True),
-        (True, {}, False),
+        (None, {}, False),
         (True, {"x-resay-cache": "off", "idempotency-key": "mine"}, True),
     ],
-    ids=["bypass", "stored", "cancel_on_hang_up", "with an id"],
+    ids=["bypass", "kept by the setting", "stored", "with an id"],
 )
 async def test_a_queued_request_whose_caller_hangs_up(lab, provider, setting, headers, called):
-    lab.configure("providers.openai.concurrency = 1", cancel_on_hang_up=setting)
+    given = {} if setting is None else {"cancel_on_hang_up": setting}
+    lab.configure("providers.openai.concurrency = 1", **given)
     worker, gateway = await lab.worker(), await lab.gateway()
     provider.hold()
     begun = asyncio.create_task(gateway.post(ask("begun")))

@@ -41,6 +41,7 @@ class JobOptions(Struct, frozen=True):
 class Item(NamedTuple):
     line: int
     name: str  # the user's id, with the sample's number if there are several
+    namespace: str
     message: bytes
     checksum: int  # of what it asks
     write: formats.Writer
@@ -104,7 +105,7 @@ class Reader:
                 cache = replace(cache, sample=(repeat or 0) * count + sample)
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
             check_size(len(message), self._settings.max_request_bytes)
-            yield Item(line, name, message, checksum, parsed.write)
+            yield Item(line, name, request.namespace, message, checksum, parsed.write)
 
     def _earlier_copies(self, request: Request) -> int | None:
         """None for a line that needs no sample of its own."""

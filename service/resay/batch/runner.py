@@ -1,26 +1,28 @@
 """Keeps a bounded number of a job's requests in flight, and writes each result as it comes."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from resay import jsontext
+from resay.answering.plan import make_plan
 from resay.batch.items import Item
 from resay.batch.job import Job
 from resay.batch.tally import Tally
-from resay.broker.headers import job_header
 from resay.errors import Code, Refused, ResultTimeout
-from resay.messages import Error, JobTerms, Result
+from resay.messages import Error, Result
 from resay.relay.channel import BULK, RequestChannel
+from resay.relay.withdrawing import Withdrawable
+from resay.settings import Settings
 from resay.tasks import cancel_all
+from resay.waiting import Stopping
 from resay.words import counted
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved
-_GRACE_S = 5  # for requests in flight, after a signal
+_GRACE_S = 5  # after a signal, for calls that the workers would finish and store anyway
 
 Stop = Literal["interrupted", "max_cost", "unknown_price", "timeout"]
 
@@ -32,16 +34,17 @@ class RunLimits(NamedTuple):
 
 
 class BatchRunner:
-    def __init__(self, line: RequestChannel, job: Job, tally: Tally, limits: RunLimits) -> None:
+    def __init__(
+        self, line: RequestChannel, job: Job, tally: Tally, limits: RunLimits, settings: Settings
+    ) -> None:
         self.stopped: Stop | None = None  # why it ended early
         self._channel = line
         self._job = job
         self._tally = tally
         self._limits = limits
         self._spent_earlier = job.state.spent
-        self._terms = JobTerms(
-            secrets.token_hex(12), job.state.id, limits.max_cost, job.state.spent
-        )
+        self._settings = settings
+        self._sent = Withdrawable(line, job.state.id, limits.max_cost, job.state.spent)
         self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
         self._claimed_keys: set[str] = set()
         self._flying: dict[asyncio.Task[Result], Item] = {}
@@ -55,17 +58,20 @@ class BatchRunner:
         """By all runs of the job."""
         return self._spent_earlier + self._tally.spent
 
-    async def run(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
+    async def run(self, items: Iterator[Item | None], stopping: Stopping) -> None:
         """A None among the items is a line that needs no request."""
+        interrupt = stopping.asked
         try:
             await self._send_all(items, interrupt)
             while self._flying and not interrupt.is_set():
                 await self._step()
             if interrupt.is_set():
-                await self._wind_down()
+                await self._wind_down(stopping.now)
             self._save()
         finally:
-            await self._abandon()
+            if self._flying or self.stopped == "timeout":
+                await self._sent.withdraw()
+            await cancel_all(self._flying)
 
     async def _send_all(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
         for passed, item in enumerate(items):
@@ -86,14 +92,14 @@ class BatchRunner:
             await self._step()
 
     def _send(self, item: Item) -> None:
-        task = asyncio.create_task(self._ask(item))
+        task = asyncio.create_task(self._ask(item, self._sent.headers(item.namespace)))
         task.add_done_callback(self._land)
         self._flying[task] = item
         self._flying_bytes += len(item.message)
 
-    async def _ask(self, item: Item) -> Result:
+    async def _ask(self, item: Item, headers: dict[str, str]) -> Result:
         try:
-            timeout_s, headers = self._limits.timeout_s, job_header(self._terms)
+            timeout_s = self._limits.timeout_s
             async with self._channel.send(
                 item.message, BULK, timeout_s, headers=headers
             ) as replies:
@@ -146,6 +152,8 @@ class BatchRunner:
         self._left_behind.discard(item.name)
 
     def _stop_for(self, error: Error | None) -> Stop | None:
+        if error and error.code == Code.CANCELLED and self.stopped == "interrupted":
+            return "interrupted"
         if error is None or self._limits.max_cost is None:
             return None
         if error.code == Code.OVER_BUDGET and error.retry_at is None:  # a team's has a period
@@ -163,15 +171,30 @@ class BatchRunner:
         self._claimed_keys.add(cache.key)
         return True
 
-    async def _wind_down(self) -> None:
+    async def _wind_down(self, now: asyncio.Event) -> None:
         self.stopped = "interrupted"
-        if self._flying:
-            waiting = counted(len(self._flying), "request")
-            self._tally.say(f"Stopping. Waiting up to {_GRACE_S} s for {waiting} in flight.")
+        if not self._flying:
+            return
+        if not await self._sent.withdraw():
+            self._tally.say("The broker did not take the cancel, so waiting lines may still begin.")
+        self._tally.say("Stopping. Waiting for the calls in flight, until another Ctrl-C.")
+        needed = {task for task, item in self._flying.items() if self._would_be_lost(item)}
         give_up_at = time.monotonic() + _GRACE_S
-        while self._flying and time.monotonic() < give_up_at:
+        while self._flying and not now.is_set():
+            if time.monotonic() > give_up_at and needed.isdisjoint(self._flying):
+                break
             await self._step()
+        if self._flying and not self._channel.embedded:
+            left = counted(len(self._flying), "request")
+            self._tally.say(f"Left {left} to the workers, which finish those that have begun.")
 
-    async def _abandon(self) -> None:
-        """Leave what is still in flight. Workers finish it, and the next run gets it for free."""
-        await cancel_all(self._flying)
+    def _would_be_lost(self, item: Item) -> bool:
+        """Whether the answer to a call that is left now might have to be paid for again."""
+        if self._channel.embedded:
+            return True
+        with suppress(Refused):
+            return make_plan(item.message, self._settings, "openai").bypass not in (
+                None,
+                "mode_off",
+            )
+        return False

@@ -19,6 +19,7 @@ from resay.running.entrance import open_entrance
 from resay.running.remote import RemoteSession
 from resay.running.session import Session, Terms, new_run_id, with_rules
 from resay.settings import LOCAL_CACHE, Settings, load_settings
+from resay.waiting import Stopping
 from resay.words import printable
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -87,12 +88,15 @@ def _check(given: dict[str, Any]) -> None:
 async def _run(
     command: Sequence[str], settings: Settings, environ: dict[str, str], given: dict[str, Any]
 ) -> int:
-    session = _session(settings, environ, given)
+    stopping = Stopping(lambda message: shell.complain(f"resay: {message}"))
+    session = _session(settings, environ, given, stopping)
     needs_keys = not (given["replay"] or given["gateway"])
     async with session.serving(child.label_of(command)) as handler, open_entrance() as entrance:
         entrance.handler = handler
         changes = environment.for_program(environ, entrance.url, settings, needs_keys=needs_keys)
-        code = await child.run_child(command, os.environ | changes, allow_many_connections)
+        hooks = (allow_many_connections, stopping.asked.set)
+        code = await child.run_child(command, os.environ | changes, *hooks)
+        shell.set_on_signals(stopping.now)
     first, *rest = await session.summary()
     if not (session.counts.requests or rest):
         rest.append("If it calls a model, it may set a base URL of its own.")
@@ -102,14 +106,16 @@ async def _run(
 
 
 def _session(
-    settings: Settings, environ: dict[str, str], given: dict[str, Any]
+    settings: Settings, environ: dict[str, str], given: dict[str, Any], stopping: Stopping
 ) -> Session | RemoteSession:
     fallbacks = {None: "same_model", True: "on", False: "off"}[given["fallbacks"]]
     terms = Terms(new_run_id(), given["namespace"], given["mode"], given["sample"], fallbacks)
     if given["gateway"] is not None:
         return RemoteSession(given["gateway"], environ, terms)
     replays = given["replay"] and recording.read(given["replay"])
-    return Session(settings, environ, terms, records=bool(given["record"]), replays=replays)
+    return Session(
+        settings, environ, terms, records=bool(given["record"]), replays=replays, stopping=stopping
+    )
 
 
 def _finish(session: Session, record: Path | None, code: int) -> int:

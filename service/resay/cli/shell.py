@@ -55,19 +55,23 @@ def run_on_store(settings: Settings, work: Callable[[Store], Awaitable[_T]]) -> 
 
 
 def stop_on_signal(*, second_kills: bool = True) -> asyncio.Event:
-    """An event that SIGTERM, SIGINT or SIGHUP sets. A second signal ends the process at once."""
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    set_on_signals(stop := asyncio.Event(), next_kills=second_kills)
+    return stop
+
+
+def set_on_signals(*events: asyncio.Event, next_kills: bool = True) -> None:
+    """Each SIGTERM, SIGINT or SIGHUP sets the next event. One more ends the process at once."""
 
     def handle(number: int) -> None:
-        if second_kills and stop.is_set():
+        if unset := [each for each in events if not each.is_set()]:
+            unset[0].set()
+        elif next_kills:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        stop.set()
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            loop.add_signal_handler(number, handle, number)
-    return stop
+            asyncio.get_running_loop().add_signal_handler(number, handle, number)
 
 
 def say(lines: Iterable[str]) -> None:

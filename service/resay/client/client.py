@@ -14,7 +14,7 @@ from resay import apis, jsontext
 from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
 from resay.connecting import open_channel
-from resay.errors import Code, ResultTimeout
+from resay.errors import ClientClosed, Code, ResultTimeout
 from resay.jsontext import Json
 from resay.messages import (
     Fallbacks,
@@ -28,10 +28,12 @@ from resay.messages import (
 )
 from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
 from resay.relay.replies import Replies
+from resay.relay.withdrawing import Withdrawable
 from resay.scratch import NameSet, names_on_disk
 from resay.settings import Settings, client_settings
 from resay.tasks import cancel_all
 from resay.telemetry import traces
+from resay.waiting import Stopping
 
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02
@@ -68,6 +70,7 @@ class Client:
         self.line = line
         self._settings = settings
         self._timeout_s = timeout_s
+        self._maps: set[MapJob] = set()  # those that have sent something, and are not closed
 
     async def request(
         self, body: Json, *, check: bool = True, **options: Unpack[Options]
@@ -211,6 +214,8 @@ class MapJob:
         self._options = cast(Options, {"priority": BULK, "fallbacks": "same_model", **options})
         self._slots = asyncio.Semaphore(concurrency)
         self._opened = ExitStack()
+        self._sent, self._unanswered = Withdrawable(client.line), 0
+        self._closing = False
 
     @cached_property
     def _repeats(self) -> NameSet:
@@ -219,10 +224,23 @@ class MapJob:
     async def send(self, body: Json) -> Result:
         options = self._numbered(body)  # before any wait, and so in the order of the input
         async with self._slots:
-            return await self._client.request(body, check=False, **options)
+            if self._closing:
+                raise ClientClosed("The map has ended")
+            self._client._maps.add(self)
+            message = self._client._prepared(body, options)
+            headers = self._sent.headers(options.get("namespace") or "default")
+            self._unanswered += 1
+            async with self._client.line.send(*message, headers=headers) as replies:
+                result = await replies.result()
+            self._unanswered -= 1
+            return result
 
     async def close(self) -> None:
+        self._closing = True
         self._opened.close()
+        if self._unanswered:
+            await self._sent.withdraw()
+        self._client._maps.discard(self)
 
     def _numbered(self, body: Json) -> Options:
         message = self._client._prepared(body, self._options)[0]
@@ -315,8 +333,13 @@ async def connect(
 
 @asynccontextmanager
 async def connect_with(
-    settings: Settings, timeout_s: float, connect_timeout_s: float
+    settings: Settings, timeout_s: float, connect_timeout_s: float, stopping: Stopping | None = None
 ) -> AsyncIterator[Client]:
-    async with open_channel(settings, traces.for_library()) as line:
+    async with open_channel(settings, traces.for_library(), stopping=stopping) as line:
         await line.wait_connected(connect_timeout_s)
-        yield Client(line, settings, timeout_s)
+        client = Client(line, settings, timeout_s)
+        try:
+            yield client
+        finally:
+            for job in list(client._maps):  # a generator that was left is closed too late
+                await job.close()

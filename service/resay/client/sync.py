@@ -17,12 +17,13 @@ from resay.client.client import (
     MapJob,
     Options,
     RunClient,
-    connect,
+    connect_with,
 )
 from resay.client.stream import Stream
 from resay.errors import ClientClosed
 from resay.jsontext import Json
 from resay.messages import Result
+from resay.settings import client_settings
 from resay.threaded import LoopThread, result_of
 
 _T = TypeVar("_T")
@@ -45,12 +46,11 @@ class SyncClient:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_error: object) -> None:
-        self.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        self._thread.close_and_wait(interrupted=isinstance(error, KeyboardInterrupt))
 
     def close(self) -> None:
-        if self._thread.usable:
-            self._thread.close().result()
+        self._thread.close_and_wait()
 
     def request(self, body: Json, *, check: bool = True, **options: Unpack[Options]) -> Result:
         return self._wait(partial(self._client.request, body, check=check, **options))
@@ -152,5 +152,7 @@ def connect_sync(
     connect_timeout: float = 30,
 ) -> SyncClient:
     """As `connect`. Use it in a `with` block, or call `close`, or leave that to the exit."""
-    opening = partial(connect, url, prefix=prefix, timeout=timeout, connect_timeout=connect_timeout)
-    return SyncClient(LoopThread(opening, lambda: ClientClosed(_CLOSED)))
+    settings = client_settings(url, prefix)
+    opening = partial(connect_with, settings, timeout, connect_timeout)
+    holds_work = bool(settings.cache_file)
+    return SyncClient(LoopThread(opening, lambda: ClientClosed(_CLOSED), holds_work=holds_work))

@@ -42,7 +42,8 @@ def _connect(settings: Settings) -> _Connection:
                 await opened.wait_connected(_FIRST_CONNECT_S)
             yield opened
 
-    return LoopThread(channel, lambda: httpx2.ReadError("The resay transport was closed"))
+    closed = partial(httpx2.ReadError, "The resay transport was closed")
+    return LoopThread(channel, closed, holds_work=bool(settings.cache_file))
 
 
 class _Relay:

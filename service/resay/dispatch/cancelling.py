@@ -39,10 +39,14 @@ class Cancellation:
         self._scope = scope
         self._refresh = refresh
 
+    @property
+    def calling(self) -> bool:
+        return self._state == "calling"
+
     def note(self, marks: Iterable[bytes | None] = ()) -> None:
         self._marks.update(marks)
         ends_wait = self._state == "waiting" and any(self._marks)
-        ends_try = self._state == "calling" and b"calling" in self._marks
+        ends_try = self.calling and b"calling" in self._marks
         if (ends_wait or ends_try) and not self.cancelled:
             self.cancelled = True
             self._scope.reschedule(0)
@@ -82,6 +86,11 @@ class Cancellations:
         self._read_at = -math.inf
         self._latest: bytes | None = None
         self._remembered: dict[Address, float] = {}  # until when, with the oldest first
+
+    @property
+    def calling(self) -> int:
+        """The requests that have a try under way."""
+        return sum(each.calling for each in self._watched)
 
     async def cancel(self, address: Address) -> None:
         """Raises CacheDown, but this worker knows of it even then."""

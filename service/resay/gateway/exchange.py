@@ -19,6 +19,7 @@ from resay.memory import Hold
 from resay.relay import http_in, http_out
 from resay.relay.channel import RequestChannel
 from resay.relay.http_out import HttpReply, Sent
+from resay.relay.withdrawing import Withdrawable
 from resay.runtime import Runtime
 from resay.settings import Settings
 from resay.store.jobs import Mark, mark_of_request
@@ -49,8 +50,14 @@ class Source(Protocol):
 
 class Exchange:
     def __init__(
-        self, settings: Settings, runtime: Runtime, channel: RequestChannel, clock: Clock
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        channel: RequestChannel,
+        clock: Clock,
+        job: Withdrawable | None = None,
     ) -> None:
+        self._job = job
         self._settings = settings
         self._answerer, self._samples = runtime.answerer, runtime.samples
         self._results, self._cancels = runtime.results, runtime.cancels
@@ -113,6 +120,8 @@ class Exchange:
             keyed = handover.as_header() if (handover := plan.handover()) else None
             return {KEYED: keyed} if keyed else {}
         headers: dict[str, object] = {PLAN: plan} if plan.checksums else {}
+        if self._job:
+            headers |= self._job.headers(plan.namespace)
         if incoming.credentials:
             headers[CREDENTIALS] = json.dumps(incoming.credentials)
         return headers

@@ -58,6 +58,7 @@ class RequestChannel:
         self._bounded = budgets is not None
         self._budgets = budgets or Budgets(*(unlimited() for _ in Budgets._fields))
         self.embedded = not broker.durable  # whether its worker is in this process
+        self.submitted = 0  # requests that were posted
         self._broker = broker
         self.queues = queues
         self._consumer = broker.consume(
@@ -178,6 +179,7 @@ class RequestChannel:
                     await self._put(queue, Outgoing(message, None, None, priority, headers))
             except TimeoutError:
                 raise BrokerDown(self._broker_problem()) from None
+        self.submitted += queue == self.queues.requests
 
     async def _put(self, queue: Queue, message: Outgoing) -> None:
         message = message._replace(signed=True)

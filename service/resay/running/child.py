@@ -35,14 +35,17 @@ def label_of(command: Sequence[str]) -> str:
 
 
 async def run_child(
-    command: Sequence[str], environ: Mapping[str, str], on_start: Callable[[], None]
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    on_start: Callable[[], None],
+    on_stop: Callable[[], None],
 ) -> int:
-    """Its exit code, as a shell gives it. Raises NotStarted."""
+    """Its exit code, as a shell gives it. `on_stop` hears of a signal to end. Raises NotStarted."""
     loop = asyncio.get_running_loop()
     started: list[subprocess.Popen[bytes]] = []
     numbers = [each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN]
     for number in numbers:  # first, so that none is lost. The loop calls them after the start
-        loop.add_signal_handler(number, _pass_on, started, number)
+        loop.add_signal_handler(number, _pass_on, started, number, on_stop)
     try:
         try:
             started.append(subprocess.Popen(command, env=environ, close_fds=False))
@@ -56,8 +59,12 @@ async def run_child(
     return code if code >= 0 else 128 - code
 
 
-def _pass_on(started: list[subprocess.Popen[bytes]], number: int) -> None:
+def _pass_on(
+    started: list[subprocess.Popen[bytes]], number: int, on_stop: Callable[[], None]
+) -> None:
     """A terminal sends Ctrl-C to the command too, which might take a second one to mean "now"."""
+    if number not in (signal.SIGUSR1, signal.SIGUSR2):
+        on_stop()
     if started and not (number in _FROM_KEYBOARD and _is_in_foreground()):
         started[0].send_signal(number)
 

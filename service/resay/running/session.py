@@ -23,6 +23,7 @@ from resay.gateway.routes import Routes
 from resay.ignoring import check_rules
 from resay.redaction import SECRET_FIELDS, redact_text
 from resay.relay import http_in
+from resay.relay.withdrawing import Withdrawable
 from resay.running.entrance import Handler
 from resay.running.recorder import Recorder
 from resay.running.recording import Recording
@@ -31,7 +32,9 @@ from resay.runtime import Runtime
 from resay.settings import Settings
 from resay.store import journal, packing
 from resay.store.records import Counts
+from resay.tasks import Tasks
 from resay.telemetry.traces import Tracer
+from resay.waiting import Stopping
 from resay.words import counted
 
 
@@ -79,6 +82,7 @@ class Session:
         *,
         records: bool = False,
         replays: Recording | None = None,
+        stopping: Stopping | None = None,
     ) -> None:
         if replays:
             check_rules("The recording's ", replays.ignore_fields, replays.ignore_text)
@@ -87,7 +91,7 @@ class Session:
         self.counts = Counts()
         self.unrecorded: list[Unrecorded] = []
         self._settings, self._environ, self._terms = settings, environ, terms
-        self._replays = replays
+        self._replays, self._stopping = replays, stopping
         self._run = journal.run_at(terms.namespace or "default", terms.run_id)
         self._label = ""
         self._passing: PassThrough | None = None
@@ -145,10 +149,19 @@ class Session:
             self.unrecorded = replay.unrecorded
             return replay
         opening = open_channel(
-            settings, Tracer(), runtime, callers_keys=True, environ=self._environ
+            settings,
+            Tracer(),
+            runtime,
+            callers_keys=True,
+            environ=self._environ,
+            stopping=self._stopping,
         )
         channel = await stack.enter_async_context(opening)
-        return Exchange(settings, runtime, channel, SYSTEM_CLOCK)
+        sent, watching = Withdrawable(channel), Tasks()
+        stack.push_async_callback(watching.cancel)
+        if self._stopping:
+            watching.start(_withdraw_on(self._stopping, sent))
+        return Exchange(settings, runtime, channel, SYSTEM_CLOCK, sent)
 
     async def _write_label(self) -> None:
         """At the first request, so that a command that makes none is no run."""
@@ -182,3 +195,9 @@ class Session:
             return []
         relation, *rest = wording.why_lines(view.why, self._terms.run_id)
         return [f"The first miss was step {view.number}. {relation}", *rest]
+
+
+async def _withdraw_on(stopping: Stopping, sent: Withdrawable) -> None:
+    """A program's threads may go on waiting for their requests, and so not hang up."""
+    await stopping.asked.wait()
+    await sent.withdraw()

@@ -151,7 +151,7 @@ class Settings(Struct, frozen=True):
     strict_routing: bool = False
     cache_file: str | None = None
     namespaces: dict[str, Namespace] = field(default_factory=dict)
-    cancel_on_hang_up: bool = False
+    cancel_on_hang_up: bool = True
     sessions_redis_url: str | None = None
 
     def __repr__(self) -> str:

@@ -64,6 +64,7 @@ class Outbox:
         self._results = results
         self._tracer = tracer
         self._now = clock.now
+        self.jobs_done = 0  # results that no caller waited for
         self._broker = broker
         self._queues = queues
         codes = [Code.PROVIDER_REJECTED, *(code for code in Code if code.dead_letter)]
@@ -95,6 +96,7 @@ class Outbox:
         Gives what was published, which is an error if this result is too large.
         """
         plan, result = answered.plan, answered.result
+        self.jobs_done += NO_REPLY in delivery.headers
         if plan and plan.streams and not answered.streamed and not result.error:
             await self._replay(delivery, answered)
         if plan and plan.publish_tool_calls:

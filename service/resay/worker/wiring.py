@@ -101,6 +101,14 @@ class Stages:
         return [self.intake, *(stage for each in self._backlogs for stage in each.stages)]
 
     @property
+    def calls_in_flight(self) -> int:
+        return self._cancellations.calling
+
+    @property
+    def jobs_done(self) -> int:
+        return self._outbox.jobs_done
+
+    @property
     def _consuming(self) -> list[Stage | Control]:
         return [*self.all, self._control]
 

@@ -17,7 +17,7 @@ from resay.batch.tally import Tally
 from resay.cli.batch import report
 from resay.cli.batch.progress import Progress
 from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
-from resay.cli.shell import print_json, run, settings_here, stop_on_signal
+from resay.cli.shell import print_json, run, set_on_signals, settings_here
 from resay.client.client import connect_with
 from resay.errors import BrokerDown, ConfigError, InputError
 from resay.files import Record, read_records
@@ -26,6 +26,7 @@ from resay.messages import Mode
 from resay.scratch import names_on_disk, rereadable
 from resay.settings import Settings
 from resay.tasks import until_first
+from resay.waiting import Stopping
 from resay.words import printable
 
 
@@ -162,9 +163,10 @@ def _dry_run(source: _Input, output: Path | None, tally: Tally) -> Json:
 async def _run(
     source: _Input, output: Path, tally: Tally, limits: RunLimits, progress: Progress
 ) -> Json:
+    stopping = Stopping(progress.say)
     async with AsyncExitStack() as stack:
         try:
-            connecting = connect_with(source.settings, limits.timeout_s, 5)
+            connecting = connect_with(source.settings, limits.timeout_s, 5, stopping)
             line = (await stack.enter_async_context(connecting)).line
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
@@ -172,8 +174,9 @@ async def _run(
         items = stack.enter_context(_items(source, job, tally))
         if problem := await line.why_no_worker():
             progress.say(f"{problem}. Requests will wait for one.")
-        runner, interrupt = BatchRunner(line, job, tally, limits), stop_on_signal()
+        runner = BatchRunner(line, job, tally, limits, source.settings)
+        set_on_signals(stopping.asked, stopping.now)
         job.begin()
-        await until_first(runner.run(items, interrupt), progress.show(tally))
+        await until_first(runner.run(items, stopping), progress.show(tally))
         job.end()
         return report.run_facts(tally, runner, job.state.answered)
