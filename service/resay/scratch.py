@@ -25,6 +25,10 @@ class NameSet:
         insert = "INSERT OR IGNORE INTO names VALUES (?, ?)"
         return self._database.execute(insert, (name, number)).rowcount == 1
 
+    def __contains__(self, name: str) -> bool:
+        select = "SELECT 1 FROM names WHERE name = ?"
+        return self._database.execute(select, (name,)).fetchone() is not None
+
     def count(self, name: str) -> int:
         """How often this has been asked of the name before."""
         if self.add(name):

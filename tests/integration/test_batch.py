@@ -106,10 +106,48 @@ async def test_bad_lines_are_named_and_the_rest_go_on_until_they_are_mended(lab,
     assert "not JSON" in problems[2] and "on line 1 too" in problems[4] and "tools" in problems[5]
     assert "line 6: " in ran.err and "\x1b" not in ran.err
 
-    write(lab, [line("a", "changed"), line("b")])
+    write(lab, [line("a"), line("b")])
     ran, report = await batch(lab)
-    assert "line 1: It has changed" in ran.err
-    assert (list(output(lab)), provider.calls, report["not_in_input"]) == (["a", "b"], 2, 1)
+    assert (ran.code, list(output(lab)), provider.calls) == (0, ["a", "b"], 2)
+
+
+@pytest.mark.parametrize("mode", ["use", "off"])
+async def test_the_output_answers_the_input_as_it_now_stands(lab, worker, provider, mode):
+    def ordered(*names):
+        schema = {"type": "object", "properties": {name: {} for name in names}}
+        tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+        return line("schema", tools=tools)
+
+    write(lab, [line("same"), line("edited"), line("removed"), ordered("why", "verdict")])
+    await batch(lab, "--cache", mode)
+    first = output(lab)
+    write(lab, [line("same"), line("edited", "new"), line("added"), ordered("verdict", "why")])
+    _, foretold = await batch(lab, "--cache", mode, "--dry-run")
+    assert (foretold["earlier"], foretold["would_call"], output(lab)) == (1, 3, first)
+    ran, report = await batch(lab, "--cache", mode)
+    assert (ran.code, report["earlier"], report["not_in_input"], provider.calls) == (0, 1, 3, 7)
+    assert output(lab).keys() == {"same", "edited", "added", "schema"}
+    assert said(output(lab)["edited"]) == "You said: new"
+    assert output(lab, "out.jsonl.replaced") | {"same": output(lab)["same"]} == first
+    assert (await batch(lab, "--cache", mode))[1]["earlier"] == 4
+
+
+@pytest.mark.parametrize("mode", ["use", "off"])
+async def test_the_summary_counts_unfit_answers_by_reason(lab, worker, provider, mode):
+    provider.script = lambda asked: Say({"cut": '{"a": ', "mute": ""}.get(asked.prompt, "{}"))
+    as_json = {"response_format": {"type": "json_object"}}
+    write(
+        lab, [line(str(n), text, **as_json) for n, text in enumerate(["ok", "cut", "cut", "mute"])]
+    )
+    _, report = await batch(lab, "--cache", mode)
+    assert report["unfit"] == {"truncated": 2, "empty": 1}
+    resumed = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--cache", mode)
+    assert "3 of the answers may be unfit to use: 1 empty, 2 truncated." in resumed.out
+    assert "with a new output file" in resumed.out
+
+    provider.script = lambda _: Say("{}")
+    again = await lab.cli("batch", "in.jsonl", "-o", "new.jsonl", "--cache", mode)
+    assert "unfit" not in again.out and provider.calls == 4 + (3 if mode == "use" else 4)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])

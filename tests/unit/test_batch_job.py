@@ -3,7 +3,7 @@
 import pytest
 
 from resay.batch.items import JobOptions
-from resay.batch.job import open_job, record_path
+from resay.batch.job import Job, open_job, record_path
 from resay.errors import InputError
 
 
@@ -57,6 +57,25 @@ def test_an_output_that_someone_changed_is_left_alone(out, other):
     with pytest.raises(InputError, match="has changed since"), open_job(out, JobOptions()):
         pass
     assert out.read_bytes() == other
+
+
+@pytest.mark.parametrize("written", [None, 0, 5, 11, 22])
+def test_a_kill_while_results_are_taken_out_loses_none(out, monkeypatch, written):
+    a, b, c = (b'{"id":"%c"}\n' % name for name in b"abc")
+    with open_job(out, JobOptions()) as job, monkeypatch.context() as patch:
+        job.begin()
+        for name, line in zip("abc", (a, b, c), strict=True):
+            job.add_answer(name, 7, line)
+        job.save(0)
+        patch.setattr(Job, "_rewrite", lambda _: None)
+        job.keep_only(lambda name: name != "b")
+    if written is not None:
+        out.write_bytes((a + c)[:written])
+    for _ in range(2):
+        with open_job(out, JobOptions()) as job:
+            job.begin()
+            assert ([job.answered(name) for name in "abc"], job.state.answered) == ([7, None, 7], 2)
+    assert (out.read_bytes(), out.with_suffix(".jsonl.replaced").read_bytes()) == (a + c, b)
 
 
 def test_removing_the_output_starts_a_new_job(out):

@@ -99,6 +99,11 @@ def _request(custom_id: str, api: str, body: Raw) -> Request:
     return request
 
 
+def name_in(output_line: bytes) -> str:
+    members = _members(output_line)
+    return as_text(jsontext.decode(members["custom_id" if "custom_id" in members else "id"]))
+
+
 def _envelope(name: str, result: Result) -> Result:
     return msgspec.structs.replace(result, id=name)
 

@@ -8,13 +8,14 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from resay import jsontext
+from resay import apis, jsontext
 from resay.answering.repeats import repeat_key
 from resay.batch import formats
 from resay.batch.tally import Tally
-from resay.errors import Code, Refused
+from resay.errors import Refused
 from resay.files import Record
-from resay.messages import MAX_ID_BYTES, Mode, Request, check_size, invalid
+from resay.jsontext import Json, as_object
+from resay.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request, invalid
 from resay.scratch import NameSet
 from resay.settings import Settings
 
@@ -46,51 +47,48 @@ class Item(NamedTuple):
     checksum: int  # of what it asks
     write: formats.Writer
 
+    def is_same(self, checksum: int | None) -> bool:
+        """A record may hold only the low half, which leaves out the order of properties."""
+        return checksum in (self.checksum, self.checksum & 0xFFFF_FFFF)
+
+    def flaw_of(self, result: Result) -> str | None:
+        """Why an answer is unfit to use. For a bypass, `cache.reason` does not say."""
+        if not (result.cache and result.cache.reason):
+            return None
+        api, dialect = apis.find((request := decode_request(self.message)).api)
+        if dialect:  # its request is not in the API's own shape
+            return None if result.cache.outcome == "bypass" else result.cache.reason
+        return api.uncacheable_reason(request.body, as_object(result.body))
+
 
 class Reader:
-    """`answered` gives the checksum of a request whose result is in the output already."""
-
     def __init__(
         self,
         job_id: str,
         shared: JobOptions,
         mode: Mode | None,
         settings: Settings,
-        answered: Callable[[str], int | None],
         repeats: NameSet,
     ) -> None:
         self._job_id = job_id
         self._shared = shared
         self._mode = mode
         self._settings = settings
-        self._answered = answered
         self._repeats = repeats
 
     def items(
         self, records: Iterable[Record], seen: NameSet, tally: Tally
     ) -> Iterator[Item | None]:
-        """None stands for a line that needs no request, so that the caller keeps control."""
+        """None stands for a bad line, so that the caller keeps control."""
         for record in records:
             try:
                 parsed = formats.parse(record.raw, self._shared.model)
                 if not seen.add(name := parsed.request.id, record.line):
                     raise invalid(f"its id {name[:80]!r} is on line {seen.number_of(name)} too")
-                for item in self._samples(record.line, parsed, tally):
-                    if self._is_due(item):
-                        yield item
-                    else:
-                        tally.earlier += 1
-                        yield None
+                yield from self._samples(record.line, parsed, tally)
             except Refused as refusal:
                 tally.bad_line(record.line, str(refusal))
                 yield None
-
-    def _is_due(self, item: Item) -> bool:
-        checksum = self._answered(item.name)
-        if checksum not in (None, item.checksum):
-            why = "It has changed since its result was written. Use a new output file to ask again"
-            raise Refused(Code.INVALID_REQUEST, why)
-        return checksum is None
 
     def _samples(self, line: int, parsed: formats.Parsed, tally: Tally) -> Iterator[Item]:
         request, count = self._with_options(parsed.request), self._shared.per_line
@@ -137,4 +135,27 @@ class Reader:
 
 def _checksum(request: Request, number: int | None) -> int:
     scope = (request.api, request.namespace, request.provider, number or request.cache.sample or 0)
-    return zlib.crc32(jsontext.encode_sorted((scope, request.headers, request.body)))
+    members = jsontext.encode_sorted((scope, request.headers, request.body))
+    order = "\n".join(_property_names(request.body)) if b'"properties"' in members else ""
+    return zlib.crc32(order.encode()) >> 1 << 32 | zlib.crc32(members)
+
+
+def _property_names(body: Json) -> Iterator[str]:
+    """A model fills a schema's properties in their order, which sorting hides."""
+    left: list[object] = [body]
+    while left:
+        if isinstance(value := left.pop(), dict):
+            yield from as_object(value.get("properties"))
+            left += [value[name] for name in sorted(value)]
+        elif isinstance(value, list):
+            left += value
+
+
+def still_due(
+    items: Iterable[Item | None], answered: Callable[[str], int | None], tally: Tally
+) -> Iterator[Item | None]:
+    """`answered` gives the checksum of a request whose result is in the output already."""
+    for item in items:
+        is_answered = item is not None and item.is_same(answered(item.name))
+        tally.earlier += is_answered
+        yield None if is_answered else item

@@ -5,6 +5,8 @@ after a kill it can tell, byte for byte, whether the output is its own, and comp
 
 Failures wait in the record, and go to the end of the output when a run ends. The next run takes
 them off again and repeats their requests, so no request ever has two lines.
+
+When results are taken out, the table `kept` holds the others until the output is rewritten.
 """
 
 import fcntl
@@ -14,7 +16,7 @@ import secrets
 import sqlite3
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -22,6 +24,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
+from resay.batch.formats import name_in
 from resay.batch.items import JobOptions
 from resay.errors import InputError, ResayError
 
@@ -49,6 +52,10 @@ class State(Struct):
     answered: int = 0
     spent: float = 0
     in_flight: frozenset[str] = frozenset()  # sent, and perhaps paid for, with no result yet
+
+
+def set_aside_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.replaced")
 
 
 def new_state(shared: JobOptions) -> State:
@@ -89,15 +96,43 @@ class Job:
         """Complete what a kill left half written, and take the failures off the end."""
         if not _has_tables(self._record):
             self._record.executescript(_TABLES)
+        self._record.execute("CREATE TABLE IF NOT EXISTS unfit (name TEXT PRIMARY KEY, flaw TEXT)")
+        if self._is_rewriting():
+            self._rewrite()
         self._file.truncate(self.state.size)
         self._append_pending()
         if not self._resumed_with:
             self._record.execute("DELETE FROM answered")
+            self._record.execute("DELETE FROM unfit")
         self._record.execute("DELETE FROM failures")
         self._commit()
 
-    def add_answer(self, name: str, checksum: int, line: bytes) -> None:
+    def keep_only(self, is_current: Callable[[str], bool]) -> None:
+        """Move the other results to a file of their own. Call it just after `begin`."""
+        record = self._record
+        with open(set_aside_path(self._path), "ab") as aside, open(self._path, "rb") as output:
+            record.execute("BEGIN")
+            record.execute("CREATE TABLE kept (line BLOB)")
+            for line in output:
+                if is_current(name := name_in(line)):
+                    record.execute("INSERT INTO kept VALUES (?)", (line,))
+                    continue
+                aside.write(line)
+                self.state.answered -= 1
+                for table in ("answered", "unfit"):
+                    record.execute(f"DELETE FROM {table} WHERE name = ?", (name,))
+            _sync(aside)
+        self._commit()
+        self._rewrite()
+
+    def unfit(self) -> dict[str, int]:
+        """How many answers in the output have each flaw."""
+        return dict(self._record.execute("SELECT flaw, count(*) FROM unfit GROUP BY flaw"))
+
+    def add_answer(self, name: str, checksum: int, line: bytes, flaw: str | None = None) -> None:
         self._record.execute("INSERT INTO answered VALUES (?, ?)", (name, checksum))
+        if flaw:
+            self._record.execute("INSERT OR REPLACE INTO unfit VALUES (?, ?)", (name, flaw))
         self._lines.append(line)
         self.unsaved_bytes += len(line)
 
@@ -117,8 +152,25 @@ class Job:
     def end(self) -> None:
         """Call it after the last `save`."""
         self._commit()
-        self._file.writelines(self._failures())
-        self._sync()
+        self._file.writelines(self._lines_of("failures"))
+        _sync(self._file)
+
+    def _is_rewriting(self) -> bool:
+        select = "SELECT 1 FROM sqlite_master WHERE name = 'kept'"
+        return self._record.execute(select).fetchone() is not None
+
+    def _rewrite(self) -> None:
+        state = self.state
+        state.size = state.checksum = 0
+        self._file.truncate(0)
+        for line in self._lines_of("kept"):
+            self._file.write(line)
+            state.size, state.checksum = state.size + len(line), zlib.crc32(line, state.checksum)
+        _sync(self._file)
+        self._record.execute("BEGIN")
+        self._record.execute("DROP TABLE kept")
+        self._commit()
+        self._record.execute("VACUUM")
 
     def _commit(self) -> None:
         self._record.execute("DELETE FROM state")
@@ -128,23 +180,22 @@ class Job:
     def _append_pending(self) -> None:
         state = self.state
         self._file.write(state.pending)
-        self._sync()
+        _sync(self._file)
         state.size += len(state.pending)
         state.checksum = zlib.crc32(state.pending, state.checksum)
         state.pending = b""
 
-    def _sync(self) -> None:
-        self._file.flush()
-        os.fsync(self._file.fileno())
-
-    def _failures(self) -> Iterator[bytes]:
-        rows = self._record.execute("SELECT line FROM failures ORDER BY rowid")
+    def _lines_of(self, table: str) -> Iterator[bytes]:
+        rows = self._record.execute(f"SELECT line FROM {table} ORDER BY rowid")
         return (line for (line,) in rows)
 
     def _resumable_state(self) -> State | None:
         """None for a new job. Raises InputError if the output is not this job's own."""
         rows = _has_tables(self._record) and self._record.execute("SELECT * FROM state").fetchone()
         state = msgspec.msgpack.decode(rows[0], type=State) if rows else None
+        self._file.seek(0)
+        if state and self._is_rewriting() and self._rest_begins(self._lines_of("kept")):
+            return state
         if os.fstat(self._file.fileno()).st_size == 0:
             return state if state and state.size == 0 else None
         if state is None:
@@ -163,8 +214,11 @@ class Job:
             checksum, left = zlib.crc32(block, checksum), left - len(block)
         if left or checksum != state.checksum:
             return False
-        tail = itertools.chain([state.pending], self._failures())
-        written = all(part.startswith(self._file.read(len(part))) for part in tail)
+        return self._rest_begins(itertools.chain([state.pending], self._lines_of("failures")))
+
+    def _rest_begins(self, parts: Iterator[bytes]) -> bool:
+        """Whether what is left to read of the output is the start of these parts."""
+        written = all(part.startswith(self._file.read(len(part))) for part in parts)
         return written and not self._file.read(1)
 
 
@@ -185,6 +239,7 @@ def open_job(path: Path, shared: JobOptions, *, write: bool = True) -> Iterator[
             if is_new and write and _has_tables(database):  # the output was removed: start anew
                 with database:
                     database.execute("DELETE FROM state")
+                    database.execute("DROP TABLE IF EXISTS kept")
             job = Job(path, file, database, shared)
         except BlockingIOError:
             raise InputError(f"Another resay batch is writing {path}") from None
@@ -200,6 +255,11 @@ def open_job(path: Path, shared: JobOptions, *, write: bool = True) -> Iterator[
                 file.close()
             why = f"Cannot write {path} or its record ({error})"
             raise ResayError(f"{why}. Put that right, and run the same command again") from None
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _has_tables(record: sqlite3.Connection) -> bool:

@@ -147,7 +147,7 @@ class BatchRunner:
         if result.error:
             self._job.add_failure(line)
         else:
-            self._job.add_answer(item.name, item.checksum, line)
+            self._job.add_answer(item.name, item.checksum, line, item.flaw_of(result))
         self._tally.add(item.line, result, paid=self._is_paid_by_job(item.name, result))
         self._left_behind.discard(item.name)
 

@@ -1,5 +1,6 @@
 """The command line of `resay batch`."""
 
+import asyncio
 import math
 import sys
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, get_args
 import click
 
 from resay.batch.dry_run import count_fates
-from resay.batch.items import Item, JobOptions, Reader
+from resay.batch.items import Item, JobOptions, Reader, still_due
 from resay.batch.job import Job, new_state, open_job, record_path
 from resay.batch.runner import BatchRunner, RunLimits
 from resay.batch.tally import Tally
@@ -121,7 +122,7 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
             raise InputError(f"{file} holds no request")
         if output and not dry_run:
             facts = run(_run(source, output, tally, limits, progress))
-            words = report.run_words(facts, str(output))
+            words = report.run_words(facts, output)
         else:
             facts = _dry_run(source, output, tally)
             words = report.dry_words(facts)
@@ -145,9 +146,8 @@ def _records(path: str) -> Iterator[Record]:
 @contextmanager
 def _items(source: _Input, job: Job | None, tally: Tally) -> Iterator[Iterator[Item | None]]:
     job_id = (job.state if job else new_state(source.shared)).id
-    answered = job.answered if job else lambda _: None
     with names_on_disk() as seen, names_on_disk() as asked:
-        reader = Reader(job_id, source.shared, source.mode, source.settings, answered, asked)
+        reader = Reader(job_id, source.shared, source.mode, source.settings, asked)
         yield reader.items(_records(source.path), seen, tally)
 
 
@@ -157,6 +157,7 @@ def _dry_run(source: _Input, output: Path | None, tally: Tally) -> Json:
         if output and output.exists() and (output.stat().st_size or record_path(output).exists()):
             job = stack.enter_context(open_job(output, source.shared, write=False))
         items = stack.enter_context(_items(source, job, tally))
+        items = still_due(items, job.answered, tally) if job else items
         return report.dry_facts(tally, run(count_fates(source.settings, items, tally)))
 
 
@@ -171,12 +172,29 @@ async def _run(
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
         job = stack.enter_context(open_job(output, source.shared))
-        items = stack.enter_context(_items(source, job, tally))
+        job.begin()
+        replaced = await _set_stale_results_aside(source, job)
+        items = still_due(stack.enter_context(_items(source, job, tally)), job.answered, tally)
         if problem := await line.why_no_worker():
             progress.say(f"{problem}. Requests will wait for one.")
         runner = BatchRunner(line, job, tally, limits, source.settings)
         set_on_signals(stopping.asked, stopping.now)
-        job.begin()
         await until_first(runner.run(items, stopping), progress.show(tally))
         job.end()
-        return report.run_facts(tally, runner, job.state.answered)
+        return report.run_facts(tally, runner, replaced, job.unfit())
+
+
+async def _set_stale_results_aside(source: _Input, job: Job) -> int:
+    """Those of lines that have changed or gone, so that the output answers the input as it is."""
+    if not (before := job.state.answered):
+        return 0
+    unheard, count = Tally(0, 1, lambda _: None), 0
+    with _items(source, job, unheard) as items, names_on_disk() as current:
+        for passed, item in enumerate(items):
+            if item and item.is_same(job.answered(item.name)):
+                count += current.add(item.name)
+            if passed % 100 == 0:  # a long file must not starve the connection
+                await asyncio.sleep(0)
+        if count < before:
+            job.keep_only(current.__contains__)
+    return before - count

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
+from resay.batch.job import set_aside_path
 from resay.batch.runner import BatchRunner
 from resay.batch.tally import Tally
 from resay.jsontext import Json
@@ -42,9 +44,7 @@ def dry_words(facts: Json) -> Iterator[str]:
         yield f"  {counted(facts['bad_lines'], 'bad line')}"
 
 
-def run_facts(tally: Tally, runner: BatchRunner, in_output: int) -> Json:
-    """`in_output` is the number of answers there."""
-    ours = tally.earlier + tally.answered
+def run_facts(tally: Tally, runner: BatchRunner, replaced: int, unfit: dict[str, int]) -> Json:
     return {
         "answered": tally.answered,
         "hits": tally.hits,
@@ -52,7 +52,8 @@ def run_facts(tally: Tally, runner: BatchRunner, in_output: int) -> Json:
         "fallbacks": tally.fallbacks,
         "left": tally.left,
         "stopped": runner.stopped,
-        "not_in_input": 0 if runner.stopped else in_output - ours,
+        "not_in_input": replaced,
+        "unfit": unfit,
         "dollars_spent": tally.spent,
         "dollars_saved": tally.saved,
         "dollars_spent_by_job": runner.spent,
@@ -60,10 +61,17 @@ def run_facts(tally: Tally, runner: BatchRunner, in_output: int) -> Json:
     } | _input_facts(tally)
 
 
-def run_words(facts: Json, output: str) -> Iterator[str]:
+def run_words(facts: Json, output: Path) -> Iterator[str]:
     done, earlier = facts["answered"] + facts["earlier"], facts["earlier"]
     before = f", {earlier:,} of them by earlier runs" if earlier else ""
     yield f"{done:,} of {counted(facts['requests'], 'request')} answered in {output}{before}."
+    if unfit := facts["unfit"]:
+        reasons = ", ".join(f"{count:,} {flaw}" for flaw, count in unfit.items())
+        yield f"{sum(unfit.values()):,} of the answers may be unfit to use: {reasons}."
+        yield (
+            "Those are not cached. To ask for them again, mend their lines, or run the command "
+            "with a new output file. Cached answers then cost nothing."
+        )
     if facts["answered"]:
         hits = percent(share(facts["hits"], facts["answered"]))
         spent, saved = dollars(facts["dollars_spent"]), dollars(facts["dollars_saved"])
@@ -77,7 +85,8 @@ def run_words(facts: Json, output: str) -> Iterator[str]:
     if count := facts["bad_lines"]:
         yield f"{counted(count, 'bad line')} skipped."
     if count := facts["not_in_input"]:
-        yield f"The output also holds {counted(count, 'result')} for changed or removed lines."
+        moved = f"Moved {counted(count, 'result')} of changed or removed lines"
+        yield f"{moved} to {set_aside_path(output)}."
     if count := facts["identical_lines"]:
         repeats = counted(count, "identical line")
         yield f"{repeats} got separate answers. To share one, give --sample 0."
