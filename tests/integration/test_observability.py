@@ -56,6 +56,7 @@ async def test_reads_of_one_loop_turn_share_a_round_trip(lab, client):
 
     await client.request(ask())
     before = await reads()
-    results = [result async for result in client.map([ask()] * 500, concurrency=250)]
+    sharing = client.map([ask()] * 500, concurrency=250, cache={"sample": 0})
+    results = [result async for result in sharing]
     assert {result.cache.outcome for result in results} == {"hit"}
     assert await reads() - before < 250

@@ -112,7 +112,7 @@ async def test_a_miss_is_live_and_has_our_ids_at_once(client, provider, events_o
         seen.append(event)
         if len(ids_in(seen)) == 2:
             both_seen.set()
-    again, hit = await read(run.stream(with_tool(api=api)))
+    again, hit = await read(run.stream(with_tool(api=api), cache={"sample": 0}))
 
     assert ids_in(seen) == list(stream.result.tool_calls)
     assert ids_in(again) == list(hit.tool_calls)
