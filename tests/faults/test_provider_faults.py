@@ -89,9 +89,8 @@ async def test_an_outage_leaves_the_backlog_in_the_queue(lab, provider):
     provider.script = lambda _: Http(BUSY, 503)
     requests = asyncio.gather(*(client.request(ask(str(n))) for n in range(100)))
     await worker.until("resay_provider_paused", 1)
-    await lab.until_depth("dispatch.openai", 100 - 8)
     await provider.wait_for_calls(8 + 1)
-    await worker.until("resay_provider_paused", 1)
+    await lab.until_depth("waiting.openai.1", 100 - 4 - 16)  # less those that the worker holds
     assert provider.calls <= 8 + 2  # one at a time tries it
     provider.script = default_script
     assert outcomes(await requests) == ["miss"] * 100

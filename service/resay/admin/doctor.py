@@ -92,10 +92,12 @@ def _as_workers_know_it(subject: str, view: EndpointView) -> Iterator[Finding]:
         yield Finding("fail", subject, found, _WAYS_OUT[view.problem])
     elif view.detail:
         yield Finding("warn", subject, view.detail, "Check its key and its credit.")
+    for model, problem in () if view.problem else view.models_left_out.items():
+        yield Finding("fail", subject, f"is left out for {model} ({problem})", _WAYS_OUT[problem])
     for limit in view.limits:
         yield Finding("ok", subject, f"allows {limit}")
     for model, seconds in view.paused_models.items():
-        yield Finding("ok", subject, f"has asked {model} to wait for {seconds:g} s more")
+        yield Finding("ok", subject, f"is not called for {model} for {seconds:g} s more")
 
 
 async def _endpoint(

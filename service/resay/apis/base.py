@@ -174,6 +174,14 @@ class Api(ABC):
         """The most tokens that the answer may have, or 0 if the request does not say."""
         return 0
 
+    def metered_part(self, body: Json) -> Json:
+        """What of a request is likely to count towards the provider's rate limits."""
+        return body
+
+    def unmetered_tokens(self, answer: Json) -> int:
+        """The input tokens of an answer that did not count towards them."""
+        return 0
+
     def samples(self, body: Json) -> bool:
         """Whether asking again should give another answer."""
         return self.generates and body.get("temperature") != 0

@@ -6,6 +6,7 @@ from resay import jsontext
 from resay.jsontext import Json
 
 DONE = b"[DONE]"
+FIELDS = (b":", b"data:", b"event:", b"id:", b"retry:")
 
 _EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
@@ -20,6 +21,7 @@ class Parser:
         self._partial: list[bytes] = []
         self._data: list[bytes] = []
         self._after_cr = False
+        self.stray = bytearray()  # the lines since the last data that are no part of an event
 
     def feed(self, block: bytes) -> list[bytes]:
         if not block:
@@ -43,6 +45,9 @@ class Parser:
     def _line(self, line: bytes) -> list[bytes]:
         if line.startswith(b"data:"):
             self._data.append(line[5:].removeprefix(b" "))
+            self.stray.clear()
+        elif not line.startswith(FIELDS):
+            self.stray += line
         if line:
             return []
         data, self._data = b"\n".join(self._data), []

@@ -90,14 +90,15 @@ def _budgets(budgets: list[BudgetView]) -> Table:
 
 
 def _tell_something(endpoints: list[EndpointView]) -> bool:
-    return any(each.problem or each.limits or each.endpoint != "1" for each in endpoints)
+    return any(e.problem or e.models_left_out or e.limits or e.endpoint != "1" for e in endpoints)
 
 
 def _endpoints(endpoints: list[EndpointView]) -> Table:
     rows = []
     for each in endpoints:
         first, *more = map(str, each.limits) if each.limits else [""]
-        health = (each.problem or "up").replace("_", " ")
+        models = (f"{model} {why.replace('_', ' ')}" for model, why in each.models_left_out.items())
+        health = each.problem.replace("_", " ") if each.problem else ", ".join(models) or "up"
         rows += [(each.provider, each.endpoint, health, first), *(("", "", "", m) for m in more)]
     return _table(["Provider", "Endpoint", "Health", "Learned limits"], [], rows)
 

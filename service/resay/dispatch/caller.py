@@ -10,6 +10,7 @@ from typing import NamedTuple
 from resay.answering.plan import Plan
 from resay.clock import Clock
 from resay.dispatch import tries as rules
+from resay.dispatch.hangs import Hangs, Watch
 from resay.dispatch.leaving import Ask, Unavailable
 from resay.dispatch.pending import PendingRequest
 from resay.dispatch.placement import Placement, Placer
@@ -55,6 +56,7 @@ class _Call:
             tries.allowed,
             self.estimate,
             may_leave=tries.only_limited,
+            may_move=not tries.billed,
             in_the_way=request.requester.in_the_way,
             has_way_out=request.terms.has_way_out,
             impatient=request.requester.impatient,
@@ -66,6 +68,7 @@ class Admission(NamedTuple):
     quotas: Quotas
     twins: Twins
     prices: Prices
+    hangs: Hangs
 
 
 class Caller:
@@ -84,7 +87,7 @@ class Caller:
         self._provider = provider
         self._missing_keys = missing_keys
         self._placer = placer
-        self._throttle, self._quotas, self._twins, self._prices = admission
+        self._throttle, self._quotas, self._twins, self._prices, self._hangs = admission
         self._trier = trier
         self._until_drain = until_drain
         self._now, self._monotonic = clock
@@ -126,7 +129,7 @@ class Caller:
         return outcome
 
     async def _need_of(self, call: _Call, *, priced: bool) -> Need:
-        plan, tokens = call.request.plan, call.estimate()
+        plan, tokens = call.request.plan, _estimate(call.request.plan, metered=False)
         model, api = f"{plan.provider}'s {plan.limited_as[:200]}", plan.api
         if api.free or not priced:
             return Need(model, sum(tokens), 0 if api.free else None)
@@ -169,18 +172,31 @@ class Caller:
 
     async def _try(self, call: _Call, prepared: Prepared, ticket: Ticket) -> Entry | FailedTry:
         request, endpoint, again = call.request, ticket.target.name, call.tries.made > 0
-        left_s = self._left_s(request)
-        call.trying = True
-        outcome = await self._trier.try_once(request, prepared, endpoint, left_s, again=again)
+        left_s, watch = self._left_s(request), Watch(request.stream)
+
+        def has_elsewhere() -> bool:
+            return self._other_is_up(call, ticket) or request.terms.fallback_is_up()
+
+        call.trying, began = True, self._monotonic()
+        work = self._trier.try_once(request, prepared, endpoint, left_s, watch, again=again)
+        outcome = await self._hangs.oversee(
+            work, watch, request.plan, ticket, left_s, has_elsewhere
+        )
         call.trying = False
+        outcome = outcome or self._trier.left_hanging(endpoint, self._monotonic() - began)
         if isinstance(outcome, FailedTry):
             request.hold.release()
             return rules.judged_by_size(outcome, call.estimate)
         request.requester.cancellation.after_answer()
-        report = rules.report_of_answer(outcome.entry.usage, outcome.allowances)
+        report = rules.report_of_answer(
+            outcome.entry.usage, outcome.unmetered_tokens, outcome.allowances
+        )
         self._throttle.report(ticket, report)
         await self._placer.remember(request.plan, call.placement, endpoint, outcome.entry)
         return outcome.entry
+
+    def _other_is_up(self, call: _Call, ticket: Ticket) -> bool:
+        return self._throttle.any_up(ticket.model, call.tries.others_than(ticket.target.name))
 
     def _left_s(self, request: PendingRequest) -> float:
         ends_at = min(request.begun + self._provider.deadline_s, request.terms.deadline.ends_at)
@@ -188,19 +204,23 @@ class Caller:
 
     async def _ready_to_retry(self, call: _Call, ticket: Ticket, failure: FailedTry) -> bool:
         """It keeps its slot while it backs off, so that an outage begins no more requests."""
-        request, report = call.request, rules.report_of_failure(failure, self._provider.deadline_s)
+        request, repeated = call.request, call.tries.keeps_failing
+        report = rules.report_of_failure(failure, self._provider.deadline_s, repeated=repeated)
+        to_fallback = failure.left_after_s and not self._other_is_up(call, ticket)
         standing = await self._throttle.report(ticket, report)
         waited_s = self._now() - request.requester.arrived_at
         wait_s = call.tries.after(
             failure,
             ticket.target.name,
             others_get_through=rules.others_get_through(standing, waited_s),
-            any_up=self._throttle.any_up,
+            any_up=functools.partial(self._throttle.any_up, ticket.model),
             left_s=self._left_s(request),
             jitter=random.random(),
         )
         if not failure.relayed:
             request.requester.cancellation.after_failure()
+        if to_fallback and request.terms.has_way_out:
+            raise Unavailable(None, hung=True)
         if wait_s is None:
             if report.cause and not (standing.among_first_few or failure.relayed):
                 raise Unavailable(report.cause)
@@ -228,8 +248,9 @@ def _settled(reservation: Reservation, call: _Call, outcome: Entry | FailedCall 
     return Outcome(reservation, True, tokens, usage.cost_usd, answered=True, billed_tries=billed)
 
 
-def _estimate(plan: Plan) -> Tokens:
+def _estimate(plan: Plan, *, metered: bool = True) -> Tokens:
     if plan.api.free:
         return Tokens(0, 0)
-    text = estimates.estimate_tokens(plan.upstream_body())
+    body = plan.upstream_body()
+    text = estimates.estimate_tokens(plan.api.metered_part(body) if metered else body)
     return Tokens(text, plan.api.output_limit(plan.parameters))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from resay.dispatch.dispatcher import Dispatcher
 from resay.dispatch.leaving import Unavailable
 from resay.dispatch.placement import holder_of
 from resay.dispatch.requester import Deadline, Requester, Terms
+from resay.dispatch.throttle import Throttle
 from resay.errors import Code
 from resay.memory import Hold
 from resay.messages import Chunk, FallbackInfo
@@ -28,8 +30,14 @@ _CANNOT_ANSWER = (
 
 class Chain:
     def __init__(
-        self, settings: Settings, dispatchers: Mapping[str, Dispatcher], pins: Pins, clock: Clock
+        self,
+        settings: Settings,
+        dispatchers: Mapping[str, Dispatcher],
+        throttles: Mapping[str, Throttle],
+        pins: Pins,
+        clock: Clock,
     ) -> None:
+        self._throttles = throttles
         self._settings = settings
         self._dispatchers = dispatchers
         self._pins = pins
@@ -46,7 +54,8 @@ class Chain:
             fallbacks = [each for each in fallbacks if each.provider == holder.provider]
             if fallbacks and holder.provider != plan.provider:
                 return await self._ask(fallbacks[0], plan, watched, patient, hold, "history")
-        hasty, failed = patient._replace(has_way_out=bool(fallbacks)), None
+        hasty = Terms(patient.deadline, bool(fallbacks), partial(self._any_up, fallbacks, plan))
+        failed = None
         try:
             failed = await first.answer(plan, watched, hasty, hold)
             if watched.told or not (cause := _cause_of(failed)):
@@ -54,9 +63,15 @@ class Chain:
         except Unavailable as out:
             if not fallbacks:
                 raise
-            cause = out.cause.fault if out.cause else "paused"
+            cause = (
+                out.cause.fault if out.cause else Code.PROVIDER_TIMEOUT if out.hung else "paused"
+            )
         instead = await self._first_to_answer(fallbacks, plan, watched, hasty, hold, cause)
         return instead or failed or await first.answer(plan, requester, patient, hold)
+
+    def _any_up(self, fallbacks: list[Fallback], plan: Plan) -> bool:
+        asked = ((self._throttles[each.provider], each.model or plan.model) for each in fallbacks)
+        return any(throttle.any_up(model, throttle.targets) for throttle, model in asked)
 
     async def _first_to_answer(
         self,
@@ -67,7 +82,8 @@ class Chain:
         hold: Hold,
         cause: str,
     ) -> Answered | None:
-        for fallback in fallbacks:
+        for place, fallback in enumerate(fallbacks, 1):
+            terms = terms._replace(fallback_is_up=partial(self._any_up, fallbacks[place:], plan))
             if (left_s := terms.deadline.ends_at - self._monotonic()) <= 0:
                 break
             if left_s < math.inf:  # it has begun

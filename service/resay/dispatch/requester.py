@@ -1,6 +1,7 @@
 """What dispatch knows of whoever waits for a result."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from resay.dispatch.cancelling import Cancellation
@@ -48,3 +49,4 @@ class Terms(NamedTuple):
 
     deadline: Deadline
     has_way_out: bool = False  # if so, the request does not wait for an outage to end
+    fallback_is_up: Callable[[], bool] = lambda: False  # if so, it leaves a try that hangs

@@ -65,6 +65,7 @@ class Throttle:
         self._shared = shared
         self._slots = {each.name: each.settings.concurrency for each in keyring.usable}
         self._busy = dict.fromkeys(self._slots, 0)
+        self._overdue: dict[int, tuple[str, str]] = {}
         self._lines: dict[Line, list[Ask]] = {}
         self._reports: list[_Reported] = []
         self._crowded: dict[Line, tuple[int, float]] = {}
@@ -104,12 +105,19 @@ class Throttle:
     def release(self, ticket: Ticket) -> None:
         self._recent.ended(ticket, self._shared.now(), answered=False)
         self._busy[ticket.target.name] -= 1
+        self._overdue.pop(id(ticket), None)
         self.wake()
 
-    def any_up(self, endpoints: Iterable[str]) -> bool:
+    def note_overdue(self, ticket: Ticket) -> None:
+        if id(ticket) not in self._overdue:
+            self._overdue[id(ticket)] = (ticket.target.name, ticket.model)
+            self.wake()
+
+    def any_up(self, model: str, endpoints: Iterable[str]) -> bool:
         targets = [self.targets[name] for name in endpoints]
         state, now = self._shared.copy(), self._shared.now()
-        return bool(targets) and not leaving.outlook_of(state, now, targets).out
+        model = Line.of(model, ()).model
+        return bool(targets) and not leaving.outlook_of(state, now, targets, model).out
 
     def lane_for(self, model: str, team: str, priority: int) -> int | None:
         """The lane to which a new request would be set aside, if that is known already."""
@@ -154,7 +162,8 @@ class Throttle:
             settle(state, now, ticket, report, self._recent.lately(ticket.model, now))
             for ticket, report, _ in reports
         ]
-        room = Room(dict(self._busy), self._slots, allowed := self._ramp.room(now), self._shares)
+        allowed, overdue = self._ramp.room(now), list(self._overdue.values())
+        room = Room(dict(self._busy), self._slots, allowed, self._shares, overdue)
         made = schedule(state, now, self._lines, self.targets, room)
         outlook = leaving.outlook_of(state, now, list(self.targets.values()))
         gone, crowded = self._make_room(state, now, made.held, outlook)

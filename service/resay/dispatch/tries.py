@@ -18,6 +18,9 @@ from resay.store.entries import FailedCall
 _WINDOW_S = 65  # a minute's limit that is used up lets nothing through for this long
 _AT_ONCE = 3  # free 429s of one request, before it makes way for others
 _LONGEST_CAUSE = 2048
+_KEEPS_SLOT_S = 2
+_SAYS_SOMETHING = 2  # failures of one request that are held against its model
+_NOT_HERE = (403, 404)  # another key or region may have the model
 
 
 class Tries:
@@ -34,6 +37,17 @@ class Tries:
     def only_limited(self) -> bool:
         """Whether to begin again elsewhere would cost nothing."""
         return all(each.code is Code.RATE_LIMITED for each in self._counted)
+
+    @property
+    def keeps_failing(self) -> bool:
+        return len(self._counted) >= _SAYS_SOMETHING
+
+    def others_than(self, endpoint: str) -> set[str]:
+        """Where it could go next if a try that may be billed were given up here."""
+        lost = FailedTry(Code.PROVIDER_TIMEOUT, "", "billed")
+        if not retry.may_try_again([*self._counted, lost], self._max_tries):
+            return set()
+        return set(self.allowed) - self.failed - {endpoint}
 
     def after(
         self,
@@ -54,7 +68,10 @@ class Tries:
         if failure.relayed:
             return None
         too_long = (failure.retry_after_s or 0) >= left_s
-        if failure.account_fault or (limited and (failure.retry == "no" or too_long)):
+        refused = failure.account_fault or (
+            failure.http_status in _NOT_HERE and failure.retry == "no"
+        )
+        if refused or (limited and (failure.retry == "no" or too_long)):
             self.allowed.remove(endpoint)
             return 0 if any_up(others) else None
         if limited and others_get_through:
@@ -65,7 +82,8 @@ class Tries:
             if not retry.may_try_again(self._counted, self._max_tries):
                 return None
             in_a_row = 0 if any_up(others - self.failed) else len(self._counted)
-        if in_a_row <= 0 or (limited and failure.retry_after_s):  # admission has the wait for it
+        asked_s = 0 if too_long else failure.retry_after_s or 0
+        if in_a_row <= 0 or asked_s > (0 if limited else _KEEPS_SLOT_S):  # admission has that wait
             return 0
         return wait_s if (wait_s := retry.wait_s(failure, in_a_row, jitter)) < left_s else None
 
@@ -95,17 +113,22 @@ def judged_by_size(failure: FailedTry, estimate: Estimate) -> FailedTry:
     return failure
 
 
-def report_of_answer(usage: Usage | None, allowances: dict[str, Allowance]) -> Report:
-    used = Tokens(usage.input_tokens, usage.output_tokens) if usage else Tokens()
+def report_of_answer(
+    usage: Usage | None, unmetered: int, allowances: dict[str, Allowance]
+) -> Report:
+    used = (
+        Tokens(max(usage.input_tokens - unmetered, 0), usage.output_tokens) if usage else Tokens()
+    )
     return Report("answered", used if any(used) else None, allowances)
 
 
-def report_of_failure(failure: FailedTry, deadline_s: float) -> Report:
+def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) -> Report:
     verdict = _verdict(failure)
     # A provider that turned the request away counted none of its tokens.
     turned_away = failure.retry == "free" or verdict in ("rejected", "refused")
     pause_s, used = retry.pause_s(failure, deadline_s), Tokens() if turned_away else None
-    return Report(verdict, used, failure.allowances, pause_s, cause_of(failure))
+    blame = (cause_of(failure), repeated and verdict == "failing", failure.left_after_s)
+    return Report(verdict, used, failure.allowances, pause_s, *blame)
 
 
 def cause_of(failure: FailedTry) -> Cause | None:
@@ -113,9 +136,8 @@ def cause_of(failure: FailedTry) -> Cause | None:
         return None
     error, body = Error.of(failure.code, failure.message, failure.http_status), failure.body
     encoded = jsontext.encode(body)
-    return Cause(
-        failure.account_fault, error, encoded if len(encoded) < _LONGEST_CAUSE else b"null"
-    )
+    kept = encoded if len(encoded) < _LONGEST_CAUSE else b"null"
+    return Cause(failure.account_fault, error, kept, failure.one_model)
 
 
 def _verdict(failed: FailedTry) -> Verdict:
@@ -125,4 +147,6 @@ def _verdict(failed: FailedTry) -> Verdict:
         return "limited"
     if failed.code in (Code.PROVIDER_REJECTED, Code.RATE_LIMITED):
         return "rejected"
+    if failed.code is Code.PROVIDER_UNREACHABLE and failed.retry == "free":
+        return "unreachable"
     return "failing" if failed.retry != "no" or failed.code is Code.PROVIDER_TIMEOUT else "unknown"

@@ -11,6 +11,7 @@ from resay.answering.results import echo_of
 from resay.apis.base import PROVIDER_TOOLS
 from resay.clock import Clock
 from resay.dispatch.pending import PendingRequest
+from resay.errors import Code
 from resay.jsontext import Json
 from resay.messages import Usage
 from resay.provider import retry
@@ -19,6 +20,7 @@ from resay.provider.http import ProviderClient, Reply, Try
 from resay.provider.keyring import Keyring
 from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry
+from resay.provider.streams import Listener
 from resay.redaction import KnownSecrets
 from resay.settings import FIRST_ENDPOINT, Provider, Secrets
 from resay.store.entries import Entry
@@ -42,6 +44,7 @@ class Prepared(NamedTuple):
 class Answer(NamedTuple):
     entry: Entry
     allowances: dict[str, Allowance]
+    unmetered_tokens: int
 
 
 class Trier:
@@ -80,31 +83,52 @@ class Trier:
         return Prepared(jsontext.encode(sent), kept, self._now())
 
     async def try_once(
-        self, request: PendingRequest, call: Prepared, endpoint: str, left_s: float, *, again: bool
+        self,
+        request: PendingRequest,
+        call: Prepared,
+        endpoint: str,
+        left_s: float,
+        listener: Listener,
+        *,
+        again: bool,
     ) -> Answer | FailedTry:
         self._tries[endpoint].inc()
         if again:
             self._retries.inc()
         plan, tracer = request.plan, self._tracer
         with tracer.span(f"{plan.api.operation} {plan.model[:100]}", "CLIENT"):
-            outcome = await self._send(request, call, endpoint, left_s)
+            outcome = await self._send(request, call, endpoint, left_s, listener)
             if tracer.on:
                 tracer.note(_span_attributes(plan, outcome))
-        if isinstance(outcome, FailedTry):
-            self._errors[outcome.code].inc()
-            facts = {"endpoint": endpoint, "error": outcome.code, "status": outcome.http_status}
-            log.warning("try failed", provider=self._name, **facts)
-        return outcome
+        return self._noted(endpoint, outcome) if isinstance(outcome, FailedTry) else outcome
+
+    def left_hanging(self, endpoint: str, silent_s: float) -> FailedTry:
+        why = f"The provider {self._name} sent nothing for {silent_s:.0f} s"
+        failure = FailedTry(
+            Code.PROVIDER_TIMEOUT, why, "billed", stalled=True, left_after_s=silent_s
+        )
+        return self._noted(endpoint, failure)
+
+    def _noted(self, endpoint: str, failure: FailedTry) -> FailedTry:
+        self._errors[failure.code].inc()
+        facts = {"endpoint": endpoint, "error": failure.code, "status": failure.http_status}
+        log.warning("try failed", provider=self._name, **facts)
+        return failure
 
     async def _send(
-        self, request: PendingRequest, call: Prepared, endpoint: str, left_s: float
+        self,
+        request: PendingRequest,
+        call: Prepared,
+        endpoint: str,
+        left_s: float,
+        listener: Listener,
     ) -> Answer | FailedTry:
         plan, api, prices = request.plan, request.plan.api, self._prices.load()
         secrets = self._secrets(request, endpoint)
         self._known.learn(secrets.values)  # a key file may have changed
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
         sent = (plan.headers | self._tracer.headers(), call.encoded, plan.parameters)
-        attempt = Try(api, secrets, *sent, assembler, request.stream, request.hold)
+        attempt = Try(api, secrets, *sent, assembler, listener, request.hold)
         with self._in_flight.track_inprogress(), self._seconds.time():
             reply = await self._clients[endpoint].call(attempt, left_s)
         if isinstance(reply, FailedTry):
@@ -113,7 +137,7 @@ class Trier:
             return replace(reply, account_fault=None) if lent else reply
         usage = (await prices).usage_of(self._provider, api, plan.model, reply.answer)
         entry = self._entry(request, call, reply, usage, assembler.habit if assembler else None)
-        return Answer(entry, reply.allowances)
+        return Answer(entry, reply.allowances, api.unmetered_tokens(reply.answer))
 
     def _secrets(self, request: PendingRequest, endpoint: str) -> Secrets:
         """A caller's key goes only where the caller meant it to go."""

@@ -14,6 +14,7 @@ class Breaker(Struct, omit_defaults=True):
     rounds: int = 0  # pauses in this outage, each twice as long as the last
     paused_until: float = 0
     trial_until: float = 0  # the one call that may probe it has this long
+    trial_s: float = _TRIAL_S
 
     @property
     def is_open(self) -> bool:
@@ -29,11 +30,12 @@ class Breaker(Struct, omit_defaults=True):
 
     def take(self, now: float) -> None:
         if self.is_open:
-            self.trial_until = now + _TRIAL_S
+            self.trial_until = now + self.trial_s
 
-    def fail(self, now: float, asked_s: float = 0) -> None:
-        """`asked_s` is the wait that the provider asked for."""
-        self.failures, self.failed_at = self.failures + 1, now
+    def fail(self, now: float, asked_s: float = 0, weight: int = 1, took_s: float = 0) -> None:
+        """`asked_s` is the wait that the provider asked for. A trial gets as long as this took."""
+        self.failures, self.failed_at = self.failures + weight, now
+        self.trial_s = max(took_s, _TRIAL_S)
         if self.is_open and self.paused_until <= now:
             asked_s = max(asked_s, min(2**self.rounds, _LONGEST_PAUSE_S))
             self.rounds, self.trial_until = min(self.rounds + 1, 10), 0

@@ -66,6 +66,13 @@ class Room:
     slots: Mapping[str, int]
     unpaced: float = math.inf  # starts that are left for models of which nothing is known
     shares: Shares = field(default_factory=Shares)
+    # Of the busy ones, those that have long been silent, by endpoint and model.
+    overdue: Sequence[tuple[str, str]] = ()
+
+    def has_slot(self, endpoint: str, model: str) -> bool:
+        """One model's overdue tries keep no other model waiting."""
+        others = sum(at == endpoint and of != model for at, of in self.overdue)
+        return self.busy[endpoint] - others < self.slots[endpoint]
 
 
 @dataclass
@@ -113,7 +120,9 @@ def _choose(
 ) -> Target | Wait | None:
     """None means that only this worker's own bounds are in the way."""
     waits = {
-        name: tickets.wait_at(state, now, targets[name], line.model, waiter.estimate)
+        name: tickets.wait_at(
+            state, now, targets[name], line.model, waiter.estimate, again=name in line.failed
+        )
         for name in waiter.preference
     }
     candidates = _candidates(line, waits)
@@ -121,13 +130,15 @@ def _choose(
         name
         for name in candidates
         if not waits[name]
-        and room.busy[name] < room.slots[name]
+        and room.has_slot(name, line.model)
         and (room.unpaced >= 1 or not _is_unpaced(state, name, line.model))
     ]
     if ready:
         least = min(room.busy[name] for name in ready)
         return targets[next(name for name in ready if room.busy[name] <= least + _SLACK)]
-    return min(filter(None, map(waits.get, candidates or waits)), default=None)
+    stuck = any((name, line.model) in room.overdue for name in candidates)
+    wait = min(filter(None, map(waits.get, candidates or waits)), default=None)
+    return wait or (Wait(math.inf, "pace") if stuck else None)
 
 
 def _candidates(line: Line, waits: Mapping[str, Wait | None]) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from resay.limits import tickets
 from resay.limits.breaker import Breaker
 from resay.limits.found import FoundRate
-from resay.limits.state import Cause, EndpointState, Pace, Refusal, State
+from resay.limits.state import Cause, Pace, Refusal, State, refusal_name
 from resay.limits.stated import Bucket
 from resay.limits.tickets import Ticket, Tokens
 from resay.provider.allowances import Allowance
@@ -14,7 +14,8 @@ OUTAGE_FROM = 8  # failures in a row
 FIRST_FEW = 3  # requests that are given a refused account's error, before the rest wait
 
 # `rejected` is about the request alone, `limited` is a 429, and `refused` is about the account.
-Verdict = Literal["answered", "rejected", "limited", "refused", "failing", "unknown"]
+# `failing` may be about the model alone, and `unreachable` cannot be.
+Verdict = Literal["answered", "rejected", "limited", "refused", "failing", "unreachable", "unknown"]
 
 
 class Report(NamedTuple):
@@ -23,6 +24,8 @@ class Report(NamedTuple):
     allowances: dict[str, Allowance]
     pause_s: float = 0
     cause: Cause | None = None
+    repeated: bool = False  # whether its request has failed so often that it may be at fault
+    hung_s: float = 0
 
 
 class Lately(NamedTuple):
@@ -43,45 +46,51 @@ def settle(state: State, now: float, ticket: Ticket, report: Report, lately: Lat
     target, endpoint = ticket.target, state.endpoint(ticket.target.name)
     if report.used is not None:
         tickets.use_ceiling(state, now, target, 0, sum(report.used) - ticket.tokens)
-    _note_health(endpoint, now, report)
-    refusal = _note_account(endpoint, now, ticket, report)
+    endpoint.breaker = _health_after(endpoint.breaker, now, report._replace(pause_s=0))
+    if report.verdict != "unknown":
+        endpoint.unreachable = report.verdict == "unreachable"
+    refusal = _note_account(state, now, ticket, report)
     pace = state.pace(target.name, ticket.model)
-    if not pace and (report.verdict == "limited" or report.allowances):
+    if not pace and (report.verdict in ("limited", "failing") or report.allowances):
         pace = state.new_pace(target.name, ticket.model, now)
     if pace:
+        if not endpoint.unreachable:
+            pace.breaker = _health_after(pace.breaker, now, report)
         _learn(pace, now, ticket, report, lately)
     answers = (each.answered_at for each in state.paces.values() if each.model == ticket.model)
     first_few = refusal is not None and refusal.breaker.failures <= FIRST_FEW
     return Standing(now - max([lately.answered_at, *answers]), first_few)
 
 
-def _note_health(endpoint: EndpointState, now: float, report: Report) -> None:
-    if report.verdict == "failing":
-        endpoint.breaker = endpoint.breaker or Breaker(OUTAGE_FROM)
-        endpoint.breaker.fail(now, report.pause_s)
-    elif endpoint.breaker and report.verdict != "unknown":
-        paused_until = endpoint.breaker.paused_until
-        still = Breaker(OUTAGE_FROM, paused_until=paused_until)
-        endpoint.breaker = still if paused_until > now else None
+def _health_after(breaker: Breaker | None, now: float, report: Report) -> Breaker | None:
+    if report.verdict in ("failing", "unreachable"):
+        weight = OUTAGE_FROM // 2 if report.hung_s else int(not report.repeated)
+        breaker = breaker or Breaker(OUTAGE_FROM)
+        breaker.fail(now, report.pause_s, weight, report.hung_s)
+    elif breaker and report.verdict != "unknown":
+        still = Breaker(OUTAGE_FROM, paused_until=breaker.paused_until)
+        return still if still.paused_until > now else None
+    return breaker
 
 
-def _note_account(
-    endpoint: EndpointState, now: float, ticket: Ticket, report: Report
-) -> Refusal | None:
-    refusals, key = endpoint.refusals, ticket.target.key
+def _note_account(state: State, now: float, ticket: Ticket, report: Report) -> Refusal | None:
+    refusals = state.endpoint(ticket.target.name).refusals
     if report.cause:
-        refusal = refusals.setdefault(key, Refusal(report.cause, now, Breaker(FIRST_FEW)))
+        model = ticket.model if report.cause.one_model else None
+        new = Refusal(report.cause, now, Breaker(FIRST_FEW), model=model)
+        refusal = refusals.setdefault(refusal_name(ticket.target.key, model), new)
         refusal.cause, refusal.superseded = report.cause, False
         refusal.breaker.fail(now)
         return refusal
-    if key in refusals:
-        refusals[key].breaker.trial_until = 0
+    own = tickets.refusals(state, ticket.target, ticket.model)
+    for refusal in own:
+        refusal.breaker.trial_until = 0
     if report.verdict == "answered":
         # A long call may have begun while the key was still good.
         for name in [name for name, each in refusals.items() if ticket.at >= each.since]:
-            if name == key:
+            if any(refusals[name] is each for each in own):
                 del refusals[name]
-            else:
+            elif refusals[name].model in (None, ticket.model):
                 refusals[name].superseded = True
     return None
 

@@ -17,7 +17,7 @@ from resay.provider.retry import AccountFault
 
 LIFE_S = 3600
 MOST_PACES = 64
-_MOST_REFUSED_KEYS = 4
+_MOST_REFUSALS = 12
 _FAULTS_KEPT_S = 240
 _LANES_KEPT_S = 60
 
@@ -28,6 +28,7 @@ class Cause(Struct, frozen=True):
     fault: AccountFault
     error: Error
     body: bytes  # JSON
+    one_model: bool = False
 
 
 class Refusal(Struct, omit_defaults=True):
@@ -37,11 +38,13 @@ class Refusal(Struct, omit_defaults=True):
     since: float
     breaker: Breaker
     superseded: bool = False  # whether another key has been answered since
+    model: str | None = None  # if it is only that one's
 
 
 class EndpointState(Struct, omit_defaults=True):
-    breaker: Breaker | None = None
-    refusals: dict[str, Refusal] = field(default_factory=dict)  # by the key's fingerprint
+    breaker: Breaker | None = None  # of all its models together
+    unreachable: bool = False  # only then does that hold calls back, as no model is to blame
+    refusals: dict[str, Refusal] = field(default_factory=dict)  # by `refusal_name`
     # GCRA: the theoretical arrival time of each configured limit.
     requests_due: float = 0
     tokens_due: float = 0
@@ -57,6 +60,7 @@ class Pace(Struct, omit_defaults=True):
     paused_until: float = 0
     stated: dict[str, Bucket] = field(default_factory=dict)
     found: FoundRate | None = None
+    breaker: Breaker | None = None
 
 
 class Lane(Struct):
@@ -80,6 +84,11 @@ class State(Struct, omit_defaults=True):
         if len(self.paces) >= MOST_PACES:
             del self.paces[min(self.paces, key=lambda name: self.paces[name].used_at)]
         return self.paces.setdefault(f"{endpoint} {model}", Pace(endpoint, model, now))
+
+
+def refusal_name(key: str, model: str | None = None) -> str:
+    """`key` is a fingerprint."""
+    return key if model is None else f"{key} {model}"
 
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -107,12 +116,14 @@ def _without_the_old(state: State, now: float) -> State:
     for pace in state.paces.values():
         if pace.found and pace.found.is_unneeded(now):
             pace.found = None
+        if pace.breaker and pace.breaker.idle_s(now) > _FAULTS_KEPT_S:
+            pace.breaker = None
     for endpoint in state.endpoints.values():
         if endpoint.breaker and endpoint.breaker.idle_s(now) > _FAULTS_KEPT_S:
-            endpoint.breaker = None
+            endpoint.breaker, endpoint.unreachable = None, False
         endpoint.refusals = {
             key: refusal
-            for key, refusal in list(endpoint.refusals.items())[-_MOST_REFUSED_KEYS:]
+            for key, refusal in list(endpoint.refusals.items())[-_MOST_REFUSALS:]
             if refusal.breaker.idle_s(now) <= _FAULTS_KEPT_S
         }
     return state

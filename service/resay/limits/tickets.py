@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 
 from resay.limits.breaker import Breaker
 from resay.limits.gcra import ahead_s, due_after
-from resay.limits.state import Cause, Pace, State
+from resay.limits.state import Cause, Pace, Refusal, State, refusal_name
 from resay.limits.stated import Charge
+
+_HEAD_START_S = 0.25
 
 
 class Target(NamedTuple):
@@ -45,8 +47,13 @@ class Ticket(NamedTuple):
     charges: dict[str, Charge]  # under the stated ones
 
 
-def wait_at(state: State, now: float, to: Target, model: str, estimate: Estimate) -> Wait | None:
-    if seconds := max((each.wait_s(now) for each in breakers(state, to)), default=0):
+def wait_at(
+    state: State, now: float, to: Target, model: str, estimate: Estimate, *, again: bool = False
+) -> Wait | None:
+    """A request that has failed here may be at fault itself, so others get a trial before it."""
+    late_s = _HEAD_START_S * again
+    waits = (each.wait_s(now - late_s * each.is_open) for each in breakers(state, to, model))
+    if seconds := max(waits, default=0):
         return Wait(seconds, "outage")
     pace, endpoint = state.pace(to.name, model), state.endpoint(to.name)
     if pace and (seconds := _wait_for(pace, now, estimate)) > 1e-6:
@@ -56,7 +63,7 @@ def wait_at(state: State, now: float, to: Target, model: str, estimate: Estimate
 
 
 def take(state: State, now: float, to: Target, model: str, estimate: Estimate) -> Ticket:
-    for breaker in breakers(state, to):
+    for breaker in breakers(state, to, model):
         breaker.take(now)
     tokens = min(sum(estimate()), to.tokens_per_minute) if to.tokens_per_minute else 0
     use_ceiling(state, now, to, 1, tokens)
@@ -71,16 +78,21 @@ def take(state: State, now: float, to: Target, model: str, estimate: Estimate) -
     return Ticket(to, model, now, estimate, tokens, charges)
 
 
-def breakers(state: State, of: Target) -> list[Breaker]:
-    endpoint = state.endpoint(of.name)
-    found = [endpoint.breaker] if endpoint.breaker else []
-    return [*found, endpoint.refusals[of.key].breaker] if of.key in endpoint.refusals else found
+def breakers(state: State, of: Target, model: str | None = None) -> list[Breaker]:
+    """Those of all models, and those of this one."""
+    endpoint, pace = state.endpoint(of.name), None if model is None else state.pace(of.name, model)
+    found = [endpoint.breaker if endpoint.unreachable else None, pace.breaker if pace else None]
+    return [*filter(None, found), *(each.breaker for each in refusals(state, of, model))]
 
 
-def cause_at(state: State, target: Target) -> Cause | None:
-    """Why an endpoint refuses every call with this key, if it does."""
-    refusal = state.endpoint(target.name).refusals.get(target.key)
-    return refusal.cause if refusal and refusal.breaker.is_open else None
+def refusals(state: State, of: Target, model: str | None) -> list[Refusal]:
+    names, known = (of.key, refusal_name(of.key, model)), state.endpoint(of.name).refusals
+    return [each for name, each in known.items() if name in names]
+
+
+def cause_at(state: State, target: Target, model: str | None = None) -> Cause | None:
+    """Why an endpoint refuses every call with this key, or every one for a model, if it does."""
+    return next((r.cause for r in refusals(state, target, model) if r.breaker.is_open), None)
 
 
 def use_ceiling(state: State, now: float, of: Target, requests: int, tokens: int) -> None:

@@ -28,7 +28,8 @@ class EndpointView(Struct):
     problem: Problem | None  # why it is left out, if it is
     detail: str | None  # the provider's latest words, if it has refused the account
     limits: list[LimitView]
-    paused_models: dict[str, float]  # the seconds that are left of each wait that it asked for
+    paused_models: dict[str, float]  # the seconds that are left of each wait
+    models_left_out: dict[str, Problem]
 
 
 def views_of(state: State, now: float, provider: str, names: Iterable[str]) -> list[EndpointView]:
@@ -36,13 +37,28 @@ def views_of(state: State, now: float, provider: str, names: Iterable[str]) -> l
     for name in names:
         paces = [pace for _, pace in sorted(state.paces.items()) if pace.endpoint == name]
         limits = [limit for pace in paces for limit in _limits(pace)]
-        paused = {p.model: round(p.paused_until - now, 1) for p in paces if p.paused_until > now}
-        views.append(EndpointView(provider, name, *_health(state.endpoint(name)), limits, paused))
+        ends = {
+            p.model: max(p.paused_until, p.breaker.paused_until if p.breaker else 0) for p in paces
+        }
+        paused = {model: round(end - now, 1) for model, end in ends.items() if end > now}
+        endpoint = state.endpoint(name)
+        left_out = _left_out(endpoint, paces)
+        views.append(EndpointView(provider, name, *_health(endpoint), limits, paused, left_out))
     return views
 
 
+def _left_out(endpoint: EndpointState, paces: list[Pace]) -> dict[str, Problem]:
+    found: dict[str, Problem] = {
+        p.model: "failing" for p in paces if p.breaker and p.breaker.is_open
+    }
+    for each in endpoint.refusals.values():
+        if each.model is not None and each.breaker.is_open and not each.superseded:
+            found[each.model] = each.cause.fault
+    return found
+
+
 def _health(endpoint: EndpointState) -> tuple[Problem | None, str | None]:
-    refusals = [each for each in endpoint.refusals.values() if not each.superseded]
+    refusals = [each for each in endpoint.refusals.values() if not (each.superseded or each.model)]
     latest = max(refusals, key=lambda each: each.breaker.failed_at, default=None)
     detail = latest.cause.error.message if latest else None
     if latest and latest.breaker.is_open:

@@ -20,10 +20,21 @@ _NO_MONEY = frozenset(
         "project_spend_limit_exceeded",
         "organization_usage_limit_exceeded",
         "enforced_spend_limit_reached",
+        "billing_hard_limit_reached",
+        "billing_not_active",
+        "BILLING_DISABLED",
     }
 )
+# Whatever their status, these are about the key or its account. Google's are in capitals.
+_NO_ACCESS = re.compile(
+    r"API_KEY_\w+|CONSUMER_(SUSPENDED|INVALID)|SERVICE_DISABLED|ACCOUNT_STATE_INVALID"
+    r"|invalid_api_key|account_deactivated|access_terminated|organization_restricted"
+    r"|unsupported_country_region_territory"
+)
 # Google, xAI and Anthropic report these with a 400, so only their words tell.
-_KEY_REFUSED = re.compile(r"API key (not valid|expired)|Incorrect API key provided")
+_KEY_REFUSED = re.compile(
+    r"API key (not valid|expired)|Incorrect API key provided|Your API key was reported as leaked"
+)
 _ACCOUNT_EMPTY = re.compile(r"Your credit balance is too low|You have reached your specified")
 # OpenAI's and Groq's words for a request that is larger than a whole minute's limit.
 _NEVER_FITS = re.compile(r"Request too large for")
@@ -54,8 +65,11 @@ _ERROR_STATUS = re.compile(r"[45][0-9][0-9]")
 
 def classify(status: int, headers: Mapping[str, str], error: Json) -> tuple[Code, Retry]:
     """The error code of a reply that is not a success, and whether to try again."""
-    if _has_no_money(status, error):
+    status = 429 if _is_a_wait(status, error) else status
+    if _has_no_money(status, error) or is_daily_quota(error):
         return Code.OUT_OF_QUOTA, "no"
+    if any(map(_NO_ACCESS.fullmatch, _reasons(error))):
+        return Code.PROVIDER_REJECTED, "no"
     if status == 429 and _NEVER_FITS.match(as_text(error.get("message"))):
         return Code.RATE_LIMITED, "no"
     worth_it = status in (408, 409, 429) or (status >= 500 and status != 501)
@@ -68,28 +82,57 @@ def classify(status: int, headers: Mapping[str, str], error: Json) -> tuple[Code
 
 
 def _has_no_money(status: int, error: Json) -> bool:
-    detail = as_object(error.get("details")).get("error_code")
-    names = (error.get("type"), error.get("code"), detail)
-    return status == 402 or any(as_text(name) in _NO_MONEY for name in names)
+    must_pay = status == 402 and not _is_a_wait(status, error)
+    return must_pay or not _NO_MONEY.isdisjoint(_reasons(error))
+
+
+def _is_a_wait(status: int, error: Json) -> bool:
+    """Groq's flex tier has no room, or OpenRouter holds the credit for other calls in flight."""
+    return status == 498 or "in_flight_budget_exhausted" in _reasons(error)
+
+
+def _reasons(error: Json) -> list[str]:
+    """The names for programs, wherever a provider puts them."""
+    holders = (*objects(error.get("details")), as_object(error.get("metadata")))
+    names = (
+        error.get("type"),
+        error.get("code"),
+        as_object(error.get("details")).get("error_code"),
+    )
+    return [as_text(name) for name in (*names, *(each.get("reason") for each in holders))]
+
+
+def is_daily_quota(error: Json) -> bool:
+    """Google's, which is one model's, and whose `retryDelay` of seconds will not help."""
+    details = objects(error.get("details"))
+    violations = (each for detail in details for each in objects(detail.get("violations")))
+    return any("PerDay" in as_text(each.get("quotaId")) for each in violations)
 
 
 def account_fault(status: int, error: Json) -> AccountFault | None:
-    """A 403 is none, since it is often about one model, region or prompt.
+    """A 403 with no reason is none, since it is often about one model, region or prompt.
 
     Words count only at the start of a message, because the rest may quote a request.
     """
     status = status if status >= 300 else _implied_status(error)
     said = as_text(error.get("message"))
-    if _has_no_money(status, error) or _ACCOUNT_EMPTY.match(said):
+    if _has_no_money(status, error) or _ACCOUNT_EMPTY.match(said) or is_daily_quota(error):
         return "out_of_quota"
-    return "key_refused" if status == 401 or _KEY_REFUSED.match(said) else None
+    by_reason = any(map(_NO_ACCESS.fullmatch, _reasons(error)))
+    return "key_refused" if status == 401 or by_reason or _KEY_REFUSED.match(said) else None
 
 
 def classify_inside(error: Json) -> tuple[Code, Retry]:
     """The same for an error inside a 200, where the model may already have run."""
     status = _implied_status(error)
     code, retry = classify(status, {}, error)
-    return code, retry if retry == "no" or status in _TURNED_AWAY else "billed"
+    turned_away = status in _TURNED_AWAY or _is_a_wait(status, error)
+    return code, retry if retry == "no" or turned_away else "billed"
+
+
+def stated_status(error: Json) -> int | None:
+    """The status that an error inside a 200 gives as a number, as Google's do."""
+    return code if type(code := error.get("code")) is int and 400 <= code < 600 else None
 
 
 def _implied_status(error: Json) -> int:
@@ -115,6 +158,6 @@ def _hints(headers: Mapping[str, str], error: Json, now: float) -> Iterator[floa
     with suppress(ValueError, OverflowError):
         date = parsedate_to_datetime(headers.get("retry-after", ""))
         yield date.replace(tzinfo=date.tzinfo or UTC).timestamp() - now
-    for detail in objects(error.get("details")):  # Google's RetryInfo
+    for detail in () if is_daily_quota(error) else objects(error.get("details")):  # RetryInfo
         with suppress(ValueError):
             yield float(as_text(detail.get("retryDelay")).removesuffix("s"))

@@ -11,6 +11,7 @@ import aiohttp
 from msgspec.structs import replace
 
 from resay import jsontext
+from resay.apis import sse
 from resay.apis.base import Api, Assembler
 from resay.clock import Clock
 from resay.errors import Code
@@ -35,7 +36,6 @@ _REQUEST_ID_HEADERS = (
     *("x-amzn-requestid", "mistral-correlation-id"),
 )
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
-_STREAM_START = (b":", b"data:", b"event:", b"id:", b"retry:")
 
 
 class Try(NamedTuple):
@@ -116,6 +116,7 @@ class ProviderClient:
         async with aclosing(self._blocks(response, start, attempt.listener)) as blocks:
             if attempt.assembler and _is_stream(start, response.content_type):
                 return await self._stream(attempt, attempt.assembler, response, blocks)
+            attempt.listener.answering()
             expected = min(response.content_length or 0, self._max_bytes)
             raw = await _whole(blocks, expected, attempt.hold)
         if (answer := jsontext.decode_reply(raw)) is None:
@@ -186,7 +187,9 @@ class ProviderClient:
         code, retry = failures.classify_inside(error)
         said = as_text(error.get("message"))[:500] or "it gave no detail"
         message = f"The provider {self._name} reported an error: {said}"
-        failed = FailedTry(code, message, retry, response.status, body)
+        failed = FailedTry(
+            code, message, retry, failures.stated_status(error) or response.status, body
+        )
         return self._with_details(failed, error, response)
 
     def _with_details(
@@ -194,7 +197,8 @@ class ProviderClient:
     ) -> FailedTry:
         wait_s = failures.retry_after_s(response.headers, error, self._now())
         fault = failures.account_fault(response.status, error)
-        return replace(failed, retry_after_s=wait_s, account_fault=fault)
+        one_model = failures.is_daily_quota(error)
+        return replace(failed, retry_after_s=wait_s, account_fault=fault, one_model=one_model)
 
     def _stalled(self) -> FailedTry:
         what = f"sent nothing for {self._provider.idle_timeout_s:g} s (idle_timeout_s)"
@@ -229,7 +233,7 @@ async def _first_bytes(response: aiohttp.ClientResponse, listener: Listener) -> 
 def _is_stream(start: bytes, content_type: str) -> bool:
     """Servers mislabel their replies, so the first bytes count for more than the label."""
     labelled = content_type == "text/event-stream"
-    return start.startswith(_STREAM_START) or (labelled and not start.startswith(b"{"))
+    return start.startswith(sse.FIELDS) or (labelled and not start.startswith(b"{"))
 
 
 async def _whole(blocks: AsyncIterator[bytes], expected: int, hold: Hold) -> bytes:

@@ -33,6 +33,8 @@ class FailedTry(Struct, frozen=True):
     stalled: bool = False
     relayed: bool = False  # whether some of its events have gone out
     account_fault: AccountFault | None = None
+    one_model: bool = False  # whether that fault leaves the account's other models working
+    left_after_s: float = 0  # of silence, if it was given up for somewhere else
     allowances: dict[str, Allowance] = field(default_factory=dict)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
 
+from resay import jsontext
 from resay.apis import sse
 from resay.apis.base import Api, Assembler, Step
 from resay.apis.texts import EventDecoder
@@ -17,6 +18,9 @@ class Listener(Protocol):
 
     def opened(self, request_id: str | None) -> None:
         """The provider has begun a reply. This may come once for each try."""
+
+    def answering(self) -> None:
+        """A reply that is not a stream has begun its answer."""
 
     async def relay(self, steps: list[Step]) -> None:
         """Some bytes have come. There are no steps if those held no event that is due."""
@@ -62,7 +66,12 @@ class StreamReader:
         await self._take(parser.close())
         if self._vague_error and not self._ending:
             return Ending(error=self._vague_error)
-        return self._ending or Ending(self._assembler.answer(saw_done=False))
+        if self._ending:
+            return self._ending
+        # Gemini ends a stream that fails with its error as bare JSON.
+        bare = jsontext.decode_reply(bytes(parser.stray).strip(b"[] ")) or {}
+        error = bare if self._api.error_in(bare) is not None else None
+        return Ending(self._assembler.answer(saw_done=False), error)
 
     async def _take(self, batch: list[bytes]) -> None:
         for data in batch:

@@ -12,7 +12,8 @@ def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> Non
     metrics.learned_limit.clear()  # so that a model that is forgotten leaves no series
     for provider, throttle in throttles.items():
         views = throttle.views()
-        waits = [set(view.paused_models) for view in views if not view.problem]
+        held = [({*view.paused_models, *view.models_left_out}, view.problem) for view in views]
+        waits = [models for models, problem in held if models or not problem]
         one_model_waits = bool(waits and set.intersection(*waits))
         metrics.paused.labels(provider).set(throttle.outlook.paused or one_model_waits)
         for view in views:

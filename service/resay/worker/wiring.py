@@ -12,6 +12,7 @@ from resay.dispatch.caller import Admission, Caller
 from resay.dispatch.cancelling import Cancellations
 from resay.dispatch.dispatcher import Dispatcher
 from resay.dispatch.fallbacks import Chain
+from resay.dispatch.hangs import Hangs
 from resay.dispatch.keeper import Keeper
 from resay.dispatch.new_inputs import NewInputsCaller
 from resay.dispatch.outages import OutagePolicy
@@ -83,7 +84,7 @@ class Stages:
         self._throttles: dict[str, Throttle] = {}
         self._dispatchers: dict[str, Dispatcher] = {}
         self._misses: dict[str, Misses] = {}
-        self._chain = Chain(settings, self._dispatchers, self._pins, clock)
+        self._chain = Chain(settings, self._dispatchers, self._throttles, self._pins, clock)
         self._backlogs = [self._backlog(*each) for each in keyrings.items()]
         handle = intake.Intake(self._reader, self._misses, self._outages, clock).handle
         budget = runtime.budgets.arriving
@@ -217,7 +218,9 @@ class Stages:
             to.provider == name for each in providers.values() for to in each.fallbacks
         )
         placer = Placer(endpoints_of(provider), self._pins, is_fallback=is_fallback)
-        admission = Admission(throttle, self._quotas, twins, self.prices)
+        hangs = Hangs(throttle)
+        self._opened.push_async_callback(hangs.left_open.cancel)
+        admission = Admission(throttle, self._quotas, twins, self.prices, hangs)
         return Caller(provider, keyring.missing, placer, admission, trier, self.until_drain, clock)
 
     def _dispatcher(self, caller: Caller, twins: Twins) -> Dispatcher:

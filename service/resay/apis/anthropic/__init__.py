@@ -142,6 +142,19 @@ class Messages(Api):
         error = {"type": kind, "message": message, "details": {"error_code": code}}
         return {"type": "error", "error": error}
 
+    def metered_part(self, body: Json) -> Json:
+        """Reads of the prompt cache do not count, so it is what follows the last breakpoint."""
+        messages = objects(body.get("messages"))
+        if body.get("cache_control"):  # its breakpoint was at the end of the turn before
+            return {"messages": messages[-2:] if len(messages) > 1 else messages}
+        contents = (body.get("tools"), body.get("system"), *(m.get("content") for m in messages))
+        blocks = [each for part in contents for each in (part if type(part) is list else [part])]
+        marked = [n for n, each in enumerate(blocks) if as_object(each).get("cache_control")]
+        return {"content": blocks[marked[-1] + 1 :]} if marked else body
+
+    def unmetered_tokens(self, answer: Json) -> int:
+        return as_count(as_object(answer.get("usage")).get("cache_read_input_tokens"))
+
     def passed_on(self, reply: Json) -> Json | None:
         error = super().passed_on(reply)
         return error and {**error, "type": "error"}  # its SDK passes over an event with no name
