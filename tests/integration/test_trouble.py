@@ -9,7 +9,7 @@ from resay.testing import Drop, Events, Http, Say, default_script
 from tests.integration.test_endpoints import with_second
 from tests.integration.test_fallbacks import configure as with_fallback
 from tests.integration.test_gemini import answer
-from tests.support.bodies import GEMINI, MESSAGES, ask, ask_many, outcomes, text_of
+from tests.support.bodies import GEMINI, MESSAGES, ask, ask_many, text_of
 
 BUSY = {"error": {"message": "Overloaded"}}
 RPC = "type.googleapis.com/google.rpc."
@@ -27,6 +27,10 @@ def google(code, status, details=()):
 
 def only_for(model, trouble):
     return lambda asked: trouble(asked) if asked.body["model"] == model else default_script(asked)
+
+
+def answered(results):
+    return sum(each.status == "ok" for each in results)
 
 
 def hang(_asked):
@@ -51,7 +55,7 @@ async def test_one_models_outage_holds_up_no_other(lab, provider, reply, backlog
     provider.script = only_for("pro", lambda _: reply)
     in_background(lab, client, backlog, model="pro")
     await worker.until("resay_provider_paused", 1)
-    assert outcomes(await ask_many(client, 20, model="flash")) == ["miss"] * 20
+    assert answered(await ask_many(client, 20, model="flash")) == 20
     assert provider.calls < 20 + 60
 
 
@@ -64,7 +68,7 @@ async def test_doctor_and_stats_name_a_model_that_is_left_out(lab, client, provi
     assert code == 1 and "left out for pro (failing)" in failure
     assert "pro failing" in (await lab.cli("stats")).out
     provider.script = default_script
-    assert outcomes(await waiting) == ["miss"] * 8
+    assert answered(await waiting) == 8
 
 
 async def test_a_few_requests_that_always_fail_are_no_outage(lab, provider):
@@ -147,7 +151,7 @@ async def test_another_key_answers_for_one_that_is_refused(lab, provider, reply,
     with_second(lab, await lab.another_provider())
     await lab.worker()
     provider.script = lambda _: Http(reply, reply["error"]["code"])
-    assert outcomes(await ask_many(await lab.client(timeout=25), 100)) == ["miss"] * 100
+    assert answered(await ask_many(await lab.client(timeout=25), 100)) == 100
     _, failures = await lab.doctor()
     assert [fault in each for each in failures] == [True] * bool(fault)
 
@@ -185,7 +189,7 @@ async def test_no_room_for_now_is_a_wait(client, provider, full):
             return await asyncio.sleep(0.3, default_script(asked))
 
     provider.script = script
-    assert outcomes(await ask_many(client, 40)) == ["miss"] * 40
+    assert answered(await ask_many(client, 40)) == 40
     assert provider.calls > 40
 
 
