@@ -55,7 +55,8 @@ def workload(rng):
                 body["padding"] = "x" * 10_000_000
             # Two requests share each attempt, as from a caller who forgets to count.
             run = {"id": f"run-{fresh // 2}", "turn": "t", "attempt": 1}
-            message = {"id": id, "api": api, "body": body, "run": run, "cache": {"mode": mode}}
+            cache = {"mode": mode, "sample": 0}  # so that twins in one run share an answer
+            message = {"id": id, "api": api, "body": body, "run": run, "cache": cache}
             yield (
                 Sent(id, prompt, mode),
                 json.dumps(message).encode(),

@@ -77,7 +77,8 @@ async def start_prometheus(lab, services, running):
 async def send_load(lab, client, gateway, batch):
     """Misses, twins and hits; a retry, an error, an answer that is not stored, a dead letter."""
     bodies = [ask(f"{batch} {number % 20}") for number in range(100)]
-    assert all([result.status == "ok" async for result in client.map(bodies)])
+    results = client.map(bodies, cache={"sample": 0})
+    assert all([result.status == "ok" async for result in results])
     replies = await asyncio.gather(*(chat(lab, gateway, body) for body in bodies[:20]))
     assert {outcome for _, outcome, _ in replies} == {"hit"}
     lab.provider.then(Http({}, 500), Http({}, 400, {"x-ratelimit-limit-requests": "60000"}))
