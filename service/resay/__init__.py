@@ -1,11 +1,16 @@
-"""A queue and a cache in front of LLM providers."""
+"""A queue and a cache in front of LLM providers.
+
+Each name is imported when it is first used, so that a command loads only what it needs.
+"""
 
 from typing import TYPE_CHECKING
 
 from resay import lazy
 
 if TYPE_CHECKING:
-    from resay.client import Client, Run, Stream, SyncClient, Toolbox, connect, connect_sync
+    from resay.client.client import Client, Run, connect
+    from resay.client.stream import Stream
+    from resay.client.sync import SyncClient, SyncRun, SyncStream, connect_sync
     from resay.errors import (
         BrokerDown,
         CacheDown,
@@ -16,43 +21,81 @@ if TYPE_CHECKING:
         ResayError,
         ResultTimeout,
     )
-    from resay.messages import PublishedToolCall, RequestFailed, Result, StreamBroken, ToolCall
+    from resay.messages import (
+        CacheInfo,
+        CachePolicy,
+        Cancel,
+        Chunk,
+        Error,
+        FallbackInfo,
+        Fetch,
+        PublishedToolCall,
+        Request,
+        RequestFailed,
+        Result,
+        RunRef,
+        StreamBroken,
+        ToolCall,
+        Usage,
+    )
     from resay.sessions import Sessions
+    from resay.settings import Settings, load_settings
     from resay.tools.outcomes import ToolOutcome
+    from resay.tools.toolbox import Toolbox
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            "resay.client": "Client Run Stream SyncClient Toolbox connect connect_sync",
+            "resay.client.client": "Client Run connect",
+            "resay.client.stream": "Stream",
+            "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
+            "resay.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
+            "Refused ResayError ResultTimeout",
+            "resay.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo Fetch "
+            "PublishedToolCall Request RequestFailed Result RunRef "
+            "StreamBroken ToolCall Usage",
             "resay.sessions": "Sessions",
-            "resay.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError Refused "
-            "ResayError ResultTimeout",
-            "resay.messages": "PublishedToolCall RequestFailed Result StreamBroken ToolCall",
+            "resay.settings": "Settings load_settings",
             "resay.tools.outcomes": "ToolOutcome",
+            "resay.tools.toolbox": "Toolbox",
         },
     )
 
 __all__ = [
     "BrokerDown",
     "CacheDown",
+    "CacheInfo",
+    "CachePolicy",
+    "Cancel",
+    "Chunk",
     "Client",
     "ClientClosed",
     "ConfigError",
+    "Error",
+    "FallbackInfo",
+    "Fetch",
     "InputError",
     "PublishedToolCall",
     "Refused",
+    "Request",
     "RequestFailed",
     "ResayError",
     "Result",
     "ResultTimeout",
     "Run",
+    "RunRef",
     "Sessions",
+    "Settings",
     "Stream",
     "StreamBroken",
     "SyncClient",
+    "SyncRun",
+    "SyncStream",
     "ToolCall",
     "ToolOutcome",
     "Toolbox",
+    "Usage",
     "connect",
     "connect_sync",
+    "load_settings",
 ]

@@ -187,14 +187,6 @@ async def test_each_version_of_the_api_is_called_as_it_was_asked_for(lab, gatewa
     assert [asked.path for asked in provider.requests] == paths
 
 
-async def test_a_provider_of_that_name_in_older_settings_keeps_its_address_and_gets_no_key(lab):
-    own = await lab.another_provider()
-    lab.configure(f'[providers.gemini]\nbase_url = "{own.openai_url}"\nmodels = ["gemini-*"]')
-    await lab.worker(GEMINI_API_KEY="not-for-this-server")
-    await (await lab.client()).request(ask(model="gemini-2.5-flash"))
-    assert "authorization" not in own.requests[0].headers
-
-
 async def test_a_provider_for_google_s_compatible_api_serves_this_one_too(lab, provider):
     lab.configure(
         f'[providers.g]\nbase_url = "{provider.url}/v1beta/openai"\nmodels = ["gemini-*"]'

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 import resay
-from resay.client import SyncRun
+from resay import SyncRun
 from resay.local import free_port
 from tests.support.bodies import ask, outcomes, with_tool
 

@@ -1,4 +1,4 @@
 .PHONY: upgrade-check
 
-upgrade-check: .venv/.dev  ## Release 0.1 beside this one. It needs the git history
+upgrade-check: .venv/.dev  ## The last release beside this one. It needs the git history
 	$(PYTEST) tests/upgrade $(ARGS)

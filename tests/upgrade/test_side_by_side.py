@@ -1,4 +1,4 @@
-"""Release 0.1 and this one share the queues while no new setting or member is in use."""
+"""A rolling upgrade: the last release and this one share the queues."""
 
 import asyncio
 import os
@@ -11,7 +11,7 @@ import pytest
 from tests.support.bodies import all_ids, ask_many, outcomes, tool_loop, with_tool
 from tests.support.lab import run_program
 
-RELEASE = "2e930f9"
+RELEASE = "a0fcf67"
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,8 @@ async def test_old_and_new_workers_answer_every_request_once(lab, provider, rele
     for worker in (old, *new):
         for outcome in ("hit", "miss"):
             assert await worker.metric("resay_requests_total", outcome=outcome) > 0
-    assert await old.metric("resay_namespace_requests_total") == 0  # so it is the release
+    where = (sys.executable, "-c", "import resay; print(resay.__file__)")
+    assert released["PYTHONPATH"] in (await run_program(*where, env=os.environ | released)).out
 
 
 @pytest.mark.parametrize("old", ["worker", "sender"])

@@ -12,7 +12,7 @@ import click
 import msgspec
 
 from resay.cli.shell import run, stop_on_signal
-from resay.client import Client, connect
+from resay.client.client import Client, connect
 from resay.jsontext import Json, as_object
 from resay.local import run_servers
 from resay.messages import Result

@@ -48,8 +48,7 @@ def _provider(name: str, given: object, environ: Mapping[str, str]) -> Provider:
     check_name("a provider's name", name)
     where = f"providers.{name}"
     own = as_table(given, where)
-    # Settings from before `gemini` was built in give it a base URL, and must get no default key.
-    built_in = {} if name == "gemini" and "base_url" in own else BUILT_IN.get(name, {})
+    built_in = BUILT_IN.get(name, {})
     table: Json = {**built_in, **own}
     if "api_key_file" in own and "api_key_env" not in own:
         table.pop("api_key_env", None)

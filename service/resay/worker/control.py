@@ -8,7 +8,7 @@ from resay.broker.base import Broker, Delivery, NotAllowed, NotTaken, Outgoing, 
 from resay.broker.queues import Queues
 from resay.broker.watching import pause_before_retry
 from resay.dispatch.cancelling import KNOWN_WITHIN_S, Cancellations
-from resay.errors import BrokerDown, CacheDown, Code, ConfigError, Refused
+from resay.errors import BrokerDown, CacheDown, Code, Refused
 from resay.memory import Budgets, Hold
 from resay.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
 from resay.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
@@ -43,18 +43,16 @@ class Control:
         self._outbox = outbox
         self._cancellations, self._results = jobs
         self._answers = budgets.answers
-        self._first_try = asyncio.Event()
+        self._bound = asyncio.Event()
         self._log = Throttled(log)
 
     async def run(self) -> None:
-        """A user whose rights name only the queues of release 0.1 works on without these."""
-        while not await self._bound():
-            await asyncio.sleep(_BIND_EVERY_S)
+        """Raises ConfigError."""
         await until_first(self.consumer.run(), self._keep_bound())
 
     async def caught_up(self) -> None:
         """Wait until the cancels that were sent while no worker ran have been recorded."""
-        await self._first_try.wait()
+        await self._bound.wait()
         with suppress(TimeoutError, BrokerDown):
             async with asyncio.timeout(_CATCH_UP_S):
                 while self.tasks or await self._has_waiting():
@@ -65,24 +63,17 @@ class Control:
         return bool(self.tasks or (state and state.messages))
 
     async def _keep_bound(self) -> None:
-        while True:
-            await asyncio.sleep(_BIND_EVERY_S)
-            await self._bound()
-
-    async def _bound(self) -> bool:
         queues = self._queues
         while True:
             try:
                 await self._broker.bind(queues.inbox, queues.requests, queues.control)
-                break
-            except (NotAllowed, ConfigError) as refusal:
-                self._log.warning("no inbox and no control queue", cause=str(refusal))
-                self._first_try.set()
-                return False
+            except NotAllowed as refusal:  # publishers can still use the default exchange
+                self._log.warning("no inbox", cause=str(refusal))
             except BrokerDown:
                 await pause_before_retry()
-        self._first_try.set()
-        return True
+                continue
+            self._bound.set()
+            await asyncio.sleep(_BIND_EVERY_S)
 
     def _receive(self, delivery: Delivery) -> None:
         self.tasks.start(self._take(delivery))

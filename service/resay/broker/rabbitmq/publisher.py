@@ -40,7 +40,7 @@ class Publisher:
                 declared = True
 
     async def submit(self, inbox: Topic, queue: Queue, message: Outgoing) -> None:
-        """The default exchange comes first, since a worker of 0.1 makes no inbox."""
+        """The default exchange comes first, since there is no inbox until a worker has run."""
         self.amqp.has_inbox = True
         if self._refusal is None:
             try:

@@ -1,5 +1,0 @@
-"""The public import path of `Tracer`."""
-
-from resay.telemetry.traces import Tracer
-
-__all__ = ["Tracer"]
