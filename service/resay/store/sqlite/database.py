@@ -52,7 +52,7 @@ def _before_fork() -> None:
 os.register_at_fork(
     before=_before_fork,
     after_in_parent=_in_use.release,
-    after_in_child=_in_use._at_fork_reinit,  # type: ignore[attr-defined]
+    after_in_child=_in_use.release,
 )
 
 
