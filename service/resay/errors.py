@@ -104,3 +104,7 @@ class Code(StrEnum):
 
 
 RESULT_CODES = tuple(code for code in Code if code.in_results)
+
+
+def invalid(why: str) -> Refused:
+    return Refused(Code.INVALID_REQUEST, f"The request is not valid: {why}")

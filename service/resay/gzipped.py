@@ -5,8 +5,7 @@ import io
 import zlib
 from contextlib import suppress
 
-from resay.errors import Code, Refused
-from resay.messages import invalid
+from resay.errors import Code, Refused, invalid
 
 _BLOCK = 1 << 20
 

@@ -2,17 +2,14 @@
 
 import functools
 import re
-from collections.abc import Iterable
 from typing import Any
 
 import regex
 
-from resay.errors import Code, ConfigError, Refused
+from resay.errors import Code, Refused
 from resay.jsontext import Json
 
-_FIELD = re.compile(r"[^.\[\]\s]+(\[\])*(\.[^.\[\]\s]+(\[\])*)*(?<!\])")
 _STEP = re.compile(r"\[\]|[^.\[\]]+")
-_NEVER_IGNORED = ("model", "messages", "input", "contents", "prompt", "documents")
 IN_PLACE = "\ufdd0"  # a noncharacter, which Unicode keeps for such use
 _TIMEOUT_S = 1
 # These name a thing, and are not text that a model reads. A date in `model` is its version.
@@ -21,30 +18,6 @@ _NOT_TEXT = re.compile(
     r"|(.*_)?(ids?|url)"
     r"|thoughtSignature|thought_signature|cachedContent|cached_content|fileUri|file_uri"
 )
-
-
-def check_rules(where: str, fields: Iterable[str], patterns: Iterable[str]) -> None:
-    """Raises ConfigError. `where` is what comes before `ignore_fields` in its message."""
-    for path in fields:
-        check_field(f"{where}ignore_fields", path)
-    for pattern in patterns:
-        check_pattern(f"{where}ignore_text", pattern)
-
-
-def check_field(label: str, path: str) -> None:
-    if not _FIELD.fullmatch(path):
-        raise ConfigError(f"{label} has {path!r}; write a path such as metadata.id or input[].id")
-    if path in _NEVER_IGNORED:
-        raise ConfigError(f"{label} has {path!r}, without which any answer would fit; leave it out")
-
-
-def check_pattern(label: str, pattern: str) -> None:
-    try:
-        matches_nothing = _compiled(pattern).fullmatch("")
-    except (regex.error, RecursionError, OverflowError) as error:
-        raise ConfigError(f"{label} has {pattern!r}, which is no pattern: {error}") from None
-    if matches_nothing:
-        raise ConfigError(f"{label} has {pattern!r}, which matches empty text; use + in place of *")
 
 
 def without_ignored(

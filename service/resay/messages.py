@@ -9,12 +9,13 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from resay import jsontext
-from resay.errors import Code, Refused, ResayError
+from resay.apis import text_of
+from resay.errors import Code, Refused, ResayError, invalid
 from resay.jsontext import Json
+from resay.settings.schema import MAX_TTL_S, Name
 
 MAX_ID_BYTES = 255  # an id is the default AMQP correlation id
 MAX_METADATA_BYTES = 16 << 10
-MAX_TTL_S = 10 * 365 * 86400
 
 # The only headers that a message may carry. Each changes the answer, so each is in the key.
 ANSWER_HEADERS = (
@@ -29,7 +30,6 @@ _HEADER_VALUE = re.compile(r"[ -~]{0,2048}")
 Mode = Literal["use", "refresh", "off", "only"]
 Outcome = Literal["hit", "miss", "shared", "bypass", "degraded"]
 Fallbacks = bool | Literal["same_model"]
-Name = Annotated[str, Meta(min_length=1, max_length=128)]
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
 Life = Annotated[float, Meta(gt=0, le=MAX_TTL_S)]
 RunPart = Annotated[str, Meta(min_length=1, max_length=1024)]
@@ -191,8 +191,6 @@ class Result(Struct):
     @property
     def text(self) -> str:
         """What the model said, without its reasoning and its calls. An error has none."""
-        from resay.apis import text_of  # here, since the APIs are built on these messages
-
         return "" if self.error else text_of(self.api or "openai.chat", self.body or {})
 
 
@@ -256,10 +254,6 @@ _decode_control: Callable[[bytes], Cancel | Fetch] = msgspec.json.Decoder(Cancel
 _decode_status = msgspec.json.Decoder(_Status).decode
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
-
-
-def invalid(why: str) -> Refused:
-    return Refused(Code.INVALID_REQUEST, f"The request is not valid: {why}")
 
 
 def check_size(size: int, limit: int) -> None:

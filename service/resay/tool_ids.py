@@ -11,7 +11,6 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.jsontext import Json
-from resay.messages import RunRef
 
 MAX_PATH_BYTES = 255  # an id may become an AMQP correlation id
 
@@ -77,11 +76,11 @@ def original_id(given: str) -> tuple[str, str]:
     return (found[1] + found[3], found[2]) if found else (given, "")
 
 
-def path_id(run: RunRef, tool: str, index: int) -> str | None:
+def path_id(run: str, turn: str, attempt: int, tool: str, index: int) -> str | None:
     """The readable id of a call, or None if it cannot have one."""
-    if not (tool and run.turn and run.attempt):
+    if not tool:
         return None
-    segments = (run.id, run.turn, f"attempt-{run.attempt}", tool, str(index))
+    segments = (run, turn, f"attempt-{attempt}", tool, str(index))
     path = "/".join(quote(segment, safe="") for segment in segments)
     return path if len(path) <= MAX_PATH_BYTES else None
 

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from resay import aliases
 from resay.apis.texts import EventDecoder
 from resay.dispatch.live import Revealer
-from resay.messages import RunRef
 from resay.settings import load_settings
 from resay.tool_ids import Origin, original_id, path_id, renewed_id, tagged_id
 from tests.support.bodies import ask, function_call
@@ -26,7 +25,7 @@ forms = st.sampled_from(["call_{}", "", "functions.f:{}", "call_same", "path"])
 
 def ids_of(run, form):
     if form == "path":
-        return [path_id(RunRef(run, "turn", 1), "tide", index) for index in range(12)]
+        return [path_id(run, "turn", 1, "tide", index) for index in range(12)]
     return [tagged_id(Origin("n", run, "a"), 0, index, form.format(index)) for index in range(12)]
 
 

@@ -3,7 +3,6 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay.messages import RunRef
 from resay.tool_ids import Origin, path_id, provider_id, tagged_id
 from tests.support.bodies import MESSAGES, RESPONSES, ask, function_call
 from tests.support.keys import key_of, plan_of
@@ -43,7 +42,7 @@ def test_ids_fit_the_providers_limits(safe):
     st.sets(st.tuples(tricky, tricky, st.integers(1, 11), tricky, st.integers(0, 11)), min_size=2)
 )
 def test_different_paths_have_different_ids(paths):
-    made = {path_id(RunRef(*path[:3]), *path[3:]) for path in paths}
+    made = {path_id(*path) for path in paths}
     assert len(made) == len(paths)
     assert {provider_id(each) for each in made} == {""}
 

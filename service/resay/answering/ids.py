@@ -40,7 +40,7 @@ class IdMaker:
         run = self._plan.run
         if run is None or run.turn is None or run.attempt is None:
             return None
-        if (path := path_id(run, call.name, index)) is None:
+        if (path := path_id(run.id, run.turn, run.attempt, call.name, index)) is None:
             self._warn(f"the tool has no name, or the path would be over {MAX_PATH_BYTES} bytes")
             return None
         if self._has_attempt is None:

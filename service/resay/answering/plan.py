@@ -14,7 +14,7 @@ from resay.answering.checksums import checksums_of
 from resay.answering.keying import Handover, Keyed, Scope, key_body
 from resay.apis.base import REMOTE_CONTENT, Api, Dialect
 from resay.apis.remote import may_hold_url, names_remote_content
-from resay.errors import Code, Refused
+from resay.errors import Code, Refused, invalid
 from resay.jsontext import Json, as_text
 from resay.messages import (
     CacheInfo,
@@ -25,7 +25,6 @@ from resay.messages import (
     RunRef,
     check_size,
     decode_request,
-    invalid,
 )
 from resay.settings import Namespace, Settings, matches
 from resay.tool_ids import IdRewriter

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from resay import apis, jsontext
-from resay.errors import Code
+from resay.errors import Code, invalid
 from resay.jsontext import Json, as_object, as_text
-from resay.messages import Request, Result, decode_request, invalid
+from resay.messages import Request, Result, decode_request
 
 _MESSAGES = apis.APIS["anthropic.messages"]
 _API_AT = {

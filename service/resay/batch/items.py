@@ -12,10 +12,10 @@ from resay import apis, jsontext
 from resay.answering.repeats import repeat_key
 from resay.batch import formats
 from resay.batch.tally import Tally
-from resay.errors import Refused
+from resay.errors import Refused, invalid
 from resay.files import Record
 from resay.jsontext import Json, as_object
-from resay.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request, invalid
+from resay.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request
 from resay.scratch import NameSet
 from resay.settings import Settings
 

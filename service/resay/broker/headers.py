@@ -4,8 +4,9 @@ import msgspec
 
 from resay import jsontext
 from resay.broker.base import Delivery
+from resay.errors import invalid
 from resay.jsontext import as_text
-from resay.messages import JobTerms, invalid
+from resay.messages import JobTerms
 
 # The header of a request whose caller is to be told of a fault in the set-up, at once.
 FAIL_FAST = "resay-fail-fast"

@@ -14,7 +14,7 @@ from resay import apis, jsontext
 from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
 from resay.connecting import open_channel
-from resay.errors import ClientClosed, Code, ResultTimeout
+from resay.errors import ClientClosed, Code, ResultTimeout, invalid
 from resay.jsontext import Json
 from resay.messages import (
     Fallbacks,
@@ -24,7 +24,6 @@ from resay.messages import (
     check_size,
     decode_control,
     decode_request,
-    invalid,
 )
 from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
 from resay.relay.replies import Replies

@@ -6,10 +6,10 @@ import io
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from resay.errors import Code, Refused
+from resay.errors import Code, Refused, invalid
 from resay.gateway.access import Denied
 from resay.memory import Hold, NoRoom
-from resay.messages import check_size, invalid
+from resay.messages import check_size
 from resay.settings import Settings
 from resay.waiting import Interrupted, Interruptible
 

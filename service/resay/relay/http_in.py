@@ -13,8 +13,9 @@ import msgspec
 from resay import jsontext
 from resay.apis import APIS
 from resay.apis.base import Api
+from resay.errors import invalid
 from resay.jsontext import Json
-from resay.messages import ANSWER_HEADERS, invalid
+from resay.messages import ANSWER_HEADERS
 from resay.settings import Settings
 
 # What a base URL can say, for tools that cannot set headers.

@@ -20,7 +20,6 @@ from resay.errors import CacheDown, ResayError
 from resay.gateway.exchange import Exchange, Source
 from resay.gateway.passing import PassThrough
 from resay.gateway.routes import Routes
-from resay.ignoring import check_rules
 from resay.redaction import SECRET_FIELDS, redact_text
 from resay.relay import http_in
 from resay.relay.withdrawing import Withdrawable
@@ -30,6 +29,7 @@ from resay.running.recording import Recording
 from resay.running.replay import Replay, Unrecorded
 from resay.runtime import Runtime
 from resay.settings import Settings
+from resay.settings.checks import check_rules
 from resay.store import journal, packing
 from resay.store.records import Counts
 from resay.tasks import Tasks

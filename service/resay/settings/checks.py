@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
+import regex
 from msgspec import Struct
 
 from resay.errors import ConfigError
@@ -18,6 +19,8 @@ REDIS_SCHEMES = (
     "unix",
 )
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_FIELD = re.compile(r"[^.\[\]\s]+(\[\])*(\.[^.\[\]\s]+(\[\])*)*(?<!\])")
+_NEVER_IGNORED = ("model", "messages", "input", "contents", "prompt", "documents")
 _MAY_BE_SECRET = ("_url", "_env", "headers", "query")
 
 _S = TypeVar("_S", bound=Struct)
@@ -115,3 +118,27 @@ def shown_url(url: str) -> str:
     """A URL without its credentials and options, for logs and errors."""
     scheme, _, rest = url.partition("://")
     return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+def check_rules(where: str, fields: Iterable[str], patterns: Iterable[str]) -> None:
+    """Raises ConfigError. `where` is what comes before `ignore_fields` in its message."""
+    for path in fields:
+        check_field(f"{where}ignore_fields", path)
+    for pattern in patterns:
+        check_pattern(f"{where}ignore_text", pattern)
+
+
+def check_field(label: str, path: str) -> None:
+    if not _FIELD.fullmatch(path):
+        raise ConfigError(f"{label} has {path!r}; write a path such as metadata.id or input[].id")
+    if path in _NEVER_IGNORED:
+        raise ConfigError(f"{label} has {path!r}, without which any answer would fit; leave it out")
+
+
+def check_pattern(label: str, pattern: str) -> None:
+    try:
+        matches_nothing = regex.compile(pattern).fullmatch("")
+    except (regex.error, RecursionError, OverflowError) as error:
+        raise ConfigError(f"{label} has {pattern!r}, which is no pattern: {error}") from None
+    if matches_nothing:
+        raise ConfigError(f"{label} has {pattern!r}, which matches empty text; use + in place of *")

@@ -1,8 +1,7 @@
 """Reads and checks the settings of namespaces."""
 
 from resay.errors import ConfigError
-from resay.ignoring import check_rules
-from resay.settings.checks import build_each, check_patterns
+from resay.settings.checks import build_each, check_patterns, check_rules
 from resay.settings.schema import Namespace
 
 _MOST_QUEUES = 1000  # each takes one of a connection's 2,047 channels

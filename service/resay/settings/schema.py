@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
 
-from resay.messages import MAX_TTL_S, Name
-
 MIB = 1 << 20
+MAX_TTL_S = 10 * 365 * 86400
+Name = Annotated[str, Meta(min_length=1, max_length=128)]
 BUILT_IN = {
     "openai": {"base_url": "https://api.openai.com/v1", "api_key_env": "OPENAI_API_KEY"},
     "anthropic": {"base_url": "https://api.anthropic.com", "api_key_env": "ANTHROPIC_API_KEY"},

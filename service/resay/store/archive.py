@@ -14,7 +14,8 @@ from resay import jsontext
 from resay.errors import InputError
 from resay.files import Record
 from resay.jsontext import Json
-from resay.messages import Name, Usage
+from resay.messages import Usage
+from resay.settings.schema import Name
 from resay.store.entries import Entry
 
 FORMAT, VERSION = "resay-export", 1

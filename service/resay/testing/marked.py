@@ -14,11 +14,11 @@ from msgspec.structs import asdict, replace
 
 from resay.admin.suggestions import Rules
 from resay.errors import ResayError
-from resay.ignoring import check_rules
 from resay.running import environment, recording
 from resay.running.entrance import open_entrance
 from resay.running.session import Session, Terms, new_run_id, with_rules
 from resay.settings import LOCAL_CACHE, Settings, load_settings
+from resay.settings.checks import check_rules
 from resay.threaded import LoopThread
 from resay.words import printable
 

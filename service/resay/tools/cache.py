@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from resay import jsontext
 from resay.clock import Clock
-from resay.messages import MAX_TTL_S
+from resay.settings.schema import MAX_TTL_S
 from resay.store import purging
 from resay.store.base import Address, Store
 from resay.store.purging import Selection

@@ -12,7 +12,7 @@ from msgspec import UNSET, Struct
 
 from resay import jsontext
 from resay.jsontext import Json
-from resay.messages import MAX_TTL_S
+from resay.settings.schema import MAX_TTL_S
 from resay.tools.code import describe_code
 
 Function = Callable[..., Any]

@@ -6,9 +6,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from resay import jsontext
-from resay.errors import Refused
+from resay.errors import Refused, invalid
 from resay.jsontext import Json
-from resay.messages import invalid
 
 Number = int | float  # `float` alone would turn 0 into 0.0, which has another key
 
