@@ -18,9 +18,9 @@ from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.window import Window
+from resay.core.memory import unlimited
+from resay.core.tasks import cancel_all
 from resay.local import Servers
-from resay.memory import unlimited
-from resay.tasks import cancel_all
 from tests.support.lab import Lab
 
 GATEWAY_KEY = "sk-benchmark-only"

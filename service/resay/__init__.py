@@ -5,13 +5,13 @@ Each name is imported when it is first used, so that a command loads only what i
 
 from typing import TYPE_CHECKING
 
-from resay import lazy
+from resay.core import lazy
 
 if TYPE_CHECKING:
     from resay.client.client import Client, Run, connect
     from resay.client.stream import Stream
     from resay.client.sync import SyncClient, SyncRun, SyncStream, connect_sync
-    from resay.errors import (
+    from resay.core.errors import (
         BrokerDown,
         CacheDown,
         ClientClosed,
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         ResayError,
         ResultTimeout,
     )
+    from resay.core.settings import Settings, load_settings
     from resay.messages import (
         CacheInfo,
         CachePolicy,
@@ -39,7 +40,6 @@ if TYPE_CHECKING:
         Usage,
     )
     from resay.sessions import Sessions
-    from resay.settings import Settings, load_settings
     from resay.tools.outcomes import ToolOutcome
     from resay.tools.toolbox import Toolbox
 else:
@@ -49,13 +49,13 @@ else:
             "resay.client.client": "Client Run connect",
             "resay.client.stream": "Stream",
             "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
-            "resay.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
+            "resay.core.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
             "Refused ResayError ResultTimeout",
             "resay.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo Fetch "
             "PublishedToolCall Request RequestFailed Result RunRef "
             "StreamBroken ToolCall Usage",
             "resay.sessions": "Sessions",
-            "resay.settings": "Settings load_settings",
+            "resay.core.settings": "Settings load_settings",
             "resay.tools.outcomes": "ToolOutcome",
             "resay.tools.toolbox": "Toolbox",
         },

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from resay.jsontext import Json, as_text
+from resay.core.jsontext import Json, as_text
 from resay.tool_ids import HEAD, MAX_PATH_BYTES, TAGGED_HEAD, base62
 
 _START = "Qid-"  # few texts end in a capital Q, so a stream seldom has to wait for the rest

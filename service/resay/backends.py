@@ -10,8 +10,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from resay.broker.base import Broker
-from resay.errors import ConfigError
-from resay.settings import Settings
+from resay.core.errors import ConfigError
+from resay.core.settings import Settings
 from resay.store.base import Store
 
 

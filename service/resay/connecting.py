@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from resay.backends import make_broker
 from resay.broker.queues import Queues
-from resay.clock import SYSTEM_CLOCK, Clock
+from resay.core.clock import SYSTEM_CLOCK, Clock
+from resay.core.settings import Settings
+from resay.core.tasks import Stopping
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.traces import Tracer
 from resay.relay.channel import RequestChannel
-from resay.settings import Settings
-from resay.telemetry.logs import Logger
-from resay.telemetry.traces import Tracer
-from resay.waiting import Stopping
 
 if TYPE_CHECKING:
     from resay.runtime import Runtime

@@ -5,7 +5,7 @@ import io
 import zlib
 from contextlib import suppress
 
-from resay.errors import Code, Refused, invalid
+from resay.core.errors import Code, Refused, invalid
 
 _BLOCK = 1 << 20
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import regex
 
-from resay.errors import Code, Refused
-from resay.jsontext import Json
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json
 
 _STEP = re.compile(r"\[\]|[^.\[\]]+")
 IN_PLACE = "\ufdd0"  # a noncharacter, which Unicode keeps for such use

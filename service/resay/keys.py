@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from resay.jsontext import Json, encode_sorted
+from resay.core.jsontext import Json, encode_sorted
 from resay.tool_ids import HEAD, TAG_IN_TEXT, IdRewriter
 
 VERSION = "v1:"

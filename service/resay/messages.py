@@ -8,11 +8,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from resay import jsontext
 from resay.apis import text_of
-from resay.errors import Code, Refused, ResayError, invalid
-from resay.jsontext import Json
-from resay.settings.schema import MAX_TTL_S, Name
+from resay.core import jsontext
+from resay.core.errors import Code, Refused, ResayError, invalid
+from resay.core.jsontext import Json
+from resay.core.settings.schema import MAX_TTL_S, Name
 
 MAX_ID_BYTES = 255  # an id is the default AMQP correlation id
 MAX_METADATA_BYTES = 16 << 10

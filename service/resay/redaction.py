@@ -11,11 +11,11 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from resay import jsontext
-from resay.errors import ConfigError
+from resay.core import jsontext
+from resay.core.errors import ConfigError
+from resay.core.jsontext import Json
+from resay.core.settings import Secrets, Settings, endpoints_of
 from resay.ignoring import values_at, without_ignored
-from resay.jsontext import Json
-from resay.settings import Secrets, Settings, endpoints_of
 
 REDACTED = b"[key]"
 SHORTEST = 12  # a shorter key is a stand-in, and may well be a word in a prompt

@@ -17,14 +17,14 @@ from resay.answering.nearest import Nearest
 from resay.answering.samples import Samples
 from resay.answering.stats_flusher import StatsFlusher
 from resay.backends import make_store
-from resay.clock import Clock
-from resay.memory import Budgets
+from resay.core.clock import Clock
+from resay.core.memory import Budgets
+from resay.core.settings import Settings
+from resay.core.telemetry.metrics import Metrics
+from resay.core.telemetry.traces import Tracer
 from resay.redaction import KnownSecrets
-from resay.settings import Settings
 from resay.store.base import Problem
 from resay.store.jobs import Cancels, KeptResults
-from resay.telemetry.metrics import Metrics
-from resay.telemetry.traces import Tracer
 
 
 class Runtime:

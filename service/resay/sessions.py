@@ -9,13 +9,13 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.backends import make_session_store
-from resay.errors import ResayError
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import ResayError
+from resay.core.jsontext import Json
+from resay.core.settings import REDIS_SCHEMES, check_url, load_settings
+from resay.core.settings.schema import MAX_TTL_S
 from resay.opening import SharedResource
-from resay.settings import REDIS_SCHEMES, check_url, load_settings
-from resay.settings.schema import MAX_TTL_S
 from resay.store import packing
 from resay.store.base import Address, Store
 

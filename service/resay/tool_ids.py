@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from resay import jsontext
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 
 MAX_PATH_BYTES = 255  # an id may become an AMQP correlation id
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import resay
-from resay import jsontext
+from resay.core import jsontext
 from resay.local.process import Process
 from resay.testing import Say
 from tests.support.bodies import ask, tool

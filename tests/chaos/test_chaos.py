@@ -19,10 +19,10 @@ from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.window import Window
-from resay.errors import BrokerDown
+from resay.core.errors import BrokerDown
+from resay.core.memory import unlimited
+from resay.core.tasks import cancel_all
 from resay.local import RabbitMQ, find_programs
-from resay.memory import unlimited
-from resay.tasks import cancel_all
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Paid, Seen, Sent, judge
 from tests.support import raw_amqp

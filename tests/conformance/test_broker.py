@@ -6,8 +6,8 @@ import pytest
 
 from resay.broker.base import NotTaken, Outgoing, QueueState, as_it_came
 from resay.broker.queues import Queues
-from resay.memory import Budget, unlimited
-from resay.tasks import cancel_all
+from resay.core.memory import Budget, unlimited
+from resay.core.tasks import cancel_all
 from tests.support.lab import eventually
 
 PLAIN = Outgoing(b"{}")

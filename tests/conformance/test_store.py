@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from resay.memory import SMALL, Budget, Hold
+from resay.core.memory import SMALL, Budget, Hold
 from resay.messages import RunRef
 from resay.store.base import Address, Turn, Write
 from resay.store.entries import mark_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from resay.telemetry import health
+from resay.core.telemetry import health
 
 
 class Span(NamedTuple):

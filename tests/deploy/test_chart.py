@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from resay.broker.queues import Queues
-from resay.settings import endpoints_of, load_settings
-from resay.settings.schema import (
+from resay.core.settings import endpoints_of, load_settings
+from resay.core.settings.schema import (
     EndpointSettings,
     Fallback,
     GatewayKey,

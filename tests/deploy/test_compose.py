@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from resay.core.settings import Settings
 from resay.local import find_programs, free_port
-from resay.settings import Settings
 from tests.deploy.compose import mounted_files, read_services
 from tests.deploy.containers import (
     Container,

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from resay import jsontext
+from resay.core import jsontext
 from resay.limits.state import unpack
 from resay.local import free_port
 from resay.testing import Drop, Http, default_script

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from resay import RequestFailed
-from resay.clock import Clock
+from resay.core.clock import Clock
 from resay.testing import Http, ScriptedProvider
 from tests.support.bodies import MESSAGES, RESPONSES, all_ids, ask, completion, outcomes, with_tool
 from tests.support.lab import eventually

@@ -9,7 +9,7 @@ import zstandard
 from aiohttp import web
 
 from resay import ConfigError
-from resay.telemetry import health
+from resay.core.telemetry import health
 from resay.testing import Http
 from tests.support.bodies import CHAT, MESSAGES, ask, completion
 from tests.support.keys import key_of

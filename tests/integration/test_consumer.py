@@ -7,8 +7,8 @@ from resay.broker.rabbitmq.browsing import browse
 from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.window import Window
-from resay.memory import unlimited
-from resay.tasks import cancel_all
+from resay.core.memory import unlimited
+from resay.core.tasks import cancel_all
 
 
 async def test_an_ack_that_comes_while_its_channel_closes_does_not_end_the_connection(lab):

@@ -13,9 +13,9 @@ import pytest
 
 from resay import messages
 from resay.apis import APIS
-from resay.errors import RESULT_CODES
-from resay.settings import Namespace, Provider, Settings
-from resay.telemetry.metrics import Metrics
+from resay.core.errors import RESULT_CODES
+from resay.core.settings import Namespace, Provider, Settings
+from resay.core.telemetry.metrics import Metrics
 from tests.support.lab import run_program
 from tests.support.project import ASK, Project, counting
 

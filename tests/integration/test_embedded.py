@@ -9,7 +9,7 @@ from contextlib import closing
 
 import pytest
 
-from resay.errors import CacheDown
+from resay.core.errors import CacheDown
 from resay.store.base import Address
 from resay.testing import Http
 from tests.support.bodies import CONVERSATIONAL, all_ids, ask, outcomes, tool_loop, with_tool

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 from resay.local import free_port
 from resay.testing import Drop, Http, Say, default_script
 from tests.support.bodies import (

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 from resay.local import free_port
 from resay.testing import Events, Http
 from tests.support.bodies import (

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 from tests.support.bodies import RESPONSES, ask, outcomes
 
 DATE = r"\d{4}-\d\d-\d\d"

@@ -151,7 +151,7 @@ async def test_each_try_is_a_span_and_no_text_or_key_is_in_any(lab, collector, t
 
 async def test_a_span_that_ends_in_an_exception_has_its_type_and_not_its_text(collector, traced):
     program = (
-        "from resay.telemetry.traces import for_process\n"
+        "from resay.core.telemetry.traces import for_process\n"
         f"with for_process('test').span('work', 'CLIENT'): raise ValueError('{PRIVATE}')"
     )
     await run_program(sys.executable, "-c", program, env=os.environ | traced)
@@ -202,7 +202,7 @@ async def test_no_tracer_is_imported_or_run_while_it_is_off(lab):
 )
 async def test_each_way_to_turn_it_off_imports_nothing(traced, off):
     program = (
-        "import sys; from resay.telemetry.traces import for_library, for_process\n"
+        "import sys; from resay.core.telemetry.traces import for_library, for_process\n"
         "before = set(sys.modules)\n"
         "print(for_process('test').on, for_library().on, sys.modules.keys() - before)"
     )

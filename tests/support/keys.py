@@ -2,7 +2,7 @@ import json
 import os
 
 from resay.answering.plan import make_plan
-from resay.settings import load_settings
+from resay.core.settings import load_settings
 
 DEFAULTS = load_settings({"RESAY_CONFIG": os.devnull})
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from resay import aliases
 from resay.apis.texts import EventDecoder
+from resay.core.settings import load_settings
 from resay.dispatch.live import Revealer
-from resay.settings import load_settings
 from resay.tool_ids import Origin, original_id, path_id, renewed_id, tagged_id
 from tests.support.bodies import ask, function_call
 from tests.support.keys import key_of, plan_of

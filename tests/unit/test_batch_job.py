@@ -4,7 +4,7 @@ import pytest
 
 from resay.batch.items import JobOptions
 from resay.batch.job import Job, open_job, record_path
-from resay.errors import InputError
+from resay.core.errors import InputError
 
 
 @pytest.fixture

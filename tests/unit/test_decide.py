@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from resay.answering.decide import Found, Hit, Miss, Refusal, Seen, decide
-from resay.errors import Code
+from resay.core.errors import Code
 from resay.messages import Error
 from resay.store.entries import Entry, FailedCall
 from tests.support.bodies import ask

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay import jsontext
 from resay.admin.causes import Question, cause_of
 from resay.admin.neighbours import Neighbours
-from resay.errors import InputError
+from resay.core import jsontext
+from resay.core.errors import InputError
 from resay.ignoring import without_ignored
 from resay.running import recording
 from resay.running.recording import Exchange, recording_of

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resay import files
-from resay.errors import InputError
-from resay.files import read_records
+from resay.core import files
+from resay.core.errors import InputError
+from resay.core.files import read_records
 
 TEXT = st.text(st.sampled_from('ab "\\{}[],:\n\r\té\u2028\x85\ufeff😀'), max_size=12)
 VALUES = st.recursive(

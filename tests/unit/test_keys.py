@@ -22,7 +22,7 @@ from resay.answering.keying import read_handover
 from resay.answering.plan import make_plan, plan_with_parts, with_checksums
 from resay.apis import APIS
 from resay.apis.chat import request as chat_request
-from resay.errors import Refused
+from resay.core.errors import Refused
 from resay.tool_ids import Origin, tagged_id
 from tests.support.bodies import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, ask, function_call, tool
 from tests.support.keys import DEFAULTS, key_of, plan_of

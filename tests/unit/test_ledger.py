@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resay.core.settings import Namespace
 from resay.limits import ledger
 from resay.limits.ledger import Ledger, Need, Reservation, WorkerEntry
 from resay.limits.shares import Shares, Want
-from resay.settings import Namespace
 
 
 def at(*date):

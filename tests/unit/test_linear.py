@@ -12,12 +12,12 @@ from contextlib import suppress
 
 import pytest
 
-from resay import files
 from resay.admin.differences import compare, views_of
 from resay.answering.checksums import checksums_of
 from resay.answering.plan import make_plan, plan_with_parts
 from resay.apis import APIS, sse
-from resay.errors import InputError
+from resay.core import files
+from resay.core.errors import InputError
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES, ask, function_call, tool
 from tests.support.keys import DEFAULTS
 

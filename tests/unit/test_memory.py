@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from resay.memory import SMALL, Budget, Hold, NoRoom
+from resay.core.memory import SMALL, Budget, Hold, NoRoom
 
 UNIT = SMALL + 1
 

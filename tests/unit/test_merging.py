@@ -2,8 +2,8 @@
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from resay.telemetry.merging import merged
-from resay.telemetry.metrics import Metrics
+from resay.core.telemetry.metrics import Metrics
+from resay.gateway.processes import merged
 
 
 def values(exposition):

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resay import jsontext
 from resay.apis import APIS
+from resay.core import jsontext
+from resay.core.settings import Price, Provider
 from resay.messages import Usage
 from resay.provider.costs import usage_of
 from resay.provider.failures import classify_inside, retry_after_s
-from resay.settings import Price, Provider
 from resay.store.entries import Entry, pack, unpack
 from tests.support.bodies import COMPLETIONS, CONVERSATIONAL, GEMINI, ask
 

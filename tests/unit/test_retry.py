@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from resay.core.errors import Code
 from resay.dispatch.tries import Tries
-from resay.errors import Code
 from resay.provider.failures import account_fault, classify, classify_inside, retry_after_s
 from resay.provider.retry import FailedTry, pause_s
 

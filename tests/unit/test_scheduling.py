@@ -8,10 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import commands, frame
 
-from resay.batcher import Batcher
 from resay.broker.rabbitmq.delivery import AckBatcher
-from resay.tasks import Tasks
-from resay.waiting import Interrupted, Interruptible
+from resay.core.tasks import Batcher, Interrupted, Interruptible, Tasks
 from resay.worker.poison import IsolationGate
 
 

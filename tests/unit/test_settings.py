@@ -1,7 +1,7 @@
 import pytest
 
-from resay.errors import ConfigError
-from resay.settings import load_settings
+from resay.core.errors import ConfigError
+from resay.core.settings import load_settings
 
 LOCAL = '[providers.local]\nbase_url = "http://127.0.0.1:1/v1/"\n'
 

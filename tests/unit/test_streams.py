@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from resay.apis import APIS, sse
+from resay.core.settings import Provider
 from resay.messages import Usage
 from resay.provider.costs import usage_of
-from resay.settings import Provider
 from tests.support.bodies import CHAT, CONVERSATIONAL, GEMINI, MESSAGES, RESPONSES
 
 RECORDED = Path(__file__).parents[1] / "data/llama-cpp"

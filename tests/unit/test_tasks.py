@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from resay.tasks import until_first
+from resay.core.tasks import until_first
 
 
 async def test_a_task_that_loses_its_cancellation_is_cancelled_again():

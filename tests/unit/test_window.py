@@ -1,5 +1,5 @@
 from resay.broker.rabbitmq.window import Window
-from resay.memory import Budget
+from resay.core.memory import Budget
 
 
 def prefetches(window):

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from resay import jsontext
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 
 _ROLES = {"chatbot": "assistant", "model": "assistant"}
 _CHANGE_NO_ANSWER = {

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from resay.core.settings import Settings
 from resay.limits import ledger
-from resay.settings import Settings
 from resay.store.base import Limits
 
 

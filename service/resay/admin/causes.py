@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.admin.differences import Views, in_key, views_of
 from resay.admin.suggestions import Rules, rules_for
+from resay.core import jsontext
+from resay.core.jsontext import Json
+from resay.core.settings import OTHERS, Namespace, Provider, Settings
 from resay.ignoring import IN_PLACE
-from resay.jsontext import Json
-from resay.settings import OTHERS, Namespace, Provider, Settings
 from resay.store.journal import Scope
 
 _CONTEXT = 30

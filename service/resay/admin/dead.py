@@ -9,9 +9,9 @@ from resay.broker.dead import Letter
 from resay.broker.headers import ON_BEHALF_OF, sender_of
 from resay.broker.queues import Queues
 from resay.broker.watching import unless_alarm
-from resay.errors import ResayError
+from resay.core.errors import ResayError
+from resay.core.jsontext import Json
 from resay.gzipped import inflate
-from resay.jsontext import Json
 from resay.messages import salvage_envelope, salvage_id
 
 _LARGEST_SHOWN = 64 << 20

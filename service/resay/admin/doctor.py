@@ -10,11 +10,11 @@ from resay.admin.endpoints import read_endpoints
 from resay.backends import make_session_store, make_store, open_broker
 from resay.broker.base import Broker, lanes_of
 from resay.broker.queues import Queues
-from resay.errors import BrokerDown, CacheDown, ConfigError
+from resay.core.errors import BrokerDown, CacheDown, ConfigError
+from resay.core.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
+from resay.core.telemetry.findings import Finding
+from resay.core.text import dollars
 from resay.limits.views import EndpointView
-from resay.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
-from resay.telemetry.findings import Finding
-from resay.words import dollars
 
 _WAYS_OUT = {
     "key_refused": "Give it a key that works. What waits for it then goes on by itself.",

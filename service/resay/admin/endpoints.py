@@ -1,8 +1,8 @@
 """Reads what the workers know of each provider's endpoints."""
 
+from resay.core.settings import Settings, endpoints_of
 from resay.limits.state import unpack
 from resay.limits.views import EndpointView, views_of
-from resay.settings import Settings, endpoints_of
 from resay.store.base import Limits
 
 

@@ -10,9 +10,9 @@ from resay.answering import checksums
 from resay.answering.cache import AnswerCache
 from resay.answering.decide import Hit, Miss, decide
 from resay.answering.plan import Plan
-from resay.clock import Clock
-from resay.jsontext import Json
-from resay.memory import Hold
+from resay.core.clock import Clock
+from resay.core.jsontext import Json
+from resay.core.memory import Hold
 from resay.store.base import Address, Journal, Store
 from resay.store.entries import as_entry
 from resay.store.records import Digest

@@ -10,11 +10,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 import msgspec
 
-from resay import jsontext
 from resay.admin import wording
 from resay.admin.causes import Cause
 from resay.admin.runs import RunSummary
 from resay.admin.steps import StepView
+from resay.core import jsontext
 
 MARK = '<!doctype html><html lang="en" data-made-by="resay">'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"

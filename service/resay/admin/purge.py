@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from resay.scratch import NameSet
+from resay.core.files import NameSet
 from resay.store import purging
 from resay.store.base import Store
 from resay.store.purging import Selection

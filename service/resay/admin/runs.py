@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from resay.admin.causes import Question
-from resay.errors import ResayError
+from resay.core.errors import ResayError
 from resay.store import journal, packing
 from resay.store.base import Address, Journal
 from resay.store.journal import Got, Scope, Step

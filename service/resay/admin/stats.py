@@ -11,13 +11,13 @@ from resay.admin.endpoints import read_endpoints
 from resay.backends import open_broker, open_store
 from resay.broker.base import Broker, lanes_of
 from resay.broker.queues import Queues
-from resay.clock import Clock
-from resay.errors import BrokerDown, CacheDown
-from resay.jsontext import Json
-from resay.settings import Settings
+from resay.core.clock import Clock
+from resay.core.errors import BrokerDown, CacheDown
+from resay.core.jsontext import Json
+from resay.core.settings import Settings
+from resay.core.text import share
 from resay.store.base import Stats
 from resay.store.records import ToolCounts
-from resay.words import share
 
 _ENOUGH_EXPIRIES = 20
 _ENOUGH_CALLS = 200

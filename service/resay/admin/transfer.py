@@ -5,11 +5,10 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
-from resay import jsontext
-from resay.errors import CacheDown, InputError, ResayError
-from resay.files import read_records
-from resay.scratch import names_on_disk
-from resay.settings import Settings, shown_url
+from resay.core import jsontext
+from resay.core.errors import CacheDown, InputError, ResayError
+from resay.core.files import names_on_disk, read_records
+from resay.core.settings import Settings, shown_url
 from resay.store import archive, purging
 from resay.store.archive import Answer, End, Header, Item, Parts, ToolResult, Unfit, Vector
 from resay.store.base import Address, Store

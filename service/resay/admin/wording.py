@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Callable, Iterator
 
-from resay import jsontext
 from resay.admin.causes import Cause, Change
 from resay.admin.steps import StepView, ToolCallView, Why
 from resay.admin.suggestions import Rules
+from resay.core import jsontext
+from resay.core.text import counted, dollars
 from resay.store.records import Counts
-from resay.words import counted, dollars
 
 _KINDS = {
     "changed": "It differs from {near} in:",

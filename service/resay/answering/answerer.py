@@ -10,10 +10,10 @@ from resay.answering.ids import IdMaker
 from resay.answering.nearest import Nearest
 from resay.answering.plan import Plan
 from resay.answering.results import Answered, Paid
-from resay.clock import Clock
-from resay.errors import Refused
-from resay.jsontext import Json
-from resay.memory import Hold
+from resay.core.clock import Clock
+from resay.core.errors import Refused
+from resay.core.jsontext import Json
+from resay.core.memory import Hold
 from resay.messages import Outcome, Result, ToolCall, Usage
 from resay.store.base import Claims
 from resay.store.entries import Entry, FailedCall

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from resay import jsontext
 from resay.answering.plan import Plan
 from resay.apis.splitting import Part, shared_out
-from resay.memory import Hold
+from resay.core import jsontext
+from resay.core.memory import Hold
 from resay.messages import Usage
 from resay.store.base import Address, Answers
 from resay.store.entries import Entry, as_entry, pack

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from resay.answering import by_input
 from resay.answering.decide import NOTHING, Found, Seen, is_for_another, is_personal, usable_entry
 from resay.answering.plan import Plan
-from resay.clock import Clock
-from resay.errors import CacheDown
-from resay.memory import Hold
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown
+from resay.core.memory import Hold
 from resay.store import purging
 from resay.store.base import Address, Store, Write
 from resay.store.entries import (

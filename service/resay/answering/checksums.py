@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import msgspec
 from msgspec import Raw
 
-from resay import jsontext
 from resay.apis.canonical import LARGEST_REMEMBERED_TOOLS, tool_name
-from resay.jsontext import as_object, as_text
+from resay.core import jsontext
+from resay.core.jsontext import as_object, as_text
 
 # What a user calls each member of KeyParts, other than the body.
 SCOPE = {

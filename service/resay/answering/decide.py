@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from resay import jsontext
 from resay.answering.plan import Plan, end_user_in
-from resay.errors import Code, Refused
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
 from resay.store.entries import Entry, FailedCall
 
 

@@ -10,12 +10,12 @@ from prometheus_client import Counter
 from resay import apis, redaction
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
-from resay.errors import RESULT_CODES
+from resay.core.errors import RESULT_CODES
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.metrics import Metrics
+from resay.core.telemetry.traces import Tracer
 from resay.messages import Result, Usage
 from resay.store.entries import Entry
-from resay.telemetry.logs import Logger
-from resay.telemetry.metrics import Metrics
-from resay.telemetry.traces import Tracer
 
 log = Logger(__name__)
 

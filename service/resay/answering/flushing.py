@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from resay.telemetry.logs import Logger
+from resay.core.telemetry.logs import Logger
 
 log = Logger(__name__)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from resay import jsontext
 from resay.answering.plan import Plan
 from resay.apis.base import Call
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.errors import CacheDown
 from resay.store.base import Claims
 from resay.tool_ids import MAX_PATH_BYTES, Origin, path_id, tagged_id
 

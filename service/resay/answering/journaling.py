@@ -7,17 +7,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 
-from resay import jsontext
 from resay.answering.events import Settled
 from resay.answering.plan import Plan
-from resay.clock import Clock
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown
+from resay.core.settings import Settings, shown_url
+from resay.core.telemetry.logs import Logger, Throttled
 from resay.redaction import KnownSecrets, redact, without_secret_fields
-from resay.settings import Settings, shown_url
 from resay.store import journal, packing, purging
 from resay.store.base import Address, RunSize, Store
 from resay.store.journal import Got, Pieces, Scope, Step
-from resay.telemetry.logs import Logger, Throttled
 
 log = Logger(__name__)
 

@@ -3,7 +3,7 @@
 from msgspec import Raw
 
 from resay.answering.results import Answered
-from resay.errors import CacheDown
+from resay.core.errors import CacheDown
 from resay.store.jobs import KeptResult, KeptResults
 
 

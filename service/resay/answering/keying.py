@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from resay import aliases, jsontext, keys
+from resay import aliases, keys
 from resay.apis.base import Api
+from resay.core import jsontext
+from resay.core.jsontext import Json
 from resay.ignoring import without_ignored
-from resay.jsontext import Json
 from resay.tool_ids import IdRewriter
 
 _LONGEST_HANDOVER = 16 << 10  # a message's headers must fit in one AMQP frame

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from resay.answering import checksums
 from resay.answering.plan import Plan, plan_with_parts
-from resay.errors import CacheDown
-from resay.settings import Settings
+from resay.core.errors import CacheDown
+from resay.core.settings import Settings
 from resay.store.base import Digests
 from resay.store.records import Digest
 

@@ -9,13 +9,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from resay import aliases, apis, jsontext, keys
+from resay import aliases, apis, keys
 from resay.answering.checksums import checksums_of
 from resay.answering.keying import Handover, Keyed, Scope, key_body
 from resay.apis.base import REMOTE_CONTENT, Api, Dialect
 from resay.apis.remote import may_hold_url, names_remote_content
-from resay.errors import Code, Refused, invalid
-from resay.jsontext import Json, as_text
+from resay.core import jsontext
+from resay.core.errors import Code, Refused, invalid
+from resay.core.jsontext import Json, as_text
+from resay.core.settings import Namespace, Settings, matches
 from resay.messages import (
     CacheInfo,
     CachePolicy,
@@ -26,7 +28,6 @@ from resay.messages import (
     check_size,
     decode_request,
 )
-from resay.settings import Namespace, Settings, matches
 from resay.tool_ids import IdRewriter
 
 

@@ -7,8 +7,8 @@ from collections import defaultdict
 from contextlib import suppress
 
 from resay.answering.plan import make_plan
-from resay.errors import Refused
-from resay.settings import Settings
+from resay.core.errors import Refused
+from resay.core.settings import Settings
 
 
 def repeat_key(message: bytes, settings: Settings) -> str | None:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from resay import aliases, jsontext, redaction
+from resay import aliases, redaction
 from resay.answering.by_input import Split
 from resay.answering.plan import Plan
-from resay.errors import Code, Refused
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json
 from resay.messages import Error, Outcome, Result, Usage
 from resay.store.entries import Entry, FailedCall
 from resay.tool_ids import Origin, renewed_id

@@ -5,8 +5,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from resay.answering.plan import Plan, make_plan
-from resay.errors import CacheDown
-from resay.settings import Settings
+from resay.core.errors import CacheDown
+from resay.core.settings import Settings
 from resay.store.base import Address, Claims
 
 

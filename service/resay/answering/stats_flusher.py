@@ -5,8 +5,8 @@ from collections import defaultdict
 
 from resay.answering.events import Settled
 from resay.answering.plan import Plan
-from resay.clock import Clock
-from resay.settings import Settings
+from resay.core.clock import Clock
+from resay.core.settings import Settings
 from resay.store.base import Stats, Store
 from resay.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, Row
 

@@ -15,8 +15,8 @@ from resay.apis.gemini import Gemini
 from resay.apis.moderations import Moderations
 from resay.apis.rerank import CohereRerank, Rerank
 from resay.apis.responses import Responses
-from resay.errors import invalid
-from resay.jsontext import Json
+from resay.core.errors import invalid
+from resay.core.jsontext import Json
 
 APIS: dict[str, Api] = {
     api.name: api

@@ -7,13 +7,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
 
-from resay import jsontext
 from resay.apis.canonical import keep_property_order
 from resay.apis.references import references_in
 from resay.apis.splitting import Splitter
-from resay.errors import Refused
-from resay.jsontext import Json, as_object, as_text
-from resay.settings import Provider
+from resay.core import jsontext
+from resay.core.errors import Refused
+from resay.core.jsontext import Json, as_object, as_text
+from resay.core.settings import Provider
 from resay.tool_ids import IdRewriter
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from resay import jsontext
-from resay.jsontext import Json, as_object, as_text
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_object, as_text
 
 Rule = Callable[[Any], Any]
 

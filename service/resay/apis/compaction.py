@@ -3,7 +3,7 @@
 from resay.apis import base
 from resay.apis.base import Bypass, Call
 from resay.apis.responses import Responses
-from resay.jsontext import Json, objects
+from resay.core.jsontext import Json, objects
 
 
 class Compaction(Responses):

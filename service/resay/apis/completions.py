@@ -8,7 +8,7 @@ from resay.apis import canonical as rules
 from resay.apis.base import Assembler, Call, Cut
 from resay.apis.canonical import Shape
 from resay.apis.chat import Chat, stream
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 NOT_IN_KEY = {"stream": rules.STREAM, "stream_options": rules.STREAM, "user": rules.BOOKKEEPING}
 

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from resay.jsontext import as_object, as_text
+from resay.core.jsontext import as_object, as_text
 
 _WORDS = ("text", "content", "output", "parts", "functionResponse", "response", "result")
 

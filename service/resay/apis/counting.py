@@ -8,7 +8,7 @@ from resay.apis.base import Api, Bypass, Call
 from resay.apis.gemini import Gemini
 from resay.apis.gemini.request import member
 from resay.apis.responses import Responses
-from resay.jsontext import Json, as_object
+from resay.core.jsontext import Json, as_object
 from resay.tool_ids import IdRewriter
 
 

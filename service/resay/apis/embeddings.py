@@ -5,13 +5,13 @@ from typing import Any, ClassVar
 
 from msgspec import Raw
 
-from resay import jsontext
 from resay.apis import vectors
 from resay.apis.base import Api
 from resay.apis.canonical import BOOKKEEPING, Shape
 from resay.apis.splitting import Part, Splitter, added_up, shared_out
-from resay.errors import Code, Refused
-from resay.jsontext import Json, as_count, as_object, objects
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json, as_count, as_object, objects
 
 NOT_IN_KEY = {"user": BOOKKEEPING}
 

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from resay import jsontext
 from resay.apis import schemas
 from resay.apis.base import Call
-from resay.jsontext import Json, as_object
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_object
 
 _FENCE = re.compile(r"```[\w-]*\s(.*)```", re.S)
 

@@ -1,7 +1,7 @@
 """OpenAI's moderations API."""
 
 from resay.apis.base import Api
-from resay.jsontext import Json, objects
+from resay.core.jsontext import Json, objects
 
 
 class Moderations(Api):

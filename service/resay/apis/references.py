@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from resay.jsontext import Json, as_object, as_text
+from resay.core.jsontext import Json, as_object, as_text
 
 # Members whose text is an id that an account holds, or something that it has signed.
 _TEXTS = frozenset(

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from resay.jsontext import Json, as_text
+from resay.core.jsontext import Json, as_text
 
 # Fields that hold an image, a file or a recording: as text, or as an object with a `url`.
 _MEDIA = frozenset(

@@ -3,7 +3,7 @@
 import re
 
 from resay.apis.base import Api
-from resay.jsontext import Json, objects
+from resay.core.jsontext import Json, objects
 
 _VERSION = re.compile(r"(/compatibility)?/v[12]\Z")
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from resay import jsontext
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 
 _STEPS = 10_000
 _STEPS_PER_BYTE = 10

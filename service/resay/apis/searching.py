@@ -3,7 +3,7 @@
 import fnmatch
 import re
 
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.core.jsontext import Json, as_object, as_text, objects
 
 # A model's name may have its maker's in front, as `perplexity/sonar` has at OpenRouter.
 SEARCHING_MODELS = {

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 
 
 class Part(NamedTuple):

@@ -2,8 +2,8 @@
 
 import re
 
-from resay import jsontext
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 
 DONE = b"[DONE]"
 FIELDS = (b":", b"data:", b"event:", b"id:", b"retry:")

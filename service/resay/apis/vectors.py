@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-from resay import jsontext
+from resay.core import jsontext
 
 _WIDTHS = {"f": 4, "d": 8}
 

@@ -10,11 +10,11 @@ from resay.answering.plan import Plan, make_plan
 from resay.backends import open_store
 from resay.batch.items import Item
 from resay.batch.tally import Tally
-from resay.clock import SYSTEM_CLOCK
-from resay.errors import Refused
-from resay.memory import Hold
-from resay.scratch import NameSet, names_on_disk
-from resay.settings import Settings
+from resay.core.clock import SYSTEM_CLOCK
+from resay.core.errors import Refused
+from resay.core.files import NameSet, names_on_disk
+from resay.core.memory import Hold
+from resay.core.settings import Settings
 
 _STEP_ITEMS = 200
 _STEP_BYTES = 8 << 20

@@ -8,16 +8,16 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from resay import apis, jsontext
+from resay import apis
 from resay.answering.repeats import repeat_key
 from resay.batch import formats
 from resay.batch.tally import Tally
-from resay.errors import Refused, invalid
-from resay.files import Record
-from resay.jsontext import Json, as_object
+from resay.core import jsontext
+from resay.core.errors import Refused, invalid
+from resay.core.files import NameSet, Record
+from resay.core.jsontext import Json, as_object
+from resay.core.settings import Settings
 from resay.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request
-from resay.scratch import NameSet
-from resay.settings import Settings
 
 
 class JobOptions(Struct, frozen=True):

@@ -26,7 +26,7 @@ from msgspec import Struct
 
 from resay.batch.formats import name_in
 from resay.batch.items import JobOptions
-from resay.errors import InputError, ResayError
+from resay.core.errors import InputError, ResayError
 
 _APPLICATION_ID = 0x72736179
 _VERSION = 1

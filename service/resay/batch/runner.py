@@ -6,19 +6,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from resay import jsontext
 from resay.answering.plan import make_plan
 from resay.batch.items import Item
 from resay.batch.job import Job
 from resay.batch.tally import Tally
-from resay.errors import Code, Refused, ResultTimeout
+from resay.core import jsontext
+from resay.core.errors import Code, Refused, ResultTimeout
+from resay.core.settings import Settings
+from resay.core.tasks import Stopping, cancel_all
+from resay.core.text import counted
 from resay.messages import Error, Result
 from resay.relay.channel import BULK, RequestChannel
 from resay.relay.withdrawing import Withdrawable
-from resay.settings import Settings
-from resay.tasks import cancel_all
-from resay.waiting import Stopping
-from resay.words import counted
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved

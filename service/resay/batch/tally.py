@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 from resay.messages import Result
 
 _LISTED = 100  # problems in the JSON report

@@ -9,9 +9,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
 from resay.broker.queues import Queue, Queues, Topic
-from resay.errors import BrokerDown, ResayError
-from resay.memory import Budget
-from resay.telemetry.findings import Finding
+from resay.core.errors import BrokerDown, ResayError
+from resay.core.memory import Budget
+from resay.core.telemetry.findings import Finding
 
 # What keeps a broker that is up from serving.
 Problem = Literal["alarm", "permission"]

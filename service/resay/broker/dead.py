@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Literal
 
 from resay.broker.base import Delivery, Outgoing
-from resay.jsontext import as_text
+from resay.core.jsontext import as_text
 
 NO_REPLY_QUEUE = "no_reply_queue"  # the one reason that is not an error code
 

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from resay import jsontext
 from resay.broker.base import Delivery
-from resay.errors import invalid
-from resay.jsontext import as_text
+from resay.core import jsontext
+from resay.core.errors import invalid
+from resay.core.jsontext import as_text
 from resay.messages import JobTerms
 
 # The header of a request whose caller is to be told of a fault in the set-up, at once.

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from resay.settings import OTHERS
+from resay.core.settings import OTHERS
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _REPLY_QUEUE_IDLE_S = 30 * 60

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
-from resay.errors import BrokerDown
-from resay.tasks import until_first
+from resay.core.errors import BrokerDown
+from resay.core.tasks import until_first
 
 _WATCH_EVERY_S = 5
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import click
 
-from resay.errors import ResayError
+from resay.core.errors import ResayError
 
 # Each command's module and function, and its line in `resay --help`, which imports none of them.
 _COMMANDS = {
@@ -51,7 +51,7 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         from resay.cli.shell import report
-        from resay.telemetry import logs
+        from resay.core.telemetry import logs
 
         logs.configure("error")  # a command reports in its own words; a server sets its level
         try:

@@ -9,9 +9,9 @@ from resay.admin.dead import Choice, DeadQueue, message_in, summary
 from resay.backends import open_broker
 from resay.broker.queues import Queues
 from resay.cli.shell import print_json, redacted, run, settings_here
-from resay.jsontext import Json
-from resay.settings import load_settings, require_servers
-from resay.words import counted, printable
+from resay.core.jsontext import Json
+from resay.core.settings import load_settings, require_servers
+from resay.core.text import counted, printable
 
 _T = TypeVar("_T")
 

@@ -7,7 +7,7 @@ import click
 
 from resay.admin.doctor import examine
 from resay.cli.shell import print_json, run, settings_here
-from resay.words import printable
+from resay.core.text import printable
 
 _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 

@@ -10,10 +10,10 @@ from resay.admin import wording
 from resay.answering.plan import plan_with_parts
 from resay.cli.one_request import read_request, request_options
 from resay.cli.shell import print_json, run_on_store, say, settings_here
-from resay.clock import SYSTEM_CLOCK
-from resay.jsontext import Json
+from resay.core.clock import SYSTEM_CLOCK
+from resay.core.jsontext import Json
+from resay.core.text import duration
 from resay.keys import KEY
-from resay.words import duration
 
 _MOST_CHANGES_SHOWN = 20
 

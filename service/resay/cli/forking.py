@@ -10,8 +10,8 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from resay.cli.shell import complain, report, run, stop_on_signal
-from resay.errors import ResayError
-from resay.tasks import until_first
+from resay.core.errors import ResayError
+from resay.core.tasks import until_first
 
 Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]  # until the event is set
 

@@ -7,7 +7,7 @@ import click
 from resay.cli.options import checked_name
 from resay.cli.shell import print_json, run, settings_here
 from resay.client.client import connect_with
-from resay.errors import ResayError
+from resay.core.errors import ResayError
 from resay.messages import Result
 
 _CONNECT_S = 5

@@ -7,11 +7,11 @@ import click
 from resay.admin.purge import collect, remove
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, settings_here
-from resay.errors import ResayError
+from resay.core.errors import ResayError
+from resay.core.files import names_on_disk
+from resay.core.text import counted
 from resay.keys import KEY
-from resay.scratch import names_on_disk
 from resay.store.purging import Selection
-from resay.words import counted
 
 _KINDS = {  # each kind's name in JSON, and in words
     "answer": ("answers", "answer"),

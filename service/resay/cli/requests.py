@@ -5,16 +5,16 @@ import uuid
 
 import click
 
-from resay import jsontext
 from resay.answering.plan import make_plan
 from resay.broker.headers import NO_WAIT
 from resay.cli.shell import complain, print_json, run, settings_here
 from resay.client.client import connect_with
-from resay.errors import InputError, Refused
-from resay.files import read_records
+from resay.core import jsontext
+from resay.core.errors import InputError, Refused
+from resay.core.files import read_records
+from resay.core.settings import load_settings
 from resay.messages import check_size, decode_request
 from resay.relay.channel import INTERACTIVE
-from resay.settings import load_settings
 
 
 @click.command()

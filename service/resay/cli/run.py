@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from resay.cli import shell
 from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.serve import allow_many_connections
+from resay.core.settings import LOCAL_CACHE, Settings, load_settings
+from resay.core.settings.checks import check_field, check_pattern
+from resay.core.tasks import Stopping
+from resay.core.text import printable
 from resay.messages import Mode
 from resay.running import child, environment, recording
 from resay.running.entrance import open_entrance
 from resay.running.remote import RemoteSession
 from resay.running.session import Session, Terms, new_run_id, with_rules
-from resay.settings import LOCAL_CACHE, Settings, load_settings
-from resay.settings.checks import check_field, check_pattern
-from resay.waiting import Stopping
-from resay.words import printable
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")

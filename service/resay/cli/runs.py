@@ -11,9 +11,9 @@ from resay.admin.runs import RunReader, RunSummary
 from resay.admin.steps import StepView
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, say, settings_here
-from resay.errors import InputError
-from resay.jsontext import Json
-from resay.scratch import replacing, write_errors
+from resay.core.errors import InputError
+from resay.core.files import replacing, write_errors
+from resay.core.jsontext import Json
 from resay.store.base import Store
 
 _WIDTH = 100

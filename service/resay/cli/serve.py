@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from resay.cli.forking import run_forked
 from resay.cli.shell import run, settings_here, stop_on_signal
-from resay.settings import Settings, load_settings
-from resay.telemetry import logs, traces
+from resay.core.settings import Settings, load_settings
+from resay.core.telemetry import logs, traces
 
 if TYPE_CHECKING:
     from resay.gateway import Gateway
@@ -98,9 +98,9 @@ def gateway(host: str | None, port: int | None, allow_anyone: bool, processes: i
 
 
 def _serve_gateway(settings: Settings, processes: int) -> None:
+    from resay.core.telemetry.health import port_to_share
     from resay.gateway.process import Gateway, address_in
-    from resay.gateway.siblings import Siblings
-    from resay.telemetry.health import port_to_share
+    from resay.gateway.processes import Siblings
 
     if processes == 1:
         return _serve("resay-gateway", settings, Gateway)

@@ -12,8 +12,8 @@ from resay.admin.stats import reports
 from resay.cli.options import checked_name
 from resay.cli.shell import print_json, run, run_on_store, settings_here
 from resay.cli.stats_view import render
-from resay.clock import SYSTEM_CLOCK
-from resay.jsontext import Json
+from resay.core.clock import SYSTEM_CLOCK
+from resay.core.jsontext import Json
 
 _PIPE_WIDTH = 400  # a pipe has no edge to fold at
 

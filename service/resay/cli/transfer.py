@@ -12,10 +12,10 @@ import click
 from resay.admin import transfer
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, settings_here
-from resay.scratch import replacing, rereadable, write_errors
-from resay.settings.schema import MAX_TTL_S
+from resay.core.files import replacing, rereadable, write_errors
+from resay.core.settings.schema import MAX_TTL_S
+from resay.core.text import counted, printable
 from resay.store.archive import Answer, ToolResult, Unfit, Vector
-from resay.words import counted, printable
 
 
 @click.command()

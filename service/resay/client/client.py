@@ -10,12 +10,17 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypedDict, Unpack, cast
 
-from resay import apis, jsontext
+from resay import apis
 from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
 from resay.connecting import open_channel
-from resay.errors import ClientClosed, Code, ResultTimeout, invalid
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
+from resay.core.files import NameSet, names_on_disk
+from resay.core.jsontext import Json
+from resay.core.settings import Settings, client_settings
+from resay.core.tasks import Stopping, cancel_all
+from resay.core.telemetry import traces
 from resay.messages import (
     Fallbacks,
     Mode,
@@ -28,11 +33,6 @@ from resay.messages import (
 from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
 from resay.relay.replies import Replies
 from resay.relay.withdrawing import Withdrawable
-from resay.scratch import NameSet, names_on_disk
-from resay.settings import Settings, client_settings
-from resay.tasks import cancel_all
-from resay.telemetry import traces
-from resay.waiting import Stopping
 
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02

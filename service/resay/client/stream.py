@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
 from resay.apis.base import Api
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 from resay.messages import Result
 from resay.relay.chunks import ChunkReader
 from resay.relay.replies import Replies

@@ -20,11 +20,11 @@ from resay.client.client import (
     connect_with,
 )
 from resay.client.stream import Stream
-from resay.errors import ClientClosed
-from resay.jsontext import Json
+from resay.core.errors import ClientClosed
+from resay.core.jsontext import Json
+from resay.core.loop_thread import LoopThread, result_of
+from resay.core.settings import client_settings
 from resay.messages import Result
-from resay.settings import client_settings
-from resay.threaded import LoopThread, result_of
 
 _T = TypeVar("_T")
 

@@ -15,16 +15,16 @@ import httpx2
 
 from resay.apis import api_of_caller
 from resay.connecting import open_channel
-from resay.errors import BrokerDown, Code, ConfigError, Refused
-from resay.jsontext import Json
+from resay.core.errors import BrokerDown, Code, ConfigError, Refused
+from resay.core.jsontext import Json
+from resay.core.loop_thread import LoopThread, Reopening, result_of
+from resay.core.settings import Settings, client_settings
+from resay.core.telemetry import traces
+from resay.core.telemetry.logs import Logger, Throttled
 from resay.messages import Mode, check_size
 from resay.relay import http_in, http_out
 from resay.relay.channel import INTERACTIVE, RequestChannel
 from resay.relay.http_out import HttpReply
-from resay.settings import Settings, client_settings
-from resay.telemetry import traces
-from resay.telemetry.logs import Logger, Throttled
-from resay.threaded import LoopThread, Reopening, result_of
 
 _FIRST_CONNECT_S = 3
 _MOST_UNANSWERED = 4096

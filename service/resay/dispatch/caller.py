@@ -8,7 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from resay.answering.plan import Plan
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.errors import Code
+from resay.core.settings import Provider
+from resay.core.tasks import Interrupted, Interruptible
 from resay.dispatch import tries as rules
 from resay.dispatch.hangs import Hangs, Watch
 from resay.dispatch.leaving import Ask, Unavailable
@@ -19,7 +22,6 @@ from resay.dispatch.throttle import Throttle
 from resay.dispatch.tries import Tries
 from resay.dispatch.trying import Prepared, Trier
 from resay.dispatch.twins import Twins
-from resay.errors import Code
 from resay.limits.ledger import Need, Outcome, Reservation
 from resay.limits.schedule import Line
 from resay.limits.tickets import Estimate, Ticket, Tokens
@@ -27,9 +29,7 @@ from resay.messages import Error, Usage
 from resay.provider import estimates
 from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry
-from resay.settings import Provider
 from resay.store.entries import Entry, FailedCall
-from resay.waiting import Interrupted, Interruptible
 
 # What a request may use, for all that it says, when the most that it can cost is reserved.
 _MOST_OUTPUT = 128_000  # tokens

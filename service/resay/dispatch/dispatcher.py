@@ -8,19 +8,19 @@ from resay.answering.cache import Finished, Kept, lease_of, places_of
 from resay.answering.decide import Hit, Miss, Seen, decide, expired
 from resay.answering.plan import Plan
 from resay.answering.results import Answered, Paid
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.errors import CacheCommandError, CacheDown
+from resay.core.memory import Hold
+from resay.core.tasks import Interrupted
 from resay.dispatch.keeper import LONGEST_OUTAGE_S, Keeper
 from resay.dispatch.new_inputs import NewInputsCaller
 from resay.dispatch.outages import OutagePolicy
 from resay.dispatch.pending import PendingRequest
 from resay.dispatch.requester import Requester, Terms
 from resay.dispatch.twins import TwinOutcome, Twins
-from resay.errors import CacheCommandError, CacheDown
-from resay.memory import Hold
 from resay.store.base import Address
 from resay.store.entries import Entry, FailedCall
 from resay.store.lease import Lease
-from resay.waiting import Interrupted
 
 
 class Dispatcher:

@@ -6,21 +6,21 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
-from resay.clock import Clock
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import Code
+from resay.core.memory import Hold
+from resay.core.settings import BUILT_IN, Fallback, Settings, matches
+from resay.core.tasks import Interrupted
 from resay.dispatch.dispatcher import Dispatcher
 from resay.dispatch.leaving import Unavailable
 from resay.dispatch.placement import holder_of
 from resay.dispatch.requester import Deadline, Requester, Terms
 from resay.dispatch.throttle import Throttle
-from resay.errors import Code
-from resay.memory import Hold
 from resay.messages import Chunk, FallbackInfo
-from resay.settings import BUILT_IN, Fallback, Settings, matches
 from resay.store.pins import Pins
-from resay.waiting import Interrupted
 
 _CANNOT_ANSWER = (
     *(Code.NO_API_KEY, Code.OUT_OF_QUOTA, Code.RATE_LIMITED, Code.PROVIDER_ERROR),

@@ -12,14 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from resay import jsontext
 from resay.answering.plan import Plan
 from resay.apis.base import Step
+from resay.core import jsontext
+from resay.core.tasks import Tasks, cancel_all
 from resay.dispatch.live import LiveStream
 from resay.dispatch.throttle import Throttle
 from resay.limits.settling import Report
 from resay.limits.tickets import Ticket
-from resay.tasks import Tasks, cancel_all
 
 _T = TypeVar("_T")
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from resay.core.tasks import Interrupted
 from resay.limits import tickets
 from resay.limits.schedule import Line, lane_of
 from resay.limits.state import Cause, State
 from resay.limits.tickets import Estimate, Target, Ticket, Wait
-from resay.waiting import Interrupted
 
 
 class Unavailable(Interrupted):

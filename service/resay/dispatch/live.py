@@ -8,8 +8,8 @@ from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
 from resay.apis.base import Step
 from resay.apis.texts import Piece, pieces_in
+from resay.core.jsontext import Json
 from resay.dispatch.requester import Requester
-from resay.jsontext import Json
 from resay.messages import Chunk, Outcome
 
 _KEEP_ALIVE_S = 1

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from resay.answering import by_input
 from resay.answering.decide import Found, Seen, usable_entry
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown, Code
 from resay.dispatch.caller import Caller
 from resay.dispatch.pending import PendingRequest
-from resay.errors import CacheDown, Code
 from resay.messages import Error
 from resay.store.base import Answers
 from resay.store.entries import Entry, FailedCall

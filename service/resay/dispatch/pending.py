@@ -7,9 +7,9 @@ from resay.answering.by_input import Split
 from resay.answering.cache import lease_of
 from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
+from resay.core.memory import Hold
 from resay.dispatch.live import LiveStream
 from resay.dispatch.requester import Requester, Terms
-from resay.memory import Hold
 from resay.messages import Outcome
 
 

@@ -4,11 +4,11 @@ import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from resay import jsontext
 from resay.answering.plan import Plan
 from resay.apis.conversations import turns_of
-from resay.jsontext import Json
-from resay.settings import FIRST_ENDPOINT, Endpoint
+from resay.core import jsontext
+from resay.core.jsontext import Json
+from resay.core.settings import FIRST_ENDPOINT, Endpoint
 from resay.store.entries import Entry
 from resay.store.pins import Pin, Pins
 

@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from resay.errors import Code, Refused
+from resay.core.errors import Code, Refused
+from resay.core.settings import OTHERS, Namespace
+from resay.core.tasks import Tasks
+from resay.core.text import dollars
 from resay.limits import ledger as rules
 from resay.limits.ledger import Denial, Ledger, Need, Outcome, Reservation, WorkerEntry
 from resay.limits.shared import SharedState
 from resay.messages import Error, JobTerms
-from resay.settings import OTHERS, Namespace
-from resay.tasks import Tasks
-from resay.words import dollars
 
 _IDLE_POLL_S = 2
 _WAITING_POLL_S = 0.1  # for the reservations of other workers

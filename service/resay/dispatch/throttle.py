@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from resay.core.tasks import Interrupted
+from resay.core.telemetry.logs import Logger
 from resay.dispatch import leaving
 from resay.dispatch.leaving import Ask, Outlook
 from resay.limits import tickets
@@ -20,8 +22,6 @@ from resay.limits.state import State
 from resay.limits.tickets import Target, Ticket
 from resay.limits.views import EndpointView, views_of
 from resay.provider.keyring import Keyring
-from resay.telemetry.logs import Logger
-from resay.waiting import Interrupted
 
 log = Logger(__name__)
 

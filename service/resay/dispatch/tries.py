@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
-from resay import jsontext
-from resay.errors import Code
+from resay.core import jsontext
+from resay.core.errors import Code
 from resay.limits.settling import Report, Standing, Verdict
 from resay.limits.state import Cause
 from resay.limits.tickets import Estimate, Tokens, reserved

@@ -5,14 +5,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from resay import jsontext, redaction
+from resay import redaction
 from resay.answering.plan import Plan
 from resay.answering.results import echo_of
 from resay.apis.base import PROVIDER_TOOLS
-from resay.clock import Clock
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import Code
+from resay.core.jsontext import Json
+from resay.core.settings import FIRST_ENDPOINT, Provider, Secrets
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.metrics import Metrics
+from resay.core.telemetry.traces import Tracer
 from resay.dispatch.pending import PendingRequest
-from resay.errors import Code
-from resay.jsontext import Json
 from resay.messages import Usage
 from resay.provider import retry
 from resay.provider.allowances import Allowance
@@ -22,11 +27,7 @@ from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry
 from resay.provider.streams import Listener
 from resay.redaction import KnownSecrets
-from resay.settings import FIRST_ENDPOINT, Provider, Secrets
 from resay.store.entries import Entry
-from resay.telemetry.logs import Logger
-from resay.telemetry.metrics import Metrics
-from resay.telemetry.traces import Tracer
 
 log = Logger(__name__)
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
+from resay.core.tasks import Interruptible
 from resay.store.base import Address
 from resay.store.entries import Entry, FailedCall
-from resay.waiting import Interruptible
 
 # What twins wait for. None tells them to look again, and to call if they must.
 TwinOutcome = Entry | FailedCall | None

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from resay.errors import Code, ConfigError
+from resay.core.errors import Code, ConfigError
+from resay.core.settings import Settings
 from resay.relay.http_in import KEY_HEADERS
-from resay.settings import Settings
 
 ANY = "*"
 ONE_KEY = "RESAY_GATEWAY_KEY"  # a key for all namespaces, for those who need no more

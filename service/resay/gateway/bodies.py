@@ -6,12 +6,12 @@ import io
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from resay.errors import Code, Refused, invalid
+from resay.core.errors import Code, Refused, invalid
+from resay.core.memory import Hold, NoRoom
+from resay.core.settings import Settings
+from resay.core.tasks import Interrupted, Interruptible
 from resay.gateway.access import Denied
-from resay.memory import Hold, NoRoom
 from resay.messages import check_size
-from resay.settings import Settings
-from resay.waiting import Interrupted, Interruptible
 
 SLOWEST_BYTES_PER_S = 100_000
 

@@ -5,23 +5,23 @@ import json
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple, Protocol
 
-from resay import jsontext
 from resay.answering.events import Listener, Settled
 from resay.answering.keeping import keep
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
 from resay.broker.headers import ARRIVED_AT, CREDENTIALS, KEYED, PLAN, stamp
 from resay.broker.queues import Queue
-from resay.clock import Clock
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown
+from resay.core.memory import Hold
+from resay.core.settings import Settings
 from resay.gateway.shortcuts import Shortcuts
-from resay.memory import Hold
 from resay.relay import http_in, http_out
 from resay.relay.channel import RequestChannel
 from resay.relay.http_out import HttpReply, Sent
 from resay.relay.withdrawing import Withdrawable
 from resay.runtime import Runtime
-from resay.settings import Settings
 from resay.store.jobs import Mark, mark_of_request
 
 _LARGEST_KEPT = 1 << 20  # of a request's keyed JSON, which no budget counts

@@ -4,9 +4,9 @@ import re
 from urllib.parse import unquote
 
 from resay.apis.base import Api
-from resay.errors import Code, Refused
-from resay.jsontext import Json
-from resay.settings import Settings
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json
+from resay.core.settings import Settings
 
 ROUTE = re.compile(r"/v1(?:beta|alpha)?/models(?:/(.+))?")
 

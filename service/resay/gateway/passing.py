@@ -11,17 +11,17 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from resay import jsontext
 from resay.apis import api_of_caller
 from resay.apis.base import Api
-from resay.errors import Code, Refused
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
+from resay.core.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
 from resay.provider import sockets
 from resay.provider.keyring import Keyring
 from resay.redaction import without_key
 from resay.relay import http_in
 from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply
-from resay.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
 from resay.store.base import Store
 from resay.store.pins import Pins
 from resay.tool_ids import original_id

@@ -6,28 +6,28 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from resay import jsontext
 from resay.apis import api_of_caller
 from resay.apis.base import Api
-from resay.clock import Clock
-from resay.errors import CacheDown, Code, Refused
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown, Code, Refused
+from resay.core.jsontext import Json
+from resay.core.memory import Hold, NoRoom
+from resay.core.settings import Settings
+from resay.core.telemetry.logs import Logger, Throttled
+from resay.core.telemetry.traces import Tracer
 from resay.gateway import models
 from resay.gateway.access import EVERYTHING, Access, Denied
 from resay.gateway.bodies import Bodies
 from resay.gateway.exchange import Incoming, Source, Visit
 from resay.gateway.passing import Passed, PassThrough
 from resay.gateway.writing import Writer
-from resay.jsontext import Json
-from resay.memory import Hold, NoRoom
 from resay.relay import http_in, http_out
 from resay.relay.channel import INTERACTIVE
 from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply, Sent
 from resay.runtime import Runtime
-from resay.settings import Settings
 from resay.store.jobs import no_result
-from resay.telemetry.logs import Logger, Throttled
-from resay.telemetry.traces import Tracer
 
 log = Logger(__name__)
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from resay.answering.plan import Plan
 from resay.broker.queues import Queue
-from resay.errors import BrokerDown
+from resay.core.errors import BrokerDown
 from resay.messages import CacheInfo
 from resay.relay.channel import RequestChannel
 

@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator
 
 from aiohttp import web
 
+from resay.core.memory import SMALL
+from resay.core.settings import Settings
+from resay.core.telemetry.metrics import Metrics
+from resay.core.telemetry.traces import Tracer
 from resay.gateway.bodies import SLOWEST_BYTES_PER_S
-from resay.memory import SMALL
 from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply
-from resay.settings import Settings
-from resay.telemetry.metrics import Metrics
-from resay.telemetry.traces import Tracer
 
 _SLICE = 1 << 18
 

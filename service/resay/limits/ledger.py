@@ -15,9 +15,9 @@ from typing import Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct, field
 
+from resay.core.settings import Namespace
 from resay.limits.gcra import ahead_s, due_after
 from resay.limits.shared import Format
-from resay.settings import Namespace
 
 _MOST_MODELS = 64
 _FORGETTING = 0.99  # of a model's dearest call, with each call after it

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from resay.core.settings import OTHERS
 from resay.limits import tickets
 from resay.limits.shares import Shares
 from resay.limits.state import Lane, State
 from resay.limits.tickets import Estimate, Target, Ticket, Wait
-from resay.settings import OTHERS
 
 MOST_LANES = 8  # and one more for each team that the settings name
 _WORTH_A_WARM_CACHE_S = 2  # the longest wait for which a conversation stays at its endpoint

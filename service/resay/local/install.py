@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 OLDEST_RABBITMQ = (4, 0)  # for x-delivery-limit -1, and priorities in quorum queues
 OLDEST_REDIS = (7, 0)

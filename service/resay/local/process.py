@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 # Its standard input closes when this process ends, even by SIGKILL.
 _WATCHDOG = """read _; kill -s CONT -- -$0; kill -s TERM -- -$0

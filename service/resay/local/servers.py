@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 from resay.local.install import Programs, find_programs
 from resay.local.process import Process, free_port, is_free
 

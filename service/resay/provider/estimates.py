@@ -1,6 +1,6 @@
 """How many tokens a request will count as, before it is sent."""
 
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 
 _BYTES_PER_TOKEN = 4
 _INLINE_MEDIA_TOKENS = 1500  # about what an image counts as, whatever its size

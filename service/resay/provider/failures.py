@@ -7,8 +7,8 @@ from contextlib import suppress
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
-from resay.errors import Code
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.core.errors import Code
+from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.provider.retry import AccountFault, Retry
 
 # These come as 429, but no wait will help.

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from resay.errors import ConfigError
-from resay.settings import Endpoint, Secrets, missing_key
-from resay.telemetry.logs import Logger, Throttled
+from resay.core.errors import ConfigError
+from resay.core.settings import Endpoint, Secrets, missing_key
+from resay.core.telemetry.logs import Logger, Throttled
 
 log = Logger(__name__)
 

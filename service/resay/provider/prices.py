@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from resay.apis.base import Api
-from resay.jsontext import Json
+from resay.core.jsontext import Json
+from resay.core.settings import Provider
 from resay.messages import Usage
-from resay.settings import Provider
 
 
 class Costs(NamedTuple):

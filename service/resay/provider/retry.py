@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from resay.errors import Code
-from resay.jsontext import Json
+from resay.core.errors import Code
+from resay.core.jsontext import Json
 from resay.provider.allowances import Allowance
 
 FAILURE_CODES = (

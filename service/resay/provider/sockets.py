@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import aiohttp
 
 from resay.apis.base import Api
-from resay.settings import Provider
+from resay.core.settings import Provider
 
 # A NAT or a load balancer drops a connection that is silent while a model thinks, and tells nobody.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}

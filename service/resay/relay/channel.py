@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from resay import jsontext
 from resay.broker import watching
 from resay.broker.base import Broker, Delivery, NotAllowed, Outgoing, Problem, QueueState, TooLarge
 from resay.broker.headers import (
@@ -20,14 +19,15 @@ from resay.broker.headers import (
     stamp,
 )
 from resay.broker.queues import Queue, Queues
-from resay.errors import BrokerDown, ClientClosed, Code, Refused
-from resay.memory import SMALL, Budgets, unlimited
+from resay.core import jsontext
+from resay.core.errors import BrokerDown, ClientClosed, Code, Refused
+from resay.core.memory import SMALL, Budgets, unlimited
+from resay.core.tasks import Tasks, cancel_all
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.traces import Tracer
 from resay.messages import Chunk, Result, decode_reply
 from resay.relay.acks import LateAcks
 from resay.relay.replies import Replies
-from resay.tasks import Tasks, cancel_all
-from resay.telemetry.logs import Logger
-from resay.telemetry.traces import Tracer
 
 log = Logger(__name__)
 

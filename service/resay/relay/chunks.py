@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from resay.apis.base import Api
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 from resay.messages import Chunk, RequestFailed, Result, StreamBroken
 from resay.relay.replies import Replies
 

@@ -10,13 +10,13 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from resay import jsontext
 from resay.apis import APIS
 from resay.apis.base import Api
-from resay.errors import invalid
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import invalid
+from resay.core.jsontext import Json
+from resay.core.settings import Settings
 from resay.messages import ANSWER_HEADERS
-from resay.settings import Settings
 
 # What a base URL can say, for tools that cannot set headers.
 _IN_PATH = {

@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
-from resay.errors import ResayError, ResultTimeout
-from resay.memory import SMALL, Budget
+from resay.core.errors import ResayError, ResultTimeout
+from resay.core.memory import SMALL, Budget
 from resay.messages import CacheInfo, Chunk, Result
 
 MAX_UNREAD_BYTES = 8 << 20  # of one stream

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.broker.headers import job_header
-from resay.errors import BrokerDown, ClientClosed
+from resay.core import jsontext
+from resay.core.errors import BrokerDown, ClientClosed
 from resay.messages import JobTerms
 from resay.relay.channel import INTERACTIVE, RequestChannel
 

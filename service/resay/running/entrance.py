@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from resay.apis import api_of_caller
-from resay.errors import Code
+from resay.core.errors import Code
+from resay.core.telemetry import health
 from resay.gateway.process import serving
 from resay.relay import http_out
-from resay.telemetry import health
 
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
 

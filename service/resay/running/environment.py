@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from resay.settings import Settings, base_url_variable, check_url
+from resay.core.settings import Settings, base_url_variable, check_url
 
 # A stand-in, since most SDKs do not start without a key.
 _NO_KEY = "not-needed-under-resay"

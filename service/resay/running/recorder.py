@@ -3,16 +3,17 @@
 import itertools
 from pathlib import Path
 
-from resay import jsontext, redaction
+from resay import redaction
 from resay.answering.events import Settled
 from resay.answering.plan import Plan, make_plan
-from resay.errors import Code
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import Code
+from resay.core.files import replacing, write_errors
+from resay.core.jsontext import Json
+from resay.core.settings import OTHERS, Settings
 from resay.redaction import KnownSecrets
 from resay.running import recording
 from resay.running.recording import Exchange
-from resay.scratch import replacing, write_errors
-from resay.settings import OTHERS, Settings
 
 _ABOUT_THE_KEY = (401, 403)
 

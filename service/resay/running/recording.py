@@ -14,10 +14,11 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from resay import apis, jsontext
-from resay.errors import InputError, Refused
-from resay.files import open_text
-from resay.jsontext import Json
+from resay import apis
+from resay.core import jsontext
+from resay.core.errors import InputError, Refused
+from resay.core.files import open_text
+from resay.core.jsontext import Json
 from resay.messages import Usage
 
 FORMAT, VERSION = "resay-recording", 1

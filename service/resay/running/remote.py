@@ -8,7 +8,8 @@ from aiohttp import web
 from yarl import URL
 
 from resay.admin import wording
-from resay.errors import Code, ConfigError
+from resay.core.errors import Code, ConfigError
+from resay.core.settings import check_url, shown_url
 from resay.gateway.access import ONE_KEY
 from resay.gateway.passing import blocks_of, passed_on
 from resay.gateway.writing import write_blocks
@@ -18,7 +19,6 @@ from resay.relay import http_in
 from resay.relay.http_out import HttpReply
 from resay.running.entrance import Handler, refusal
 from resay.running.session import Terms
-from resay.settings import check_url, shown_url
 from resay.store.records import Counts
 
 _CONNECT_S = 10

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from msgspec import Raw, to_builtins
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.admin import wording
 from resay.admin.causes import Cause, Question, cause_of
 from resay.admin.neighbours import Neighbours
@@ -16,15 +15,16 @@ from resay.admin.suggestions import Rules
 from resay.answering import results
 from resay.answering.journaling import scope_of
 from resay.answering.plan import Plan, make_plan
-from resay.clock import Clock
-from resay.errors import Code, InputError, Refused
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import Code, InputError, Refused
+from resay.core.settings import Settings
 from resay.gateway.exchange import Incoming, Visit, reply_with
 from resay.messages import Error, Outcome, check_size, decode_request
 from resay.redaction import in_fields, placeholders, redact, replace_each, without_secret_fields
 from resay.relay.http_out import HttpReply
 from resay.running.recording import Exchange, Recording
 from resay.runtime import Runtime
-from resay.settings import Settings
 from resay.store.entries import Entry, FailedCall
 from resay.store.journal import Pieces, parts_of
 

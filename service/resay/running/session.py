@@ -9,14 +9,19 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.admin import steps, wording
 from resay.admin.runs import RunReader
 from resay.answering.events import Settled
 from resay.backends import open_store
-from resay.clock import SYSTEM_CLOCK
 from resay.connecting import open_channel
-from resay.errors import CacheDown, ResayError
+from resay.core import jsontext
+from resay.core.clock import SYSTEM_CLOCK
+from resay.core.errors import CacheDown, ResayError
+from resay.core.settings import Settings
+from resay.core.settings.checks import check_rules
+from resay.core.tasks import Stopping, Tasks
+from resay.core.telemetry.traces import Tracer
+from resay.core.text import counted
 from resay.gateway.exchange import Exchange, Source
 from resay.gateway.passing import PassThrough
 from resay.gateway.routes import Routes
@@ -28,14 +33,8 @@ from resay.running.recorder import Recorder
 from resay.running.recording import Recording
 from resay.running.replay import Replay, Unrecorded
 from resay.runtime import Runtime
-from resay.settings import Settings
-from resay.settings.checks import check_rules
 from resay.store import journal, packing
 from resay.store.records import Counts
-from resay.tasks import Tasks
-from resay.telemetry.traces import Tracer
-from resay.waiting import Stopping
-from resay.words import counted
 
 
 class Terms(NamedTuple):

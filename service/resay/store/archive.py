@@ -10,12 +10,12 @@ from typing import Annotated, Self, TypeAlias
 import msgspec
 from msgspec import Meta, Raw, Struct, field
 
-from resay import jsontext
-from resay.errors import InputError
-from resay.files import Record
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import InputError
+from resay.core.files import Record
+from resay.core.jsontext import Json
+from resay.core.settings.schema import Name
 from resay.messages import Usage
-from resay.settings.schema import Name
 from resay.store.entries import Entry
 
 FORMAT, VERSION = "resay-export", 1

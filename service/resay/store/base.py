@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol
 
-from resay.memory import Hold
+from resay.core.memory import Hold
+from resay.core.telemetry.findings import Finding
 from resay.messages import RunRef
 from resay.store.records import Counts, Digest, Row, ToolCounts, Totals
-from resay.telemetry.findings import Finding
 
 Problem = Literal["down", "full", "permission"]
 

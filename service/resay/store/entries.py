@@ -11,7 +11,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from resay.memory import Hold
+from resay.core.memory import Hold
 from resay.messages import Error, Usage
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"

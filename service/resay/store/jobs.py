@@ -10,9 +10,9 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-from resay import jsontext
-from resay.errors import Code, Refused
-from resay.memory import Hold
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
+from resay.core.memory import Hold
 from resay.store import packing
 from resay.store.base import Address, Answers
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from resay import jsontext
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 from resay.messages import Usage
 from resay.store.base import Address, Journal
 from resay.store.packing import pack, unpack

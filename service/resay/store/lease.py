@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 
-from resay.errors import CacheDown
-from resay.memory import Hold
+from resay.core.errors import CacheDown
+from resay.core.memory import Hold
 from resay.store.base import Address, Store, Write
 from resay.store.entries import Entry, FailedCall, Unreadable, unpack_within
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 import zstandard
 
-from resay import jsontext
+from resay.core import jsontext
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
 _COMPRESS_FROM = 256

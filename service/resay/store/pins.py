@@ -10,8 +10,8 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from resay import jsontext
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.errors import CacheDown
 from resay.store.base import Address, Answers
 
 

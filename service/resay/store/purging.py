@@ -13,8 +13,8 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, field
 
-from resay import jsontext
-from resay.errors import CacheCommandError, CacheDown
+from resay.core import jsontext
+from resay.core.errors import CacheCommandError, CacheDown
 from resay.store.base import Address, Store
 from resay.store.entries import Entry, as_entry
 from resay.store.jobs import KeptResult, as_kept_result

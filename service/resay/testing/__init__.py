@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from resay import lazy
+from resay.core import lazy
 
 if TYPE_CHECKING:
     from resay.testing.provider import ScriptedProvider

@@ -13,14 +13,14 @@ import pytest
 from msgspec.structs import asdict, replace
 
 from resay.admin.suggestions import Rules
-from resay.errors import ResayError
+from resay.core.errors import ResayError
+from resay.core.loop_thread import LoopThread
+from resay.core.settings import LOCAL_CACHE, Settings, load_settings
+from resay.core.settings.checks import check_rules
+from resay.core.text import printable
 from resay.running import environment, recording
 from resay.running.entrance import open_entrance
 from resay.running.session import Session, Terms, new_run_id, with_rules
-from resay.settings import LOCAL_CACHE, Settings, load_settings
-from resay.settings.checks import check_rules
-from resay.threaded import LoopThread
-from resay.words import printable
 
 _T = TypeVar("_T")
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from resay import jsontext
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.testing.script import Asked, Say
 
 # From an API's usual prefix and a call's position in its answer, to the call's id.

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from resay import jsontext
-from resay.jsontext import Json, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, objects
 from resay.testing.model import INPUT_TOKENS, OUTPUT_TOKENS, random_id
 from resay.testing.script import Asked, Say
 

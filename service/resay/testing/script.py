@@ -4,7 +4,7 @@ from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mappin
 from dataclasses import dataclass, field
 from typing import Any
 
-from resay.jsontext import Json, as_object
+from resay.core.jsontext import Json, as_object
 
 
 @dataclass

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from resay import jsontext
-from resay.clock import Clock
-from resay.settings.schema import MAX_TTL_S
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.settings.schema import MAX_TTL_S
 from resay.store import purging
 from resay.store.base import Address, Store
 from resay.store.purging import Selection

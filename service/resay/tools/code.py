@@ -10,7 +10,7 @@ from pathlib import PurePath
 from types import CodeType, FunctionType
 from typing import Any
 
-from resay import jsontext
+from resay.core import jsontext
 
 _CONSTANTS = (str, bytes, int, float, complex, type(None), PurePath, Enum)
 _ASSIGNMENTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")

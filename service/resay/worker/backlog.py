@@ -6,11 +6,10 @@ from contextlib import suppress
 
 from resay.broker.base import Broker, lanes_of
 from resay.broker.queues import Queue, Queues
+from resay.core.errors import BrokerDown
+from resay.core.tasks import Interruptible, until_first
 from resay.dispatch.throttle import Throttle
 from resay.dispatch.twins import Twins
-from resay.errors import BrokerDown
-from resay.tasks import until_first
-from resay.waiting import Interruptible
 from resay.worker.misses import prefetches
 from resay.worker.stage import Stage
 

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from resay.errors import ResultTimeout
-from resay.tasks import cancel_all, until_first
-from resay.waiting import Stopping
-from resay.words import counted
+from resay.core.errors import ResultTimeout
+from resay.core.tasks import Stopping, cancel_all, until_first
+from resay.core.text import counted
 from resay.worker.wiring import Stages
 
 _PATIENCE_S = 90  # longer than a rate limit holds calls back

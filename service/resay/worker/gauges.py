@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import get_args
 
+from resay.core.telemetry.metrics import Metrics
 from resay.dispatch.throttle import Throttle
 from resay.limits.views import EndpointView, Problem
-from resay.telemetry.metrics import Metrics
 
 
 def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> None:

@@ -6,10 +6,10 @@ from resay.answering import results
 from resay.answering.results import Answered
 from resay.broker.base import Delivery
 from resay.broker.headers import FAIL_FAST
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.errors import Code, Refused
+from resay.core.memory import Hold
 from resay.dispatch.outages import OutagePolicy
-from resay.errors import Code, Refused
-from resay.memory import Hold
 from resay.worker.misses import Misses
 from resay.worker.outbox import Forward
 from resay.worker.reading import Reader

@@ -9,14 +9,14 @@ from resay.answering.results import Answered
 from resay.broker.base import DEFAULT_PRIORITY, Delivery
 from resay.broker.headers import KEEP_ALIVE, NO_WAIT, arrival, job_of
 from resay.broker.queues import Queue, Queues
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.memory import Hold
 from resay.dispatch.cancelling import Cancellation, Cancellations, Cancelled
 from resay.dispatch.fallbacks import Chain
 from resay.dispatch.leaving import SetAside, Unavailable
 from resay.dispatch.outages import OutagePolicy
 from resay.dispatch.quota import OverCap
 from resay.dispatch.throttle import Throttle
-from resay.memory import Hold
 from resay.messages import Chunk
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.reading import Reader

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from resay import jsontext
 from resay.answering.keeping import keep
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
@@ -29,14 +28,15 @@ from resay.broker.headers import (
     stamp,
 )
 from resay.broker.queues import Queue, Queues
-from resay.clock import Clock
-from resay.errors import BrokerDown, Code
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.clock import Clock
+from resay.core.errors import BrokerDown, Code
+from resay.core.jsontext import Json
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.metrics import Metrics
+from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
 from resay.messages import Chunk, Error, PublishedToolCall, Result
 from resay.store.jobs import KeptResults
-from resay.telemetry.logs import Logger
-from resay.telemetry.metrics import Metrics
-from resay.telemetry.traces import CONTEXT_HEADERS, Tracer
 
 log = Logger(__name__)
 

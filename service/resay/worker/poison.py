@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from resay.errors import CacheDown, Code, Refused
+from resay.core.errors import CacheDown, Code, Refused
 from resay.store.base import Claims
 
 SUSPECT_FROM = 20  # redeliveries

@@ -12,14 +12,14 @@ from resay.backends import make_broker
 from resay.broker import watching
 from resay.broker.base import NotAllowed, Problem
 from resay.broker.queues import Queues
-from resay.clock import SYSTEM_CLOCK, Clock
-from resay.errors import BrokerDown, ConfigError
+from resay.core.clock import SYSTEM_CLOCK, Clock
+from resay.core.errors import BrokerDown, ConfigError
+from resay.core.settings import Settings, require_servers
+from resay.core.tasks import until_first
+from resay.core.telemetry import health
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.traces import Tracer
 from resay.runtime import Runtime
-from resay.settings import Settings, require_servers
-from resay.tasks import until_first
-from resay.telemetry import health
-from resay.telemetry.logs import Logger
-from resay.telemetry.traces import Tracer
 from resay.worker.wiring import Stages
 
 log = Logger(__name__)

@@ -7,10 +7,10 @@ from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
 from resay.broker.base import Broker, Delivery
 from resay.broker.headers import GATEWAY, KEYED, PLAN, sample_of, sender_of
-from resay.errors import Code, Refused
-from resay.memory import Hold
+from resay.core.errors import Code, Refused
+from resay.core.memory import Hold
+from resay.core.settings import Settings
 from resay.messages import salvage_envelope, salvage_id
-from resay.settings import Settings
 
 
 class Reader:

@@ -9,14 +9,13 @@ from resay.answering.results import Answered
 from resay.answering.samples import Samples
 from resay.broker.base import Consumer, Delivery
 from resay.broker.headers import published_at
-from resay.clock import Clock
-from resay.errors import Code, Refused
+from resay.core.clock import Clock
+from resay.core.errors import Code, Refused
+from resay.core.memory import Budget, Hold, NoRoom
+from resay.core.tasks import Interrupted, Tasks
+from resay.core.telemetry.logs import Logger
+from resay.core.telemetry.traces import Tracer
 from resay.gzipped import is_gzipped
-from resay.memory import Budget, Hold, NoRoom
-from resay.tasks import Tasks
-from resay.telemetry.logs import Logger
-from resay.telemetry.traces import Tracer
-from resay.waiting import Interrupted
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.poison import SUSPECT_FROM, IsolationGate, PoisonDetector
 from resay.worker.reading import Reader

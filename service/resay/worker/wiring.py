@@ -7,7 +7,11 @@ from functools import partial
 
 from resay.broker.base import Broker
 from resay.broker.queues import Queue, Queues
-from resay.clock import Clock
+from resay.core.clock import Clock
+from resay.core.memory import Budget
+from resay.core.settings import Settings, endpoints_of
+from resay.core.tasks import Interruptible, until_first
+from resay.core.telemetry.traces import Tracer
 from resay.dispatch.caller import Admission, Caller
 from resay.dispatch.cancelling import Cancellations
 from resay.dispatch.dispatcher import Dispatcher
@@ -23,17 +27,12 @@ from resay.dispatch.trying import Trier
 from resay.dispatch.twins import Twins
 from resay.limits import ledger, state
 from resay.limits.shared import SharedState
-from resay.memory import Budget
 from resay.provider.http import ProviderClient
 from resay.provider.keyring import Keyring
 from resay.provider.prices import Prices
 from resay.runtime import Runtime
-from resay.settings import Settings, endpoints_of
 from resay.store.lease import Lease
 from resay.store.pins import Pins
-from resay.tasks import until_first
-from resay.telemetry.traces import Tracer
-from resay.waiting import Interruptible
 from resay.worker import intake
 from resay.worker.backlog import Backlog
 from resay.worker.control import Control

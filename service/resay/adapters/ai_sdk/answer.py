@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from resay import jsontext
 from resay.adapters.ai_sdk.provider_options import EXTRA_CONTENT
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 _FINISH_REASONS = {
     "stop": "stop",

@@ -2,11 +2,11 @@
 
 from typing import Any, assert_never
 
-from resay import jsontext
 from resay.adapters.ai_sdk import provider_options as options
 from resay.adapters.ai_sdk import shapes
 from resay.adapters.ai_sdk.shapes import untranslatable
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.jsontext import Json
 
 _OF_MESSAGE = {"openai.name": "name"}
 _OF_CALL = {options.EXTRA_CONTENT: "extra_content"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from resay.adapters.ai_sdk.shapes import WithOptions, untranslatable
-from resay.jsontext import Json
+from resay.core.jsontext import Json
 
 # Gemini signs its tool calls in `extra_content`, and wants that back in the history.
 EXTRA_CONTENT = "resay.extraContent"

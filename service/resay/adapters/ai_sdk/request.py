@@ -4,8 +4,8 @@ from typing import Any
 
 from resay.adapters.ai_sdk import prompt, provider_options, shapes
 from resay.adapters.ai_sdk.shapes import untranslatable
-from resay.errors import invalid
-from resay.jsontext import Json
+from resay.core.errors import invalid
+from resay.core.jsontext import Json
 
 _OF_CALL = {
     "openai.logitBias": "logit_bias",

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from resay import jsontext
-from resay.errors import Refused, invalid
-from resay.jsontext import Json
+from resay.core import jsontext
+from resay.core.errors import Refused, invalid
+from resay.core.jsontext import Json
 
 Number = int | float  # `float` alone would turn 0 into 0.0, which has another key
 

@@ -8,9 +8,9 @@ from resay.apis.anthropic import request, stream
 from resay.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.apis.judging import Expected, flaw_of
 from resay.apis.searching import searches
-from resay.errors import Code, Refused
-from resay.jsontext import Json, as_count, as_object, as_text, objects
-from resay.settings import Provider
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core.settings import Provider
 from resay.tool_ids import IdRewriter
 
 # The stop reasons of an answer that the model ended. Any other is a failure or a pause.

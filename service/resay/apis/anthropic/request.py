@@ -4,7 +4,7 @@ from typing import Any
 
 from resay.apis import canonical as rules
 from resay.apis.canonical import Shape, by_type, each, text_or_parts, unchanged
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.tool_ids import IdRewriter, Rank, put_in_order
 
 NOT_IN_KEY = {

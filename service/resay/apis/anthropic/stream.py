@@ -3,9 +3,9 @@
 import copy
 from collections.abc import Iterator
 
-from resay import jsontext
 from resay.apis.base import Assembler, Call, Cut, Step, parsed_arguments
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 _WITH_INPUT = ("tool_use", "server_tool_use", "mcp_tool_use")
 _INCOMPLETE = "incomplete_"

@@ -12,8 +12,8 @@ from resay.apis.canonical import tool_name
 from resay.apis.chat import request, stream
 from resay.apis.judging import Expected, flaw_of
 from resay.apis.searching import searches
-from resay.jsontext import Json, as_count, as_object, as_text, objects
-from resay.settings import Provider
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core.settings import Provider
 from resay.tool_ids import IdRewriter
 
 # The finish reasons of an answer that the model ended, in lower case. Any other is a failure.

@@ -4,7 +4,7 @@ import copy
 import re
 from typing import Any
 
-from resay.jsontext import Json, as_object
+from resay.core.jsontext import Json, as_object
 
 # Text in a delta is added to what came before, but servers repeat these whole.
 _REPEATED = frozenset({"role", "id", "type", "format", "name"})

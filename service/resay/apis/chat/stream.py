@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Protocol
 
-from resay import jsontext
 from resay.apis.base import Assembler, Call, Cut, Step
 from resay.apis.chat.deltas import ObjectEnd, joined, merge
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 _CUT = ("reasoning_content", "reasoning", "content", "refusal")
 _NOT_IN_HEAD = ("choices", "object", "obfuscation")  # the last is padding against side channels

@@ -13,8 +13,8 @@ from resay.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.apis.gemini import request, stream
 from resay.apis.gemini.request import generation_config, member, one_or_many
 from resay.apis.judging import Expected, flaw_of
-from resay.errors import Refused, invalid
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core.errors import Refused, invalid
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.tool_ids import IdRewriter
 
 _VERSIONS = ("v1beta", "v1", "v1alpha")  # the first is that of a message that names none

@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import msgspec
 
-from resay import jsontext
 from resay.apis.base import Assembler, Call, Cut, Step
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 # For each event, its pieces: a part's position, and where in that part's text the piece starts.
 # An event with no content has None.

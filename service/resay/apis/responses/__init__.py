@@ -10,9 +10,9 @@ from resay.apis.judging import Expected, flaw_of
 from resay.apis.responses import ids as item_ids
 from resay.apis.responses import items, request, stream
 from resay.apis.searching import searches
-from resay.errors import Code, Refused
-from resay.jsontext import Json, as_count, as_object, as_text, objects
-from resay.settings import Provider
+from resay.core.errors import Code, Refused
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core.settings import Provider
 from resay.tool_ids import IdRewriter
 
 # The provider keeps a response for 30 days, and a follow-up to a hit needs it there.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from resay.jsontext import Json, as_object, as_text, objects
+from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.tool_ids import original_id
 
 # The items that the provider accepts without their id. Any other kind cannot be sent twice.

@@ -2,7 +2,7 @@
 
 from resay.apis.base import Call, parsed_arguments
 from resay.apis.responses.request import CALLS
-from resay.jsontext import Json, as_object, as_text
+from resay.core.jsontext import Json, as_object, as_text
 
 
 def is_call(item: Json) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import itemgetter
 
-from resay import jsontext
 from resay.apis.base import Assembler, Call, Cut, Step
 from resay.apis.responses import items
-from resay.jsontext import Json, as_count, as_object, as_text, objects
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 
 _ENDINGS = ("response.completed", "response.incomplete")
 

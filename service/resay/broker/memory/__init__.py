@@ -7,8 +7,8 @@ from resay.broker import base
 from resay.broker.base import NotTaken, Outgoing, Problem, QueueState
 from resay.broker.memory.queues import USER, Consumer, Delivery, Messages
 from resay.broker.queues import Queue, Queues, Topic
-from resay.memory import Budget
-from resay.telemetry.findings import Finding
+from resay.core.memory import Budget
+from resay.core.telemetry.findings import Finding
 
 
 class MemoryBroker(base.Broker):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from resay.broker.base import DEFAULT_PRIORITY, Outgoing, has_room
 from resay.broker.queues import Queue
-from resay.memory import SMALL, Budget
+from resay.core.memory import SMALL, Budget
 
 USER = "this process"
 

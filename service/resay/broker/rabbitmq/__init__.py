@@ -10,8 +10,8 @@ from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.consumer import Consumer
 from resay.broker.rabbitmq.publisher import Publisher
 from resay.broker.rabbitmq.window import ReplyWindow, Window
-from resay.memory import Budget
-from resay.telemetry.findings import Finding
+from resay.core.memory import Budget
+from resay.core.telemetry.findings import Finding
 
 
 class RabbitBroker(Broker):

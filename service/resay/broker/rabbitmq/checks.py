@@ -11,8 +11,8 @@ from resay.broker.rabbitmq.connection import AmqpConnection, version_of
 from resay.broker.rabbitmq.faults import too_old
 from resay.broker.rabbitmq.topology import declare
 from resay.broker.watching import unless_alarm
-from resay.errors import BrokerDown, ConfigError
-from resay.telemetry.findings import Finding, Level
+from resay.core.errors import BrokerDown, ConfigError
+from resay.core.telemetry.findings import Finding, Level
 
 
 async def examine(

@@ -9,7 +9,7 @@ from aiormq.exceptions import ChannelClosed
 from resay.broker.base import Outgoing
 from resay.broker.rabbitmq import wire
 from resay.broker.rabbitmq.tolerant import TolerantConnection
-from resay.errors import BrokerDown
+from resay.core.errors import BrokerDown
 
 # A reply queue with no leader never confirms, and must not hold a worker's messages for ever.
 _CONFIRM_TIMEOUT_S = 120

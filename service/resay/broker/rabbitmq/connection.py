@@ -28,9 +28,9 @@ from resay.broker.base import NotAllowed, QueueState
 from resay.broker.rabbitmq import faults
 from resay.broker.rabbitmq.faults import as_broker_down, broker_errors
 from resay.broker.rabbitmq.tolerant import TolerantConnection
-from resay.errors import BrokerDown, ConfigError
-from resay.settings import shown_url
-from resay.telemetry.logs import Logger, Throttled
+from resay.core.errors import BrokerDown, ConfigError
+from resay.core.settings import shown_url
+from resay.core.telemetry.logs import Logger, Throttled
 
 _HEARTBEAT_S = 15
 _CONNECT_TIMEOUT_S = 10

@@ -16,8 +16,8 @@ from resay.broker.rabbitmq.tolerant import TolerantConnection
 from resay.broker.rabbitmq.topology import declare
 from resay.broker.rabbitmq.window import Subscription, Window
 from resay.broker.watching import pause_before_retry
-from resay.errors import BrokerDown
-from resay.telemetry.logs import Logger, Throttled
+from resay.core.errors import BrokerDown
+from resay.core.telemetry.logs import Logger, Throttled
 
 log = Logger(__name__)
 

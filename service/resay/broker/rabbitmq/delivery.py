@@ -7,7 +7,7 @@ from aiormq import Channel
 
 from resay.broker.rabbitmq import wire
 from resay.broker.rabbitmq.frames import ContentHeader
-from resay.jsontext import as_count
+from resay.core.jsontext import as_count
 
 
 class AckBatcher:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from aiormq.exceptions import AMQPError, ChannelAccessRefused
 
 from resay.broker.base import NotAllowed
-from resay.errors import BrokerDown, ResayError
+from resay.core.errors import BrokerDown, ResayError
 
 _USER = re.compile(r" for user '.*", re.S)
 

@@ -9,7 +9,7 @@ from pamqp import commands
 from resay.broker.base import Outgoing
 from resay.broker.rabbitmq import wire
 from resay.broker.rabbitmq.connection import AmqpConnection
-from resay.errors import BrokerDown
+from resay.core.errors import BrokerDown
 
 
 async def try_publishing(amqp: AmqpConnection, exchange: str = "") -> None:

@@ -11,7 +11,7 @@ from resay.broker.rabbitmq.confirms import Confirms
 from resay.broker.rabbitmq.connection import AmqpConnection
 from resay.broker.rabbitmq.faults import as_broker_down
 from resay.broker.watching import pause_before_retry
-from resay.errors import BrokerDown
+from resay.core.errors import BrokerDown
 
 # A message over the broker's limit closes its channel, so a large one gets a channel of its own.
 _LARGE = 1 << 20

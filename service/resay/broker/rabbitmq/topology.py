@@ -7,7 +7,7 @@ from aiormq import Channel
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 
 from resay.broker.queues import Queue, Topic
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 # The default limit of 20 counts prefetching and peeking, and so destroys good messages.
 # Nothing here may be a setting, because a queue cannot be declared again with other arguments.

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from resay.broker.base import has_room
-from resay.memory import SMALL, Budget
+from resay.core.memory import SMALL, Budget
 
 _SAMPLE = 64  # messages whose sizes decide how far to widen
 _LEAST_WIDE = 8

@@ -20,15 +20,13 @@ from resay.cli.batch.progress import Progress
 from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.shell import print_json, run, set_on_signals, settings_here
 from resay.client.client import connect_with
-from resay.errors import BrokerDown, ConfigError, InputError
-from resay.files import Record, read_records
-from resay.jsontext import Json
+from resay.core.errors import BrokerDown, ConfigError, InputError
+from resay.core.files import Record, names_on_disk, read_records, rereadable
+from resay.core.jsontext import Json
+from resay.core.settings import Settings
+from resay.core.tasks import Stopping, until_first
+from resay.core.text import printable
 from resay.messages import Mode
-from resay.scratch import names_on_disk, rereadable
-from resay.settings import Settings
-from resay.tasks import until_first
-from resay.waiting import Stopping
-from resay.words import printable
 
 
 class _Input(NamedTuple):

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from resay.batch.tally import Tally
-from resay.words import dollars, duration, percent, printable, share
+from resay.core.text import dollars, duration, percent, printable, share
 
 _DRAW_EVERY_S = 0.25
 _LINE_EVERY_S = 10

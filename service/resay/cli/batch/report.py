@@ -7,8 +7,8 @@ from pathlib import Path
 from resay.batch.job import set_aside_path
 from resay.batch.runner import BatchRunner
 from resay.batch.tally import Tally
-from resay.jsontext import Json
-from resay.words import counted, dollars, percent, share
+from resay.core.jsontext import Json
+from resay.core.text import counted, dollars, percent, share
 
 _FATES = {
     "cached": "cached",

@@ -1,6 +1,7 @@
 """The Store on Redis or Valkey: one server, a Cluster, or a master found through Sentinel."""
 
-from resay.settings import Settings
+from resay.core.settings import Settings
+from resay.core.telemetry.findings import Finding
 from resay.store import base
 from resay.store.redis import checks
 from resay.store.redis.answers import Answers
@@ -15,7 +16,6 @@ from resay.store.redis.purges import Purges
 from resay.store.redis.stats import Stats
 from resay.store.redis.threads import Threads
 from resay.store.redis.tool_calls import ToolCalls
-from resay.telemetry.findings import Finding
 
 
 class RedisStore(base.Store):

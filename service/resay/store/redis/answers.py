@@ -5,7 +5,7 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from resay.memory import Hold
+from resay.core.memory import Hold
 from resay.store.base import Address
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.lua import MARK, ms

@@ -6,7 +6,7 @@ from typing import Any
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
-from resay.errors import CacheDown
+from resay.core.errors import CacheDown
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.faults import problem_of
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from resay.errors import CacheCommandError, CacheDown, ConfigError
-from resay.jsontext import Json
+from resay.core.errors import CacheCommandError, CacheDown, ConfigError
+from resay.core.jsontext import Json
+from resay.core.telemetry.findings import Finding
 from resay.store.redis.connection import RedisConnection
-from resay.telemetry.findings import Finding
 
 # The commands that resay uses, each with its arguments. KEY stands for a key under the prefix.
 COMMANDS = (

@@ -10,17 +10,16 @@ from typing import Any, TypeAlias, TypeVar
 from redis.asyncio import Redis, RedisCluster
 from redis.exceptions import AuthenticationError, DataError, NoScriptError, ResponseError
 
-from resay.batcher import Batcher
-from resay.errors import CacheDown, ConfigError
-from resay.memory import Hold
-from resay.settings import Settings, shown_url
+from resay.core.errors import CacheDown, ConfigError
+from resay.core.memory import Hold
+from resay.core.settings import Settings, shown_url
+from resay.core.tasks import Batcher, Tasks
 from resay.store.redis import faults
 from resay.store.redis.faults import FAILURES
 from resay.store.redis.health import Health
 from resay.store.redis.names import Names
 from resay.store.redis.urls import open_client
 from resay.store.redis.watchdog import Watchdog
-from resay.tasks import Tasks
 
 # What is read from a key that holds no string. It is in no format that resay knows.
 WRONG_TYPE = b"?"

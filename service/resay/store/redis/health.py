@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from redis.asyncio import Redis
 
-from resay.errors import CacheCommandError, CacheDown
+from resay.core.errors import CacheCommandError, CacheDown
+from resay.core.tasks import Tasks
+from resay.core.telemetry.logs import Logger, Throttled
 from resay.store.base import Problem
 from resay.store.redis import faults
 from resay.store.redis.faults import FAILURES
 from resay.store.redis.urls import close_client
-from resay.tasks import Tasks
-from resay.telemetry.logs import Logger, Throttled
 
 log = Logger(__name__)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from resay.memory import Hold
+from resay.core.memory import Hold
 from resay.store.base import AWAITED_S, HANDOFF_S, Address, Write
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.lua import MARK, ms

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from resay import jsontext
+from resay.core import jsontext
 from resay.store.records import MAX_ROWS, STATS_IDLE_S, Counts, Row, ToolCounts, Totals
 from resay.store.redis.aside import write_aside
 from resay.store.redis.connection import RedisConnection

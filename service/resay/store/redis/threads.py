@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from resay.errors import CacheDown
+from resay.core.errors import CacheDown
+from resay.core.telemetry.findings import Finding
 from resay.store.base import Address
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.lua import ms
-from resay.telemetry.findings import Finding
 
 # KEYS of these scripts: the hash and the sorted set. ARGV begins with their lifetime.
 _SLIDE = """

@@ -10,7 +10,7 @@ from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
 from redis.exceptions import ConnectionError as RedisConnectionError
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 
 def open_client(url: str, connections: int, timeout_s: float) -> Redis:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
+from resay.core.telemetry.findings import Finding
 from resay.store import base
 from resay.store.sqlite.answers import Answers, Leases
 from resay.store.sqlite.claims import Claims, Limits, ToolCalls
@@ -11,7 +12,6 @@ from resay.store.sqlite.database import Database
 from resay.store.sqlite.lists import Digests, Journal, Purges
 from resay.store.sqlite.stats import Stats
 from resay.store.sqlite.threads import Threads
-from resay.telemetry.findings import Finding
 
 
 class SqliteStore(base.Store):

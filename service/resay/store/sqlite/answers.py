@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from resay.memory import SMALL, Hold
+from resay.core.memory import SMALL, Hold
 from resay.store.base import AWAITED_S, HANDOFF_S, Address, Write
 from resay.store.entries import mark_of
 from resay.store.sqlite.database import Database

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from resay import jsontext
+from resay.core import jsontext
 from resay.messages import RunRef
 from resay.store.base import Address, Snapshot, Turn
 from resay.store.sqlite.database import Database

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
-from resay import jsontext
+from resay.core import jsontext
 from resay.store.base import Address
 from resay.store.sqlite.database import Database
 from resay.store.sqlite.lists import drop_run

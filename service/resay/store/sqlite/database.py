@@ -16,12 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from resay.errors import CacheCommandError, CacheDown, ConfigError
+from resay.core.errors import CacheCommandError, CacheDown, ConfigError
+from resay.core.tasks import Tasks
+from resay.core.telemetry.logs import Logger
 from resay.store.base import Address, Problem
 from resay.store.sqlite import file
 from resay.store.sqlite.rows import Rows
-from resay.tasks import Tasks
-from resay.telemetry.logs import Logger
 
 log = Logger(__name__)
 

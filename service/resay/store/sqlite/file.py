@@ -8,7 +8,7 @@ import sqlite3
 from contextlib import suppress
 from pathlib import Path
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 _APPLICATION_ID = 0x72736163
 _VERSION = 1

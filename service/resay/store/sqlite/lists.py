@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import msgspec
 
-from resay import jsontext
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.errors import CacheDown
 from resay.store.base import Address, RunSize
 from resay.store.records import DIGESTS_KEPT, Digest
 from resay.store.sqlite.database import Database

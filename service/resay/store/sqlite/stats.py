@@ -7,8 +7,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import astuple, replace
 
-from resay import jsontext
-from resay.errors import CacheDown
+from resay.core import jsontext
+from resay.core.errors import CacheDown
 from resay.store.base import Address
 from resay.store.records import MAX_ROWS, OTHER, STATS_IDLE_S, Counts, Row, ToolCounts, Totals
 from resay.store.sqlite.database import Database

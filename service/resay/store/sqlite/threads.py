@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from resay.core.telemetry.findings import Finding
 from resay.store.base import Address
 from resay.store.sqlite.database import Database
 from resay.store.sqlite.rows import FIELD, Rows
-from resay.telemetry.findings import Finding
 
 _T = TypeVar("_T")
 

@@ -10,8 +10,8 @@ import msgspec
 import regex
 from msgspec import Struct
 
-from resay.errors import ConfigError
-from resay.jsontext import Json
+from resay.core.errors import ConfigError
+from resay.core.jsontext import Json
 
 REDIS_SCHEMES = (
     *("redis", "redis+cluster", "redis+sentinel"),

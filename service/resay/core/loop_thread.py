@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from typing import Any, Generic, TypeVar
 
-from resay.tasks import cancel_all
+from resay.core.tasks import cancel_all
 
 _R = TypeVar("_R")
 _T = TypeVar("_T")

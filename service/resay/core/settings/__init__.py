@@ -1,26 +1,28 @@
 """The settings. docs/settings.md describes them."""
 
-from resay.settings.checks import REDIS_SCHEMES, check_url, shown_url
-from resay.settings.endpoints import FIRST_ENDPOINT, Endpoint, endpoints_of
-from resay.settings.loading import (
+from resay.core.settings.checks import REDIS_SCHEMES, check_url, shown_url
+from resay.core.settings.loading import (
     LOCAL_CACHE,
     client_settings,
     load_settings,
     names_a_place,
     require_servers,
 )
-from resay.settings.providers import base_url_variable
-from resay.settings.schema import (
+from resay.core.settings.providers import base_url_variable
+from resay.core.settings.schema import (
     BUILT_IN,
+    FIRST_ENDPOINT,
     OTHERS,
+    Endpoint,
     Fallback,
     Namespace,
     Price,
     Provider,
     Settings,
+    endpoints_of,
     matches,
 )
-from resay.settings.secrets import Secrets, missing_key
+from resay.core.settings.secrets import Secrets, missing_key
 
 __all__ = [
     "BUILT_IN",

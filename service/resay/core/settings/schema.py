@@ -2,10 +2,11 @@
 
 import re
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import asdict, replace
 
 MIB = 1 << 20
 MAX_TTL_S = 10 * 365 * 86400
@@ -34,6 +35,9 @@ Bytes = Annotated[int, Meta(ge=1024, le=500 * MIB)]
 Dollars = Annotated[float, Meta(ge=0, le=1e6)]
 Rate = Annotated[int, Meta(ge=1)]
 Concurrency = Annotated[int, Meta(ge=1, le=10_000)]
+
+
+FIRST_ENDPOINT = "1"  # the name of the provider's own address and key, and of their account
 
 
 class Price(Struct, frozen=True):
@@ -187,3 +191,29 @@ class Settings(Struct, frozen=True):
 
 def matches(model: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(model, pattern) for pattern in patterns)
+
+
+class Endpoint(NamedTuple):
+    name: str  # its number from 1, unless the settings give one
+    account: str  # the name of the first endpoint with its `account`, or else its own
+    settings: Provider
+
+
+def endpoints_of(provider: Provider) -> list[Endpoint]:
+    """The first is the provider's own address and key."""
+    endpoints = [Endpoint(FIRST_ENDPOINT, FIRST_ENDPOINT, provider)]
+    accounts = {provider.account: FIRST_ENDPOINT}
+    for number, own in enumerate(provider.endpoints, 2):
+        name = own.name or str(number)
+        account = accounts.setdefault(own.account, name) if own.account else name
+        endpoints.append(Endpoint(name, account, _filled_in(own, provider)))
+    return endpoints
+
+
+def _filled_in(own: EndpointSettings, provider: Provider) -> Provider:
+    given = {name: value for name, value in asdict(own).items() if value and name != "name"}
+    if own.api_key_env or own.api_key_file:
+        given |= {"api_key_env": own.api_key_env, "api_key_file": own.api_key_file}
+    for table in ("headers", "headers_env", "query"):
+        given[table] = getattr(provider, table) | getattr(own, table)
+    return replace(provider, **given)

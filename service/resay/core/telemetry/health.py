@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from resay.errors import ConfigError
-from resay.telemetry.metrics import Metrics
+from resay.core.errors import ConfigError
+from resay.core.telemetry.metrics import Metrics
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
-from resay.errors import ConfigError
+from resay.core.errors import ConfigError
 
 CONTEXT_HEADERS = ("traceparent", "tracestate")
 

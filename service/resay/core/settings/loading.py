@@ -7,17 +7,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from resay.errors import ConfigError, InputError
-from resay.files import open_text
-from resay.jsontext import Json
-from resay.settings.checks import REDIS_SCHEMES, build, build_each, check_name, check_url
-from resay.settings.namespaces import read_namespaces
-from resay.settings.providers import read_providers
-from resay.settings.schema import GatewayKey, Settings
+from resay.core.errors import ConfigError, InputError
+from resay.core.files import open_text
+from resay.core.jsontext import Json
+from resay.core.settings.checks import (
+    REDIS_SCHEMES,
+    build,
+    build_each,
+    check_name,
+    check_patterns,
+    check_rules,
+    check_url,
+)
+from resay.core.settings.providers import read_providers
+from resay.core.settings.schema import GatewayKey, Namespace, Settings
 
 LOCAL_CACHE = ".resay/cache.db"
 _TABLES = ("gateway_keys", "providers", "namespaces")
 _SERVERS = ("amqp_url", "redis_url")
+
+_MOST_QUEUES = 1000  # each takes one of a connection's 2,047 channels
 
 
 def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
@@ -82,3 +91,16 @@ def _read_file(named: str | None) -> Json:
         raise ConfigError(f"{path} is not UTF-8. Save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_namespaces(configured: object, providers: int) -> dict[str, Namespace]:
+    namespaces = build_each(Namespace, configured, "namespaces")
+    if len(namespaces) * (2 * providers) > _MOST_QUEUES:
+        most = _MOST_QUEUES // (2 * providers)
+        raise ConfigError(f"namespaces has too many, since each has queues; name up to {most}")
+    for name, namespace in namespaces.items():
+        if not 0 < len(name) <= 128:
+            raise ConfigError(f"A namespace is named {name[:40]!r}; use 1 to 128 characters")
+        check_patterns(f"namespaces.{name}.models", namespace.models)
+        check_rules(f"namespaces.{name}.", namespace.ignore_fields, namespace.ignore_text)
+    return namespaces

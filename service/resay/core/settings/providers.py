@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from resay.errors import ConfigError
-from resay.jsontext import Json
-from resay.settings.checks import (
+from resay.core.errors import ConfigError
+from resay.core.jsontext import Json
+from resay.core.settings.checks import (
     as_table,
     build,
     build_each,
@@ -17,8 +17,14 @@ from resay.settings.checks import (
     check_patterns,
     check_url,
 )
-from resay.settings.endpoints import endpoints_of
-from resay.settings.schema import BUILT_IN, EndpointSettings, Fallback, Price, Provider
+from resay.core.settings.schema import (
+    BUILT_IN,
+    EndpointSettings,
+    Fallback,
+    Price,
+    Provider,
+    endpoints_of,
+)
 
 HEADER_VALUE = re.compile(r"[ -~]*")
 _VARIABLE = re.compile(r"[A-Za-z_]\w*")

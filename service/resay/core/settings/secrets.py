@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from resay.errors import ConfigError, InputError
-from resay.files import open_text
-from resay.settings.providers import HEADER_VALUE
-from resay.settings.schema import BUILT_IN, Provider
+from resay.core.errors import ConfigError, InputError
+from resay.core.files import open_text
+from resay.core.settings.providers import HEADER_VALUE
+from resay.core.settings.schema import BUILT_IN, Provider
 
 _LONGEST_KEY = 16_384
 

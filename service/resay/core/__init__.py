@@ -1,0 +1,1 @@
+"""Errors, settings, telemetry and small tools, which every other package may use."""
