@@ -22,7 +22,7 @@ if TYPE_CHECKING:
         ResultTimeout,
     )
     from resay.core.settings import Settings, load_settings
-    from resay.messages import (
+    from resay.protocol.messages import (
         CacheInfo,
         CachePolicy,
         Cancel,
@@ -51,7 +51,8 @@ else:
             "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
             "resay.core.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
             "Refused ResayError ResultTimeout",
-            "resay.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo Fetch "
+            "resay.protocol.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo "
+            "Fetch "
             "PublishedToolCall Request RequestFailed Result RunRef "
             "StreamBroken ToolCall Usage",
             "resay.sessions": "Sessions",

@@ -22,7 +22,7 @@ from resay.core.memory import Budgets
 from resay.core.settings import Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
-from resay.redaction import KnownSecrets
+from resay.protocol.redaction import KnownSecrets
 from resay.store.base import Problem
 from resay.store.jobs import Cancels, KeptResults
 

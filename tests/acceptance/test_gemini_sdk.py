@@ -7,8 +7,8 @@ from aiohttp import web
 from google import genai
 from google.genai import errors, models, types
 
-from resay.apis import APIS
 from resay.core.telemetry import health
+from resay.protocol.apis import APIS
 from resay.testing import Events, Http
 from tests.acceptance.agents.job import KEY, QUESTION, SYSTEM, script
 from tests.acceptance.test_agents import IDS, calls_of_three_runs

@@ -12,7 +12,6 @@ from contextlib import AsyncExitStack, suppress
 
 import pytest
 
-from resay.apis import APIS
 from resay.broker.base import Outgoing
 from resay.broker.queues import Queues
 from resay.broker.rabbitmq.connection import AmqpConnection
@@ -23,6 +22,7 @@ from resay.core.errors import BrokerDown
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
 from resay.local import RabbitMQ, find_programs
+from resay.protocol.apis import APIS
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Paid, Seen, Sent, judge
 from tests.support import raw_amqp

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from resay.core.memory import SMALL, Budget, Hold
-from resay.messages import RunRef
+from resay.protocol.messages import RunRef
 from resay.store.base import Address, Turn, Write
 from resay.store.entries import mark_of
 from resay.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, ToolCounts

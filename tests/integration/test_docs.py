@@ -11,11 +11,11 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from resay import messages
-from resay.apis import APIS
 from resay.core.errors import RESULT_CODES
 from resay.core.settings import Namespace, Provider, Settings
 from resay.core.telemetry.metrics import Metrics
+from resay.protocol import messages
+from resay.protocol.apis import APIS
 from tests.support.lab import run_program
 from tests.support.project import ASK, Project, counting
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from resay.apis import APIS
+from resay.protocol.apis import APIS
 from resay.testing import Http, Say
 from tests.support.bodies import (
     CHAT,

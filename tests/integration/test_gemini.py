@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from resay.apis import APIS
+from resay.protocol.apis import APIS
 from resay.testing import Events, Http, Say
 from tests.support.bodies import GEMINI, all_ids, ask, continued, outcomes, tool_loop, with_tool
 

@@ -7,8 +7,8 @@ from aiohttp import web
 from anthropic import AsyncAnthropic
 from openai import AsyncAzureOpenAI, AsyncOpenAI, NotFoundError
 
-from resay.apis import APIS
 from resay.core.telemetry import health
+from resay.protocol.apis import APIS
 from resay.testing import Events, Http
 from tests.support.bodies import COMPLETIONS, MESSAGES, ask, continued, outcomes, with_tool
 

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from resay import RequestFailed
-from resay.apis import APIS, sse
+from resay.protocol.apis import APIS, sse
 from resay.testing import Events, Http, Say
 from tests.support.bodies import (
     CHAT,

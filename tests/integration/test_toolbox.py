@@ -13,8 +13,8 @@ import redis.asyncio
 from prometheus_client import CollectorRegistry
 
 import resay
-from resay.apis import APIS
 from resay.local import free_port
+from resay.protocol.apis import APIS
 from resay.testing import Http, Say
 from tests.support.bodies import CONVERSATIONAL, ask, completion, function_call, text_of, with_tool
 from tests.support.lab import eventually, run_program

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from resay import RequestFailed
-from resay.apis import APIS, sse
+from resay.protocol.apis import APIS, sse
 from resay.testing import Events, Http, Say
 from tests.support.bodies import CHAT, CONVERSATIONAL, MESSAGES, ask, text_of, with_tool
 from tests.support.stream_helpers import DONE, HELPERS, chunk, data_of, read

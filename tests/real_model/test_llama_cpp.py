@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from resay.apis import APIS
+from resay.protocol.apis import APIS
 from tests.support.bodies import (
     CHAT,
     CONVERSATIONAL,

@@ -4,8 +4,8 @@ import asyncio
 import json
 import re
 
-from resay.apis import APIS
-from resay.apis.base import ToolOutput
+from resay.protocol.apis import APIS
+from resay.protocol.apis.base import ToolOutput
 
 CHAT, RESPONSES, MESSAGES = "openai.chat", "openai.responses", "anthropic.messages"
 EMBEDDINGS, COMPLETIONS = "openai.embeddings", "openai.completions"

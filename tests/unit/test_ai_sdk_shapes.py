@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resay import Refused
-from resay.adapters.ai_sdk import chat_request, generate_result
+from resay.protocol.apis.ai_sdk import chat_request, generate_result
 from tests.support.bodies import PORT, ask, completion, function_call, tool
 from tests.support.keys import key_of, plan_of
 

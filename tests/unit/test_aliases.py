@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay import aliases
-from resay.apis.texts import EventDecoder
 from resay.core.settings import load_settings
 from resay.dispatch.live import Revealer
-from resay.tool_ids import Origin, original_id, path_id, renewed_id, tagged_id
+from resay.protocol import aliases
+from resay.protocol.apis.texts import EventDecoder
+from resay.protocol.tool_ids import Origin, original_id, path_id, renewed_id, tagged_id
 from tests.support.bodies import ask, function_call
 from tests.support.keys import key_of, plan_of
 from tests.support.stream_helpers import chunk

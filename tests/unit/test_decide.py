@@ -6,7 +6,7 @@ import pytest
 
 from resay.answering.decide import Found, Hit, Miss, Refusal, Seen, decide
 from resay.core.errors import Code
-from resay.messages import Error
+from resay.protocol.messages import Error
 from resay.store.entries import Entry, FailedCall
 from tests.support.bodies import ask
 from tests.support.keys import plan_of

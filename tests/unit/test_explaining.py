@@ -13,7 +13,7 @@ from resay.admin.causes import Question, cause_of
 from resay.admin.neighbours import Neighbours
 from resay.core import jsontext
 from resay.core.errors import InputError
-from resay.ignoring import without_ignored
+from resay.protocol.ignore_rules import without_ignored
 from resay.running import recording
 from resay.running.recording import Exchange, recording_of
 from resay.store.journal import Pieces, Scope, parts_of

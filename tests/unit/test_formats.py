@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay import messages
-from resay.apis import APIS
 from resay.core import jsontext
-from resay.messages import Usage
+from resay.protocol import messages
+from resay.protocol.apis import APIS
+from resay.protocol.messages import Usage
 from resay.store.entries import Corrupt, Entry, UnknownFormat, pack, unpack
 from tests.support.bodies import CHAT, RESPONSES, ask, completion
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from resay.apis import APIS, schemas
+from resay.protocol.apis import APIS, judging
 from tests.support.bodies import (
     CHAT,
     CONVERSATIONAL,
@@ -129,9 +129,9 @@ DOUBLING = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in ran
     ],
 )
 def test_a_schema_that_cannot_be_applied_in_bounded_time_refuses_nothing(schema, value, fits):
-    assert schemas.fits(value, schema) == fits
+    assert judging.fits(value, schema) == fits
 
 
 def test_a_reference_in_a_schema_is_never_fetched(tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps({"type": "string"}))
-    assert schemas.fits(1, {"$ref": (tmp_path / "schema.json").as_uri()})
+    assert judging.fits(1, {"$ref": (tmp_path / "schema.json").as_uri()})

@@ -17,13 +17,13 @@ from openai.types import embedding_create_params
 from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
 
-from resay import keys
-from resay.answering.keying import read_handover
 from resay.answering.plan import make_plan, plan_with_parts, with_checksums
-from resay.apis import APIS
-from resay.apis.chat import request as chat_request
 from resay.core.errors import Refused
-from resay.tool_ids import Origin, tagged_id
+from resay.protocol import keys
+from resay.protocol.apis import APIS
+from resay.protocol.apis.chat import request as chat_request
+from resay.protocol.keys import read_handover
+from resay.protocol.tool_ids import Origin, tagged_id
 from tests.support.bodies import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, ask, function_call, tool
 from tests.support.keys import DEFAULTS, key_of, plan_of
 

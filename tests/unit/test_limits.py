@@ -12,7 +12,7 @@ from resay.limits.settling import FIRST_FEW, Lately, Report, settle
 from resay.limits.state import MOST_PACES, Cause, State, pack, unpack
 from resay.limits.tickets import Target, Tokens, cause_at, take, wait_at
 from resay.limits.views import views_of
-from resay.messages import Error
+from resay.protocol.messages import Error
 from resay.provider.allowances import Allowance, stated_in
 
 NOW = 1.8e9

@@ -13,11 +13,11 @@ from contextlib import suppress
 import pytest
 
 from resay.admin.differences import compare, views_of
-from resay.answering.checksums import checksums_of
 from resay.answering.plan import make_plan, plan_with_parts
-from resay.apis import APIS, sse
 from resay.core import files
 from resay.core.errors import InputError
+from resay.protocol.apis import APIS, sse
+from resay.protocol.checksums import checksums_of
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES, ask, function_call, tool
 from tests.support.keys import DEFAULTS
 

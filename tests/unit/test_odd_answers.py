@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resay.apis import APIS
 from resay.core import jsontext
 from resay.core.settings import Price, Provider
-from resay.messages import Usage
+from resay.protocol.apis import APIS
+from resay.protocol.messages import Usage
 from resay.provider.costs import usage_of
 from resay.provider.failures import classify_inside, retry_after_s
 from resay.store.entries import Entry, pack, unpack

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay import redaction
 from resay.core import jsontext
+from resay.protocol import redaction
 
 secrets = st.text(st.characters(min_codepoint=33, max_codepoint=126), min_size=12, max_size=60)
 texts = st.text(st.characters(exclude_categories=["Cs"]), max_size=30)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from resay.apis import APIS, sse
 from resay.core.settings import Provider
-from resay.messages import Usage
+from resay.protocol.apis import APIS, sse
+from resay.protocol.messages import Usage
 from resay.provider.costs import usage_of
 from tests.support.bodies import CHAT, CONVERSATIONAL, GEMINI, MESSAGES, RESPONSES
 

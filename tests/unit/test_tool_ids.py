@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay.tool_ids import Origin, path_id, provider_id, tagged_id
+from resay.protocol.tool_ids import Origin, path_id, provider_id, tagged_id
 from tests.support.bodies import MESSAGES, RESPONSES, ask, function_call
 from tests.support.keys import key_of, plan_of
 

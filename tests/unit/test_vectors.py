@@ -7,8 +7,8 @@ import struct
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay.apis import vectors
-from resay.apis.splitting import added_up, shared_out
+from resay.protocol.apis import splitting
+from resay.protocol.apis.splitting import added_up, shared_out
 from tests.support.bodies import EMBEDDINGS, ask
 from tests.support.keys import key_of, plan_of
 
@@ -27,17 +27,17 @@ def test_an_input_has_the_key_of_the_list_that_holds_only_it(inputs, model):
 
 @given(st.lists(singles | doubles | st.integers(-200, 200) | st.none(), max_size=5))
 def test_any_embedding_comes_back_with_the_same_numbers(embedding):
-    packed = vectors.pack(embedding, asked_base64=False)
-    assert json.loads(vectors.as_json(packed, as_base64=False)) == embedding
+    packed = splitting.pack(embedding, asked_base64=False)
+    assert json.loads(splitting.as_json(packed, as_base64=False)) == embedding
 
 
 @given(st.lists(singles, min_size=1, max_size=5))
 def test_floats_and_base64_are_one_vector_of_four_bytes_a_dimension(numbers):
     text = base64.b64encode(struct.pack(f"<{len(numbers)}f", *numbers)).decode()
-    packed = vectors.pack(text, asked_base64=True)
-    assert packed == vectors.pack(numbers, asked_base64=False)
+    packed = splitting.pack(text, asked_base64=True)
+    assert packed == splitting.pack(numbers, asked_base64=False)
     assert len(packed) == 1 + 4 * len(numbers)
-    assert json.loads(vectors.as_json(packed, as_base64=True)) == text
+    assert json.loads(splitting.as_json(packed, as_base64=True)) == text
 
 
 @given(total=st.integers(0, 10**9), weights=st.lists(st.integers(1, 999), min_size=1))

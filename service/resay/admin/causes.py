@@ -13,7 +13,7 @@ from resay.admin.suggestions import Rules, rules_for
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import OTHERS, Namespace, Provider, Settings
-from resay.ignoring import IN_PLACE
+from resay.protocol.ignore_rules import IN_PLACE
 from resay.store.journal import Scope
 
 _CONTEXT = 30

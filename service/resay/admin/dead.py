@@ -11,8 +11,7 @@ from resay.broker.queues import Queues
 from resay.broker.watching import unless_alarm
 from resay.core.errors import ResayError
 from resay.core.jsontext import Json
-from resay.gzipped import inflate
-from resay.messages import salvage_envelope, salvage_id
+from resay.protocol.messages import inflate, salvage_envelope, salvage_id
 
 _LARGEST_SHOWN = 64 << 20
 

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import UNSET, Struct
 from msgspec.structs import asdict
 
-from resay.answering.checksums import SCOPE, member_label, tool_labels
 from resay.answering.plan import Plan, plan_with_parts
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, shown_url
-from resay.messages import decode_request
+from resay.protocol.checksums import SCOPE, member_label, tool_labels
+from resay.protocol.messages import decode_request
 
 Path: TypeAlias = tuple[str, ...]  # each step is `.member` or `[item]`
 

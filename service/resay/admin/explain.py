@@ -6,13 +6,13 @@ from msgspec import Struct
 
 from resay.admin.runs import Place, RunReader, latest_first
 from resay.admin.steps import StepView, missed, views
-from resay.answering import checksums
 from resay.answering.cache import AnswerCache
 from resay.answering.decide import Hit, Miss, decide
 from resay.answering.plan import Plan
 from resay.core.clock import Clock
 from resay.core.jsontext import Json
 from resay.core.memory import Hold
+from resay.protocol import checksums
 from resay.store.base import Address, Journal, Store
 from resay.store.entries import as_entry
 from resay.store.records import Digest

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from resay.answering import checksums
+from resay.protocol import checksums
 from resay.store.journal import with_likenesses
 
 _T = TypeVar("_T")

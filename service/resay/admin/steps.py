@@ -10,10 +10,10 @@ from msgspec import Struct
 from resay.admin.causes import Cause, cause_of
 from resay.admin.neighbours import Neighbours
 from resay.admin.runs import Place, RunReader, latest_first
-from resay.answering import checksums
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
-from resay.messages import Usage
+from resay.protocol import checksums
+from resay.protocol.messages import Usage
 from resay.store.base import Journal
 from resay.store.journal import SAMPLE, SCOPE, Step
 

@@ -14,7 +14,7 @@ from resay.core.clock import Clock
 from resay.core.errors import Refused
 from resay.core.jsontext import Json
 from resay.core.memory import Hold
-from resay.messages import Outcome, Result, ToolCall, Usage
+from resay.protocol.messages import Outcome, Result, ToolCall, Usage
 from resay.store.base import Claims
 from resay.store.entries import Entry, FailedCall
 

@@ -11,10 +11,10 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from resay.answering.plan import Plan
-from resay.apis.splitting import Part, shared_out
 from resay.core import jsontext
 from resay.core.memory import Hold
-from resay.messages import Usage
+from resay.protocol.apis.splitting import Part, shared_out
+from resay.protocol.messages import Usage
 from resay.store.base import Address, Answers
 from resay.store.entries import Entry, as_entry, pack
 

@@ -14,7 +14,7 @@ from resay.core.clock import Clock
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings, shown_url
 from resay.core.telemetry.logs import Logger, Throttled
-from resay.redaction import KnownSecrets, redact, without_secret_fields
+from resay.protocol.redaction import KnownSecrets, redact, without_secret_fields
 from resay.store import journal, packing, purging
 from resay.store.base import Address, RunSize, Store
 from resay.store.journal import Got, Pieces, Scope, Step

@@ -3,10 +3,10 @@
 import asyncio
 from contextlib import suppress
 
-from resay.answering import checksums
 from resay.answering.plan import Plan, plan_with_parts
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings
+from resay.protocol import checksums
 from resay.store.base import Digests
 from resay.store.records import Digest
 

@@ -9,16 +9,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from resay import aliases, apis, keys
-from resay.answering.checksums import checksums_of
-from resay.answering.keying import Handover, Keyed, Scope, key_body
-from resay.apis.base import REMOTE_CONTENT, Api, Dialect
-from resay.apis.remote import may_hold_url, names_remote_content
 from resay.core import jsontext
 from resay.core.errors import Code, Refused, invalid
 from resay.core.jsontext import Json, as_text
 from resay.core.settings import Namespace, Settings, matches
-from resay.messages import (
+from resay.protocol import aliases, apis, keys
+from resay.protocol.apis.base import REMOTE_CONTENT, Api, Dialect
+from resay.protocol.apis.outside import may_hold_url, names_remote_content
+from resay.protocol.checksums import checksums_of
+from resay.protocol.keys import Handover, Keyed, Scope, key_body
+from resay.protocol.messages import (
     CacheInfo,
     CachePolicy,
     Fallbacks,
@@ -28,7 +28,7 @@ from resay.messages import (
     check_size,
     decode_request,
 )
-from resay.tool_ids import IdRewriter
+from resay.protocol.tool_ids import IdRewriter
 
 
 class Plan(Struct, frozen=True):

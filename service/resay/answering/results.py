@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from resay import aliases, redaction
 from resay.answering.by_input import Split
 from resay.answering.plan import Plan
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
-from resay.messages import Error, Outcome, Result, Usage
+from resay.protocol import aliases, redaction
+from resay.protocol.messages import Error, Outcome, Result, Usage
+from resay.protocol.tool_ids import Origin, renewed_id
 from resay.store.entries import Entry, FailedCall
-from resay.tool_ids import Origin, renewed_id
 
 
 class Answered(Struct):

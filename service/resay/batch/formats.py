@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from resay import apis
 from resay.core import jsontext
 from resay.core.errors import Code, invalid
 from resay.core.jsontext import Json, as_object, as_text
-from resay.messages import Request, Result, decode_request
+from resay.protocol import apis
+from resay.protocol.messages import Request, Result, decode_request
 
 _MESSAGES = apis.APIS["anthropic.messages"]
 _API_AT = {

@@ -15,7 +15,7 @@ from resay.core.errors import Code, Refused, ResultTimeout
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.text import counted
-from resay.messages import Error, Result
+from resay.protocol.messages import Error, Result
 from resay.relay.channel import BULK, RequestChannel
 from resay.relay.withdrawing import Withdrawable
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from resay.core.jsontext import Json
-from resay.messages import Result
+from resay.protocol.messages import Result
 
 _LISTED = 100  # problems in the JSON report
 _FAILURES_SHOWN = 10  # the rest are in the output

@@ -6,7 +6,7 @@ from resay.broker.base import Delivery
 from resay.core import jsontext
 from resay.core.errors import invalid
 from resay.core.jsontext import as_text
-from resay.messages import JobTerms
+from resay.protocol.messages import JobTerms
 
 # The header of a request whose caller is to be told of a fault in the set-up, at once.
 FAIL_FAST = "resay-fail-fast"

@@ -18,7 +18,7 @@ from resay.core.settings import Settings, check_url, load_settings, shown_url
 from resay.core.tasks import until_first
 from resay.core.text import printable
 from resay.local import run_servers
-from resay.messages import Result
+from resay.protocol.messages import Result
 
 _QUESTION = {"role": "user", "content": "When is high tide in Brest? Use the tool."}
 _TWINS = 100

@@ -13,7 +13,7 @@ from resay.cli.shell import print_json, run_on_store, say, settings_here
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.jsontext import Json
 from resay.core.text import duration
-from resay.keys import KEY
+from resay.protocol.keys import KEY
 
 _MOST_CHANGES_SHOWN = 20
 

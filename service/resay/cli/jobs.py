@@ -8,7 +8,7 @@ from resay.cli.options import checked_name
 from resay.cli.shell import print_json, run, settings_here
 from resay.client.client import connect_with
 from resay.core.errors import ResayError
-from resay.messages import Result
+from resay.protocol.messages import Result
 
 _CONNECT_S = 5
 _TIMEOUT_S = 60

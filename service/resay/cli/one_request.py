@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from resay import apis
 from resay.answering.plan import make_plan
 from resay.batch import formats
 from resay.cli.options import checked_name
@@ -17,7 +16,8 @@ from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import read_records
 from resay.core.settings import Settings
-from resay.messages import decode_request
+from resay.protocol import apis
+from resay.protocol.messages import decode_request
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 NEW_ID = secrets.token_hex(8)  # for a request that has none, so that it matches no receipt

@@ -13,7 +13,7 @@ from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import read_records
 from resay.core.settings import load_settings
-from resay.messages import check_size, decode_request
+from resay.protocol.messages import check_size, decode_request
 from resay.relay.channel import INTERACTIVE
 
 

@@ -16,7 +16,7 @@ from resay.core.settings import LOCAL_CACHE, Settings, load_settings
 from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping
 from resay.core.text import printable
-from resay.messages import Mode
+from resay.protocol.messages import Mode
 from resay.running import child, environment, recording
 from resay.running.entrance import open_entrance
 from resay.running.remote import RemoteSession

@@ -10,7 +10,6 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypedDict, Unpack, cast
 
-from resay import apis
 from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
 from resay.connecting import open_channel
@@ -21,7 +20,8 @@ from resay.core.jsontext import Json
 from resay.core.settings import Settings, client_settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.telemetry import traces
-from resay.messages import (
+from resay.protocol import apis
+from resay.protocol.messages import (
     Fallbacks,
     Mode,
     RequestFailed,

@@ -24,7 +24,7 @@ from resay.core.errors import ClientClosed
 from resay.core.jsontext import Json
 from resay.core.loop_thread import LoopThread, result_of
 from resay.core.settings import client_settings
-from resay.messages import Result
+from resay.protocol.messages import Result
 
 _T = TypeVar("_T")
 

@@ -13,7 +13,6 @@ from typing import TypeAlias
 
 import httpx2
 
-from resay.apis import api_of_caller
 from resay.connecting import open_channel
 from resay.core.errors import BrokerDown, Code, ConfigError, Refused
 from resay.core.jsontext import Json
@@ -21,8 +20,10 @@ from resay.core.loop_thread import LoopThread, Reopening, result_of
 from resay.core.settings import Settings, client_settings
 from resay.core.telemetry import traces
 from resay.core.telemetry.logs import Logger, Throttled
-from resay.messages import Mode, check_size
-from resay.relay import http_in, http_out
+from resay.protocol import http
+from resay.protocol.apis import api_of_caller
+from resay.protocol.messages import Mode, check_size
+from resay.relay import http_out
 from resay.relay.channel import INTERACTIVE, RequestChannel
 from resay.relay.http_out import HttpReply
 
@@ -69,7 +70,7 @@ class _Relay:
     async def _exchange(self, connection: _Connection, request: httpx2.Request) -> httpx2.Response:
         async with AsyncExitStack() as cleanup:
             reply = await self._answer(connection, request, cleanup)
-            if warning := http_in.dropped_account(request.headers, self._settings):
+            if warning := http.dropped_account(request.headers, self._settings):
                 self._repeated.warning("header dropped", cause=warning)
                 reply = http_out.with_warning(reply, warning)
             status, headers, body = reply
@@ -82,22 +83,22 @@ class _Relay:
         self, connection: _Connection, request: httpx2.Request, cleanup: AsyncExitStack
     ) -> HttpReply:
         path = request.url.raw_path.partition(b"?")[0].decode()
-        target = http_in.read_path(path, lambda: request.url.params)
+        target = http.read_path(path, lambda: request.url.params)
         if (api := target.api) is None or request.method != "POST":
-            why = http_in.no_such_route(request.method, path)
+            why = http.no_such_route(request.method, path)
             return http_out.error_reply(api_of_caller(request.headers), Code.UNSUPPORTED, why, 404)
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         digest = reply = None
         try:
-            content = http_in.checked_body(target, request.content)
+            content = http.checked_body(target, request.content)
             members = self._controls(target, request)
             priority = members.pop("priority", INTERACTIVE)
             if "run" in members and "id" not in members:
                 digest = hashlib.sha256(repr((api.name, members)).encode() + content).digest()
                 members["id"] = self._unanswered.take(digest)
-            message = http_in.to_message(api, members, content, time.time() + timeout_s)
+            message = http.to_message(api, members, content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
-            channel, body = await connection.resource(), http_in.small_members(content)
+            channel, body = await connection.resource(), http.small_members(content)
             sent = await http_out.send(channel, api, body, message, timeout_s, cleanup, priority)
             reply = sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
             return reply
@@ -109,11 +110,11 @@ class _Relay:
             if digest and not (reply and reply.status == 200):
                 self._unanswered.add(digest, members["id"])
 
-    def _controls(self, target: http_in.Target, request: httpx2.Request) -> Json:
+    def _controls(self, target: http.Target, request: httpx2.Request) -> Json:
         defaults = {"x-resay-namespace": self._namespace, "x-resay-cache": self._mode}
         given = tuple((name, value) for name, value in defaults.items() if value)
         target = target._replace(controls=given + target.controls)  # the last of a name wins
-        return http_in.read_controls(target, request.headers.multi_items())
+        return http.read_controls(target, request.headers.multi_items())
 
 
 class _Unanswered:

@@ -25,7 +25,7 @@ from resay.dispatch.twins import Twins
 from resay.limits.ledger import Need, Outcome, Reservation
 from resay.limits.schedule import Line
 from resay.limits.tickets import Estimate, Ticket, Tokens
-from resay.messages import Error, Usage
+from resay.protocol.messages import Error, Usage
 from resay.provider import estimates
 from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry

@@ -8,7 +8,7 @@ from typing import Literal
 
 from resay.answering.plan import Plan
 from resay.core.errors import CacheDown, Code, Refused
-from resay.messages import JobTerms
+from resay.protocol.messages import JobTerms
 from resay.store.base import Address
 from resay.store.jobs import CANCELLED_S, Cancels, is_of_run, mark_of_request, mark_of_run
 

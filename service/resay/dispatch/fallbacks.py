@@ -19,7 +19,7 @@ from resay.dispatch.leaving import Unavailable
 from resay.dispatch.placement import holder_of
 from resay.dispatch.requester import Deadline, Requester, Terms
 from resay.dispatch.throttle import Throttle
-from resay.messages import Chunk, FallbackInfo
+from resay.protocol.messages import Chunk, FallbackInfo
 from resay.store.pins import Pins
 
 _CANNOT_ANSWER = (

@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from resay.answering.plan import Plan
-from resay.apis.base import Step
 from resay.core import jsontext
 from resay.core.tasks import Tasks, cancel_all
 from resay.dispatch.live import LiveStream
 from resay.dispatch.throttle import Throttle
 from resay.limits.settling import Report
 from resay.limits.tickets import Ticket
+from resay.protocol.apis.base import Step
 
 _T = TypeVar("_T")
 

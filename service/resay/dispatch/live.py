@@ -3,14 +3,14 @@
 import asyncio
 from collections.abc import Mapping
 
-from resay import aliases
 from resay.answering.ids import IdMaker
 from resay.answering.plan import Plan
-from resay.apis.base import Step
-from resay.apis.texts import Piece, pieces_in
 from resay.core.jsontext import Json
 from resay.dispatch.requester import Requester
-from resay.messages import Chunk, Outcome
+from resay.protocol import aliases
+from resay.protocol.apis.base import Step
+from resay.protocol.apis.texts import Piece, pieces_in
+from resay.protocol.messages import Chunk, Outcome
 
 _KEEP_ALIVE_S = 1
 # A chunk costs the broker far more than an event costs us, so a flowing stream sends one in each

@@ -10,7 +10,7 @@ from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code
 from resay.dispatch.caller import Caller
 from resay.dispatch.pending import PendingRequest
-from resay.messages import Error
+from resay.protocol.messages import Error
 from resay.store.base import Answers
 from resay.store.entries import Entry, FailedCall
 

@@ -10,7 +10,7 @@ from resay.answering.plan import Plan
 from resay.core.memory import Hold
 from resay.dispatch.live import LiveStream
 from resay.dispatch.requester import Requester, Terms
-from resay.messages import Outcome
+from resay.protocol.messages import Outcome
 
 
 class PendingRequest:

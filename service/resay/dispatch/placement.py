@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from resay.answering.plan import Plan
-from resay.apis.conversations import turns_of
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import FIRST_ENDPOINT, Endpoint
+from resay.protocol.apis.conversations import turns_of
 from resay.store.entries import Entry
 from resay.store.pins import Pin, Pins
 

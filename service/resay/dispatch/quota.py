@@ -20,7 +20,7 @@ from resay.core.text import dollars
 from resay.limits import ledger as rules
 from resay.limits.ledger import Denial, Ledger, Need, Outcome, Reservation, WorkerEntry
 from resay.limits.shared import SharedState
-from resay.messages import Error, JobTerms
+from resay.protocol.messages import Error, JobTerms
 
 _IDLE_POLL_S = 2
 _WAITING_POLL_S = 0.1  # for the reservations of other workers

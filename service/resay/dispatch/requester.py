@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from resay.dispatch.cancelling import Cancellation
-from resay.messages import Chunk, JobTerms
+from resay.protocol.messages import Chunk, JobTerms
 
 
 class Requester(Protocol):

@@ -9,7 +9,7 @@ from resay.core.errors import Code
 from resay.limits.settling import Report, Standing, Verdict
 from resay.limits.state import Cause
 from resay.limits.tickets import Estimate, Tokens, reserved
-from resay.messages import Error, Usage
+from resay.protocol.messages import Error, Usage
 from resay.provider import retry
 from resay.provider.allowances import Allowance
 from resay.provider.retry import FailedTry

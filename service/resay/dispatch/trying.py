@@ -5,10 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from resay import redaction
 from resay.answering.plan import Plan
 from resay.answering.results import echo_of
-from resay.apis.base import PROVIDER_TOOLS
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
@@ -18,7 +16,10 @@ from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.dispatch.pending import PendingRequest
-from resay.messages import Usage
+from resay.protocol import redaction
+from resay.protocol.apis.base import PROVIDER_TOOLS
+from resay.protocol.messages import Usage
+from resay.protocol.redaction import KnownSecrets
 from resay.provider import retry
 from resay.provider.allowances import Allowance
 from resay.provider.http import ProviderClient, Reply, Try
@@ -26,7 +27,6 @@ from resay.provider.keyring import Keyring
 from resay.provider.prices import Prices
 from resay.provider.retry import FailedTry
 from resay.provider.streams import Listener
-from resay.redaction import KnownSecrets
 from resay.store.entries import Entry
 
 log = Logger(__name__)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from resay.core.errors import Code, ConfigError
 from resay.core.settings import Settings
-from resay.relay.http_in import KEY_HEADERS
+from resay.protocol.http import KEY_HEADERS
 
 ANY = "*"
 ONE_KEY = "RESAY_GATEWAY_KEY"  # a key for all namespaces, for those who need no more

@@ -11,7 +11,7 @@ from resay.core.memory import Hold, NoRoom
 from resay.core.settings import Settings
 from resay.core.tasks import Interrupted, Interruptible
 from resay.gateway.access import Denied
-from resay.messages import check_size
+from resay.protocol.messages import check_size
 
 SLOWEST_BYTES_PER_S = 100_000
 

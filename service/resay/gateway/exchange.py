@@ -17,7 +17,8 @@ from resay.core.errors import CacheDown
 from resay.core.memory import Hold
 from resay.core.settings import Settings
 from resay.gateway.shortcuts import Shortcuts
-from resay.relay import http_in, http_out
+from resay.protocol import http
+from resay.relay import http_out
 from resay.relay.channel import RequestChannel
 from resay.relay.http_out import HttpReply, Sent
 from resay.relay.withdrawing import Withdrawable
@@ -110,7 +111,7 @@ class Exchange:
 
         headers = self._headers(plan, incoming) | ({ARRIVED_AT: stamp(arrived_at)} if queue else {})
         visit.cleanup.push_async_callback(after_visit)
-        small = http_in.small_members(jsontext.encode(plan.parameters))
+        small = http.small_members(jsontext.encode(plan.parameters))
         terms = (timeout_s, visit.cleanup, incoming.priority, plan.sample, headers, queue)
         sent = await http_out.send(self._channel, plan.api, small, plan.raw, *terms)
         return sent

@@ -3,10 +3,10 @@
 import re
 from urllib.parse import unquote
 
-from resay.apis.base import Api
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
+from resay.protocol.apis.base import Api
 
 ROUTE = re.compile(r"/v1(?:beta|alpha)?/models(?:/(.+))?")
 

@@ -11,20 +11,20 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from resay.apis import api_of_caller
-from resay.apis.base import Api
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
 from resay.core.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
+from resay.protocol import http
+from resay.protocol.apis import api_of_caller
+from resay.protocol.apis.base import Api
+from resay.protocol.http import Target
+from resay.protocol.redaction import without_key
+from resay.protocol.tool_ids import original_id
 from resay.provider import sockets
 from resay.provider.keyring import Keyring
-from resay.redaction import without_key
-from resay.relay import http_in
-from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply
 from resay.store.base import Store
 from resay.store.pins import Pins
-from resay.tool_ids import original_id
 
 _CONNECT_S = 10
 # An SDK goes on to these URLs with its gateway key, so they must lead back to the gateway.
@@ -134,7 +134,7 @@ class PassThrough:
 
 
 def _url(path: str, request: web.BaseRequest, base: str) -> str:
-    route = http_in.read_path(path).route
+    route = http.read_path(path).route
     if path.startswith("/openai/") and base.endswith("/openai/v1"):  # Azure's or Groq's own
         base = base.removesuffix("/openai/v1")
     elif api_of_caller(request.headers, route).maker == "google":
@@ -152,7 +152,7 @@ def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _callers(request: web.BaseRequest) -> dict[str, str]:
-    own = http_in.credentials_in(request.headers).keys() | {"cookie"}
+    own = http.credentials_in(request.headers).keys() | {"cookie"}
     given = passed_on(request.headers).items()
     return {name: value for name, value in given if name not in own and "x-resay-" not in name}
 

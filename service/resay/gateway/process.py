@@ -21,7 +21,7 @@ from resay.gateway.exchange import Exchange
 from resay.gateway.passing import PassThrough
 from resay.gateway.processes import Siblings
 from resay.gateway.routes import Routes
-from resay.relay import http_in
+from resay.protocol import http
 from resay.relay.channel import RequestChannel
 from resay.runtime import Runtime
 
@@ -93,7 +93,7 @@ class Gateway:
         def handle(request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
             if watch := watching.get(path := request.rel_url.raw_path):
                 return watch(request)
-            return routes.serve(request, http_in.read_path(path, lambda: request.query))
+            return routes.serve(request, http.read_path(path, lambda: request.query))
 
         return handle
 

@@ -6,8 +6,6 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from resay.apis import api_of_caller
-from resay.apis.base import Api
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
@@ -22,9 +20,12 @@ from resay.gateway.bodies import Bodies
 from resay.gateway.exchange import Incoming, Source, Visit
 from resay.gateway.passing import Passed, PassThrough
 from resay.gateway.writing import Writer
-from resay.relay import http_in, http_out
+from resay.protocol import http
+from resay.protocol.apis import api_of_caller
+from resay.protocol.apis.base import Api
+from resay.protocol.http import Target
+from resay.relay import http_out
 from resay.relay.channel import INTERACTIVE
-from resay.relay.http_in import Target
 from resay.relay.http_out import HttpReply, Sent
 from resay.runtime import Runtime
 from resay.store.jobs import no_result
@@ -74,7 +75,7 @@ class Routes:
                 reply = await self._reply(request, target, visit := Visit(for_answer, cleanup))
                 visit.answered = reply.status == 200
                 if self._access and (
-                    warning := http_in.dropped_account(request.headers, self._settings)
+                    warning := http.dropped_account(request.headers, self._settings)
                 ):
                     self._repeated.warning("header dropped", cause=warning)
                     reply = http_out.with_warning(reply, warning)
@@ -106,19 +107,19 @@ class Routes:
         """Answer a request, or publish it. Its body is not held after this."""
         headers, cached = _with_key_of_query(request), request.method == "POST" and bool(target.api)
         grant = self._access.grant(headers, posts_json=cached) if self._access else EVERYTHING
-        members = http_in.read_controls(target, request.headers.items())
+        members = http.read_controls(target, request.headers.items())
         members["namespace"] = grant.namespace(members.get("namespace"))
-        credentials = {} if self._access else http_in.credentials_in(headers)
+        credentials = {} if self._access else http.credentials_in(headers)
         if credentials:
-            self._known.learn(v for name, v in credentials.items() if name in http_in.KEY_HEADERS)
+            self._known.learn(v for name, v in credentials.items() if name in http.KEY_HEADERS)
         if not cached:
             passed = Passed(request, target, api, members["namespace"], credentials)
             return await self._other_route(passed, members, visit)
         priority = self._priority(members.pop("priority", None), members["namespace"])
         with Hold(self._budgets.arriving, self._patience_s) as for_body:
-            body = http_in.checked_body(target, await self.bodies.read(request, for_body))
+            body = http.checked_body(target, await self.bodies.read(request, for_body))
             deadline = self._now() + self._settings.gateway_timeout_s
-            message = http_in.to_message(api, members, body, deadline)
+            message = http.to_message(api, members, body, deadline)
             del body  # the message holds a copy
             return await self._source.begin(
                 Incoming(message, "id" not in members, priority, credentials), visit
@@ -140,7 +141,7 @@ class Routes:
             return HttpReply(200, _JSON, body)
         if passing and provider:
             return await passing.send(passed, provider, visit.cleanup)
-        why = http_in.no_such_route(request.method, target.route)
+        why = http.no_such_route(request.method, target.route)
         why += (
             _NOT_OPEN if passing else ". A replay, or cache mode `only`, passes on no other route"
         )

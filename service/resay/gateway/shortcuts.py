@@ -13,7 +13,7 @@ from contextlib import suppress
 from resay.answering.plan import Plan
 from resay.broker.queues import Queue
 from resay.core.errors import BrokerDown
-from resay.messages import CacheInfo
+from resay.protocol.messages import CacheInfo
 from resay.relay.channel import RequestChannel
 
 _TRUSTED_S = 1  # as long as a worker may take to hear that another has stopped a provider

@@ -11,7 +11,7 @@ from resay.core.settings import Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.gateway.bodies import SLOWEST_BYTES_PER_S
-from resay.relay.http_in import Target
+from resay.protocol.http import Target
 from resay.relay.http_out import HttpReply
 
 _SLICE = 1 << 18

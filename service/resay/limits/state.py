@@ -12,7 +12,7 @@ from resay.limits.breaker import Breaker
 from resay.limits.found import FoundRate
 from resay.limits.shared import Format
 from resay.limits.stated import Bucket
-from resay.messages import Error
+from resay.protocol.messages import Error
 from resay.provider.retry import AccountFault
 
 LIFE_S = 3600

@@ -11,10 +11,10 @@ import genai_prices
 from genai_prices import Usage as Counts
 from genai_prices.types import PriceCalculation
 
-from resay.apis.base import Api, Charge
 from resay.core.jsontext import Json, as_count, as_object, as_text
 from resay.core.settings import Price, Provider
-from resay.messages import Usage
+from resay.protocol.apis.base import Api, Charge
+from resay.protocol.messages import Usage
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
 _BASIC = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")

@@ -10,19 +10,19 @@ from typing import NamedTuple
 import aiohttp
 from msgspec.structs import replace
 
-from resay.apis import sse
-from resay.apis.base import Api, Assembler
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.jsontext import Json, as_text
 from resay.core.memory import Hold
 from resay.core.settings import Provider, Secrets, shown_url
+from resay.protocol.apis import sse
+from resay.protocol.apis.base import Api, Assembler
+from resay.protocol.redaction import without_key
 from resay.provider import failures, sockets
 from resay.provider.allowances import Allowance, stated_in
 from resay.provider.retry import FailedTry, Retry
 from resay.provider.streams import Listener, StreamReader
-from resay.redaction import without_key
 
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _CONNECT_S = 10

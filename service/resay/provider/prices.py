@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import NamedTuple
 
-from resay.apis.base import Api
 from resay.core.jsontext import Json
 from resay.core.settings import Provider
-from resay.messages import Usage
+from resay.protocol.apis.base import Api
+from resay.protocol.messages import Usage
 
 
 class Costs(NamedTuple):

@@ -10,8 +10,8 @@ from urllib.parse import urlencode, urlsplit
 
 import aiohttp
 
-from resay.apis.base import Api
 from resay.core.settings import Provider
+from resay.protocol.apis.base import Api
 
 # A NAT or a load balancer drops a connection that is silent while a model thinks, and tells nobody.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}

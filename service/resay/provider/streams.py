@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
 
-from resay.apis import sse
-from resay.apis.base import Api, Assembler, Step
-from resay.apis.texts import EventDecoder
 from resay.core import jsontext
 from resay.core.jsontext import Json
+from resay.protocol.apis import sse
+from resay.protocol.apis.base import Api, Assembler, Step
+from resay.protocol.apis.texts import EventDecoder
 
 _LATER_DETAIL_S = 1
 

@@ -25,7 +25,7 @@ from resay.core.memory import SMALL, Budgets, unlimited
 from resay.core.tasks import Tasks, cancel_all
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
-from resay.messages import Chunk, Result, decode_reply
+from resay.protocol.messages import Chunk, Result, decode_reply
 from resay.relay.acks import LateAcks
 from resay.relay.replies import Replies
 

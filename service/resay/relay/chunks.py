@@ -2,9 +2,9 @@
 
 from collections.abc import AsyncIterator
 
-from resay.apis.base import Api
 from resay.core.jsontext import Json
-from resay.messages import Chunk, RequestFailed, Result, StreamBroken
+from resay.protocol.apis.base import Api
+from resay.protocol.messages import Chunk, RequestFailed, Result, StreamBroken
 from resay.relay.replies import Replies
 
 

@@ -7,14 +7,14 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 from urllib.parse import quote
 
-from resay.apis import sse
-from resay.apis.base import Api
 from resay.broker.headers import NO_WAIT
 from resay.broker.queues import Queue
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, Code, Refused, ResultTimeout
 from resay.core.jsontext import Json
-from resay.messages import Chunk, Error, RequestFailed, Result, StreamBroken
+from resay.protocol.apis import sse
+from resay.protocol.apis.base import Api
+from resay.protocol.messages import Chunk, Error, RequestFailed, Result, StreamBroken
 from resay.relay.channel import RequestChannel
 from resay.relay.chunks import ChunkReader
 from resay.relay.replies import Replies

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from resay.core.errors import ResayError, ResultTimeout
 from resay.core.memory import SMALL, Budget
-from resay.messages import CacheInfo, Chunk, Result
+from resay.protocol.messages import CacheInfo, Chunk, Result
 
 MAX_UNREAD_BYTES = 8 << 20  # of one stream
 

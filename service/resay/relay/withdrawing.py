@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from resay.broker.headers import job_header
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, ClientClosed
-from resay.messages import JobTerms
+from resay.protocol.messages import JobTerms
 from resay.relay.channel import INTERACTIVE, RequestChannel
 
 _TIMEOUT_S = 5

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
-from resay.apis import api_of_caller
 from resay.core.errors import Code
 from resay.core.telemetry import health
 from resay.gateway.process import serving
+from resay.protocol.apis import api_of_caller
 from resay.relay import http_out
 
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path

@@ -3,7 +3,6 @@
 import itertools
 from pathlib import Path
 
-from resay import redaction
 from resay.answering.events import Settled
 from resay.answering.plan import Plan, make_plan
 from resay.core import jsontext
@@ -11,7 +10,8 @@ from resay.core.errors import Code
 from resay.core.files import replacing, write_errors
 from resay.core.jsontext import Json
 from resay.core.settings import OTHERS, Settings
-from resay.redaction import KnownSecrets
+from resay.protocol import redaction
+from resay.protocol.redaction import KnownSecrets
 from resay.running import recording
 from resay.running.recording import Exchange
 

@@ -14,12 +14,12 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from resay import apis
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import open_text
 from resay.core.jsontext import Json
-from resay.messages import Usage
+from resay.protocol import apis
+from resay.protocol.messages import Usage
 
 FORMAT, VERSION = "resay-recording", 1
 _LINES = "resay:lines"  # a text of several lines is written as an object with a list of them

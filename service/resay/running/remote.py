@@ -13,9 +13,9 @@ from resay.core.settings import check_url, shown_url
 from resay.gateway.access import ONE_KEY
 from resay.gateway.passing import blocks_of, passed_on
 from resay.gateway.writing import write_blocks
-from resay.messages import Usage
+from resay.protocol import http as http_in
+from resay.protocol.messages import Usage
 from resay.provider.sockets import proxy_for
-from resay.relay import http_in
 from resay.relay.http_out import HttpReply
 from resay.running.entrance import Handler, refusal
 from resay.running.session import Terms

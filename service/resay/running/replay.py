@@ -20,8 +20,14 @@ from resay.core.clock import Clock
 from resay.core.errors import Code, InputError, Refused
 from resay.core.settings import Settings
 from resay.gateway.exchange import Incoming, Visit, reply_with
-from resay.messages import Error, Outcome, check_size, decode_request
-from resay.redaction import in_fields, placeholders, redact, replace_each, without_secret_fields
+from resay.protocol.messages import Error, Outcome, check_size, decode_request
+from resay.protocol.redaction import (
+    in_fields,
+    placeholders,
+    redact,
+    replace_each,
+    without_secret_fields,
+)
 from resay.relay.http_out import HttpReply
 from resay.running.recording import Exchange, Recording
 from resay.runtime import Runtime

@@ -25,8 +25,8 @@ from resay.core.text import counted
 from resay.gateway.exchange import Exchange, Source
 from resay.gateway.passing import PassThrough
 from resay.gateway.routes import Routes
-from resay.redaction import SECRET_FIELDS, redact_text
-from resay.relay import http_in
+from resay.protocol import http
+from resay.protocol.redaction import SECRET_FIELDS, redact_text
 from resay.relay.withdrawing import Withdrawable
 from resay.running.entrance import Handler
 from resay.running.recorder import Recorder
@@ -116,7 +116,7 @@ class Session:
 
             async def serve(request: web.BaseRequest, path: str) -> web.StreamResponse:
                 await self._write_label()
-                target = http_in.read_path(path, lambda: request.query)
+                target = http.read_path(path, lambda: request.query)
                 controls = self._terms.controls + target.controls
                 return await routes.serve(request, target._replace(controls=controls))
 

@@ -15,7 +15,7 @@ from resay.core.errors import InputError
 from resay.core.files import Record
 from resay.core.jsontext import Json
 from resay.core.settings.schema import Name
-from resay.messages import Usage
+from resay.protocol.messages import Usage
 from resay.store.entries import Entry
 
 FORMAT, VERSION = "resay-export", 1

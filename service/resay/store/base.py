@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from resay.core.memory import Hold
 from resay.core.telemetry.findings import Finding
-from resay.messages import RunRef
+from resay.protocol.messages import RunRef
 from resay.store.records import Counts, Digest, Row, ToolCounts, Totals
 
 Problem = Literal["down", "full", "permission"]

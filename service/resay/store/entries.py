@@ -12,7 +12,7 @@ import zstandard
 from msgspec import Struct
 
 from resay.core.memory import Hold
-from resay.messages import Error, Usage
+from resay.protocol.messages import Error, Usage
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
 _COMPRESS_FROM = 2048

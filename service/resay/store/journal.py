@@ -18,7 +18,7 @@ from msgspec import Struct, field
 
 from resay.core import jsontext
 from resay.core.jsontext import Json
-from resay.messages import Usage
+from resay.protocol.messages import Usage
 from resay.store.base import Address, Journal
 from resay.store.packing import pack, unpack
 

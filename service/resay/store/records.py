@@ -4,7 +4,7 @@ from typing import NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from resay.messages import Usage
+from resay.protocol.messages import Usage
 
 MAX_ROWS = 1000
 STATS_IDLE_S = 90 * 86400

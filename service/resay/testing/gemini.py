@@ -4,9 +4,9 @@ import base64
 import hashlib
 from collections.abc import Callable
 
-from resay.apis.gemini.request import declarations, member, one_or_many
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_object, as_text
+from resay.protocol.apis.gemini.request import declarations, member, one_or_many
 from resay.testing.model import INPUT_TOKENS, OUTPUT_TOKENS, MakeId, Rejected, random_id
 from resay.testing.script import Asked, Say
 

@@ -10,10 +10,10 @@ from typing import Self
 
 from aiohttp import web
 
-from resay.apis import APIS, sse
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.telemetry import health
+from resay.protocol.apis import APIS, sse
 from resay.testing import others
 from resay.testing.gemini import GeminiModel
 from resay.testing.model import MakeId, Model, Rejected, random_id

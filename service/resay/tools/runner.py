@@ -17,7 +17,7 @@ from resay.core.clock import Clock
 from resay.core.errors import CacheDown, ResayError
 from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
-from resay.redaction import replace_tokens
+from resay.protocol.redaction import replace_tokens
 from resay.store.base import Address, Store, Turn
 from resay.tools.cache import ToolCache
 from resay.tools.outcomes import CallRecord, ToolOutcome

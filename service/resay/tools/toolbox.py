@@ -9,17 +9,17 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from resay import apis
-from resay.apis.base import Api, ToolOutput
 from resay.backends import make_store
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import InputError, ResultTimeout
 from resay.core.jsontext import Json
 from resay.core.settings import REDIS_SCHEMES, check_url, load_settings
-from resay.messages import PublishedToolCall, RequestFailed, Result
 from resay.opening import SharedResource
-from resay.redaction import provider_secrets, tokens_of
+from resay.protocol import apis
+from resay.protocol.apis.base import Api, ToolOutput
+from resay.protocol.messages import PublishedToolCall, RequestFailed, Result
+from resay.protocol.redaction import provider_secrets, tokens_of
 from resay.tools.outcomes import ToolOutcome
 from resay.tools.runner import PendingCall, ToolRunner, metrics_in
 from resay.tools.tool import Function, Tool, check_cache_s, describe

@@ -12,7 +12,7 @@ from resay.core.memory import Budgets, Hold
 from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.dispatch.cancelling import KNOWN_WITHIN_S, Cancellations
-from resay.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
+from resay.protocol.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
 from resay.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
 from resay.worker.outbox import Outbox
 from resay.worker.reading import Reader

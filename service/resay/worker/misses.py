@@ -17,7 +17,7 @@ from resay.dispatch.leaving import SetAside, Unavailable
 from resay.dispatch.outages import OutagePolicy
 from resay.dispatch.quota import OverCap
 from resay.dispatch.throttle import Throttle
-from resay.messages import Chunk
+from resay.protocol.messages import Chunk
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.reading import Reader
 from resay.worker.stage import LONGEST_DELIVERY_S, LONGEST_HOLD_S

@@ -35,7 +35,7 @@ from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
-from resay.messages import Chunk, Error, PublishedToolCall, Result
+from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
 from resay.store.jobs import KeptResults
 
 log = Logger(__name__)

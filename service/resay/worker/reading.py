@@ -1,8 +1,6 @@
 """From a delivery to its plan: unzip it, and refuse it if its sender may not use its namespace."""
 
-from resay import gzipped
 from resay.answering import results
-from resay.answering.keying import read_handover
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
 from resay.broker.base import Broker, Delivery
@@ -10,7 +8,9 @@ from resay.broker.headers import GATEWAY, KEYED, PLAN, sample_of, sender_of
 from resay.core.errors import Code, Refused
 from resay.core.memory import Hold
 from resay.core.settings import Settings
-from resay.messages import salvage_envelope, salvage_id
+from resay.protocol import messages
+from resay.protocol.keys import read_handover
+from resay.protocol.messages import salvage_envelope, salvage_id
 
 
 class Reader:
@@ -20,9 +20,9 @@ class Reader:
 
     async def unzipped(self, delivery: Delivery, hold: Hold) -> bytes:
         """Raises Refused or NoRoom."""
-        size = gzipped.inflated_size(delivery.body, self._settings.max_request_bytes)
+        size = messages.inflated_size(delivery.body, self._settings.max_request_bytes)
         await hold.cover(size)
-        return gzipped.inflate_to(delivery.body, size)
+        return messages.inflate_to(delivery.body, size)
 
     def plan(self, delivery: Delivery, raw: bytes, provider: str | None = None) -> Plan:
         """Raises Refused. Dispatch asks too, since some publishers can reach its queues."""

@@ -15,7 +15,7 @@ from resay.core.memory import Budget, Hold, NoRoom
 from resay.core.tasks import Interrupted, Tasks
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
-from resay.gzipped import is_gzipped
+from resay.protocol.messages import is_gzipped
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.poison import SUSPECT_FROM, IsolationGate, PoisonDetector
 from resay.worker.reading import Reader

@@ -26,7 +26,7 @@ from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, until_first
 from resay.core.text import printable
-from resay.messages import Mode
+from resay.protocol.messages import Mode
 
 
 class _Input(NamedTuple):

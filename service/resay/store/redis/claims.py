@@ -4,7 +4,7 @@ Format 1 of a request's repeats in a run: a hash with each request's sample unde
 and the `count` of samples given out. Those that were freed are in a sorted set beside it.
 """
 
-from resay.messages import RunRef
+from resay.protocol.messages import RunRef
 from resay.store.base import Address
 from resay.store.redis.connection import RedisConnection
 from resay.store.redis.lua import ms

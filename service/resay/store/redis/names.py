@@ -7,7 +7,7 @@ script touches shares a `{hash tag}`, and so a Cluster slot.
 import re
 from urllib.parse import quote, unquote
 
-from resay.messages import RunRef
+from resay.protocol.messages import RunRef
 from resay.store.base import Address
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.~-]*")

@@ -3,7 +3,7 @@
 import hashlib
 
 from resay.core import jsontext
-from resay.messages import RunRef
+from resay.protocol.messages import RunRef
 from resay.store.base import Address, Snapshot, Turn
 from resay.store.sqlite.database import Database
 from resay.store.sqlite.rows import Rows

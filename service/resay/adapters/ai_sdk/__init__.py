@@ -1,6 +1,0 @@
-"""The Vercel AI SDK, versions 6 and 7: call options in, a generate result out."""
-
-from resay.adapters.ai_sdk.answer import generate_result
-from resay.adapters.ai_sdk.request import chat_request
-
-__all__ = ["chat_request", "generate_result"]

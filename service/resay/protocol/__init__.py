@@ -1,0 +1,1 @@
+"""Messages, keys, ids and the providers' formats. Nothing here does I/O."""

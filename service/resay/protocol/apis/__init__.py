@@ -1,0 +1,57 @@
+"""The APIs that resay speaks. No module here does I/O."""
+
+from collections.abc import Mapping
+
+from resay.core.errors import invalid
+from resay.core.jsontext import Json
+from resay.protocol.apis import ai_sdk
+from resay.protocol.apis.ai_sdk.answer import text_of_result
+from resay.protocol.apis.anthropic import Messages
+from resay.protocol.apis.base import Api, Dialect
+from resay.protocol.apis.chat import Chat
+from resay.protocol.apis.completions import Completions
+from resay.protocol.apis.embeddings import Embeddings
+from resay.protocol.apis.gemini import Gemini
+from resay.protocol.apis.responses import Responses
+from resay.protocol.apis.small import (
+    CohereRerank,
+    Compaction,
+    GeminiCount,
+    MessagesCount,
+    Moderations,
+    Rerank,
+    ResponsesCount,
+)
+
+APIS: dict[str, Api] = {
+    api.name: api
+    for api in (
+        *(Chat(), Responses(), Embeddings(), Messages(), Gemini(), Completions()),
+        *(MessagesCount(), ResponsesCount(), GeminiCount()),
+        *(Compaction(), Moderations(), Rerank(), CohereRerank()),
+    )
+}
+DIALECTS: dict[str, Dialect] = {
+    "ai-sdk": Dialect(APIS[Chat.name], ai_sdk.chat_request, ai_sdk.generate_result, text_of_result),
+}
+
+
+def find(name: str) -> tuple[Api, Dialect | None]:
+    """The API that a request's `api` is sent as, and its dialect if it is one."""
+    if api := APIS.get(name):
+        return api, None
+    if dialect := DIALECTS.get(name):
+        return dialect.api, dialect
+    raise invalid(f"the api {name!r} is unknown; use one of {', '.join([*APIS, *DIALECTS])}")
+
+
+def text_of(name: str, answer: Json) -> str:
+    api, dialect = find(name)
+    return dialect.text(answer) if dialect else api.text(answer)
+
+
+def api_of_caller(headers: Mapping[str, str], route: str = "") -> Api:
+    """Whose shapes to answer in, on a route that belongs to no one API."""
+    if Gemini.auth_header in headers or route.startswith(("/v1beta/", "/upload/")):
+        return APIS[Gemini.name]
+    return APIS[Messages.name if "anthropic-version" in headers else Chat.name]

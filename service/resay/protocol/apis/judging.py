@@ -1,0 +1,143 @@
+"""Whether an answer is fit to store, by the rules that all APIs share.
+
+An application that gets a bad answer asks again, and must not then be given the same one.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from resay.core import jsontext
+from resay.core.jsontext import Json, as_object
+from resay.protocol.apis.base import Call
+
+_FENCE = re.compile(r"```[\w-]*\s(.*)```", re.S)
+
+_STEPS = 10_000
+_STEPS_PER_BYTE = 10
+_PATTERN_S = 0.05
+# Python's own regular expressions would match these, with no timeout.
+_UNBOUNDED = (b'"patternProperties"', b'"unevaluatedProperties"', b'"unevaluatedItems"')
+
+
+class Expected(NamedTuple):
+    """What a request asks of a tool's arguments, or of structured output."""
+
+    schema: Json
+    strict: bool
+
+    @classmethod
+    def of(cls, definition: Json, member: str) -> "Expected":
+        return cls(as_object(definition.get(member)), definition.get("strict") is True)
+
+    def is_met_by(self, value: Any) -> bool:
+        return not self.strict or fits(value, self.schema)
+
+
+def flaw_of(
+    texts: Sequence[str],
+    calls: Sequence[Call],
+    tools: Mapping[str, Expected] | None,
+    output: Expected | None,
+    *,
+    cut: bool,
+) -> str | None:
+    """`tools` is None if the request does not list them, and `output` if it asks for plain text."""
+    for call in calls:
+        if flaw := _flaw_of_call(call, tools):
+            return flaw
+    if cut and (calls or output):
+        return "truncated"
+    if calls:
+        return None
+    if not any(text.strip() for text in texts):
+        return "empty"
+    return _flaw_of_json(texts, output) if output else None
+
+
+def _flaw_of_call(call: Call, tools: Mapping[str, Expected] | None) -> str | None:
+    expected = (tools or {}).get(call.name, Expected({}, strict=False))
+    # Many servers write no arguments at all for a tool that needs none.
+    none_needed = call.arguments in ("", None) and not expected.schema.get("required")
+    if not (call.well_formed or none_needed):
+        return "bad_arguments"
+    if tools is not None and call.name not in tools:
+        return "unknown_tool"
+    return None if none_needed or expected.is_met_by(call.arguments) else "bad_arguments"
+
+
+def _flaw_of_json(texts: Sequence[str], output: Expected) -> str | None:
+    """A model that uses the provider's tools may remark on its work before its last text."""
+    for text in dict.fromkeys(("".join(texts).strip(), texts[-1].strip())):
+        fenced = _FENCE.fullmatch(text)
+        try:
+            value = jsontext.decode(fenced[1] if fenced else text)
+        except jsontext.UNREADABLE:
+            continue
+        return None if output.is_met_by(value) else "schema_mismatch"
+    # Some servers report a cut answer as complete.
+    return "truncated" if text.startswith("{") else "bad_json"
+
+
+class _TooCostly(Exception):
+    """References or patterns can make a small schema take exponential time."""
+
+
+def fits(value: Any, schema: Json) -> bool:
+    """A schema that cannot be applied is no evidence against the value, which then fits."""
+    # Imported here, since they take a tenth of a second that only a worker needs to spend.
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    written = jsontext.encode(schema)
+    if any(keyword in written for keyword in _UNBOUNDED):
+        return True
+    steps = iter(range(_STEPS + _STEPS_PER_BYTE * len(jsontext.encode(value))))
+    checks = {**Draft202012Validator.VALIDATORS, "pattern": _pattern, "uniqueItems": _unique}
+    counted = {name: functools.partial(_counted, steps, check) for name, check in checks.items()}
+    validator = validators.extend(Draft202012Validator, counted)  # type: ignore[no-untyped-call]
+    try:
+        # An empty registry, so that a `$ref` to a URL is never fetched.
+        return bool(validator(_without_dialect(schema), registry=Registry()).is_valid(value))
+    except Exception:  # jsonschema raises whatever a malformed schema leads it into
+        return True
+
+
+def _without_dialect(schema: Any) -> Any:
+    """`$schema` would have jsonschema go on with a validator that lacks these bounds."""
+    if type(schema) is list:
+        return [_without_dialect(each) for each in schema]
+    if type(schema) is not dict:
+        return schema
+    return {
+        name: _without_dialect(member)
+        for name, member in schema.items()
+        if name != "$schema" or type(member) is not str
+    }
+
+
+def _counted(steps: Iterator[int], check: Callable[..., Any], *arguments: Any) -> Any:
+    if next(steps, None) is None:
+        raise _TooCostly
+    return check(*arguments)
+
+
+def _pattern(_validator: Any, pattern: str, value: Any, _schema: Json) -> Iterator[Exception]:
+    import regex
+
+    if type(value) is str and not regex.search(pattern, value, timeout=_PATTERN_S):
+        yield _mismatch()
+
+
+def _unique(_validator: Any, wanted: bool, value: Any, _schema: Json) -> Iterator[Exception]:
+    """jsonschema's own compares every pair of objects."""
+    if wanted and type(value) is list and len(set(map(jsontext.encode_sorted, value))) < len(value):
+        yield _mismatch()
+
+
+def _mismatch() -> Exception:
+    from jsonschema import ValidationError
+
+    error: Exception = ValidationError("")
+    return error

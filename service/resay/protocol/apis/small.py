@@ -1,0 +1,118 @@
+"""The APIs that need little code: moderation, reranking, token counting and compaction."""
+
+import re
+from typing import ClassVar
+
+from resay.core.jsontext import Json, as_object, objects
+from resay.protocol.apis import base
+from resay.protocol.apis.anthropic import Messages
+from resay.protocol.apis.base import Api, Bypass, Call
+from resay.protocol.apis.gemini import Gemini
+from resay.protocol.apis.gemini.request import member
+from resay.protocol.apis.responses import Responses
+from resay.protocol.tool_ids import IdRewriter
+
+_VERSION = re.compile(r"(/compatibility)?/v[12]\Z")
+
+
+class Moderations(Api):
+    name = "openai.moderations"
+    operation = "moderations"
+    route = "/v1/moderations"
+    path = "/moderations"
+    history_member = "input"
+    generates = False
+    free = True
+
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
+        return None if objects(answer.get("results")) else "empty"
+
+
+class Rerank(Api):
+    name = "vllm.rerank"
+    operation = "rerank"
+    route = "/v1/rerank"
+    path = "/rerank"
+    history_member = "documents"
+    generates = False
+
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
+        ranked = answer.get("results") or answer.get("data")  # Voyage has the second
+        return None if objects(ranked) else "empty"
+
+
+class CohereRerank(Rerank):
+    name = "cohere.rerank"
+    route = path = "/v2/rerank"
+
+    def url(self, base_url: str, body: Json) -> str:
+        return _VERSION.sub("", base_url) + self.path
+
+
+class _Counting(Api):
+    operation = "count_tokens"
+    numbers_ids = False  # a longer id is more tokens
+    generates = renews_ids = False
+    free = True
+    count_member: ClassVar[str] = "input_tokens"
+
+    def bypass(self, body: Json) -> Bypass | None:
+        """No tool is run for a count."""
+        bypass = super().bypass(body)
+        return None if bypass == base.PROVIDER_TOOLS else bypass
+
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
+        return None if type(answer.get(self.count_member)) is int else "empty"
+
+    def calls(self, answer: Json) -> list[Call]:
+        return []
+
+    def streams(self, body: Json) -> bool:
+        return False
+
+
+class MessagesCount(_Counting, Messages):
+    name = "anthropic.count_tokens"
+    route = path = "/v1/messages/count_tokens"
+
+
+class ResponsesCount(_Counting, Responses):
+    name = "openai.input_tokens"
+    route = "/v1/responses/input_tokens"
+    path = "/responses/input_tokens"
+
+
+class GeminiCount(_Counting, Gemini):
+    name = "google.count_tokens"
+    route = "/v1beta/models/{model}:countTokens"
+    count_member = "totalTokens"
+
+    def restore_ids(self, body: Json, ids: IdRewriter) -> None:
+        super().restore_ids(as_object(member(body, "generateContentRequest")) or body, ids)
+
+
+class Compaction(Responses):
+    name = "openai.compact"
+    operation = "compact"
+    route = "/v1/responses/compact"
+    path = "/responses/compact"
+
+    def bypass(self, body: Json) -> Bypass | None:
+        return base.PROVIDER_STATE if body.get("conversation") else None
+
+    def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
+        return None if objects(answer.get("output")) else "empty"
+
+    def used_provider_tools(self, answer: Json) -> bool:
+        """What the shorter history keeps was in the request."""
+        return False
+
+    def fees(self, answer: Json) -> dict[str, int]:
+        return {}
+
+    def calls(self, answer: Json) -> list[Call]:
+        """A call that the shorter history keeps has been run already."""
+        return []
+
+    def streams(self, body: Json) -> bool:
+        return False

@@ -1,0 +1,195 @@
+"""From an HTTP request to a request message. The gateway and the SDK transport share it."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+import msgspec
+
+from resay.core import jsontext
+from resay.core.errors import invalid
+from resay.core.jsontext import Json
+from resay.core.settings import Settings
+from resay.protocol.apis import APIS
+from resay.protocol.apis.base import Api
+from resay.protocol.messages import ANSWER_HEADERS
+
+# What a base URL can say, for tools that cannot set headers.
+_IN_PATH = {
+    "ns": "x-resay-namespace",
+    "mode": "x-resay-cache",
+    "fallbacks": "x-resay-fallbacks",
+    "run": "x-resay-run",
+    "sample": "x-resay-sample",
+}
+_PATH = re.compile(f"((?:/(?:{'|'.join(_IN_PATH)})/[^/]+)*)(/.*)", re.S)
+_AZURE_OR_GROQ = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.*)", re.S)
+_BY_ROUTE = {api.route: api for api in APIS.values() if "{" not in api.route}
+
+
+class _Kind(NamedTuple):
+    form: re.Pattern[str]
+    wanted: str
+    read: Callable[[str], object]
+
+
+_TEXT = _Kind(re.compile(".*", re.S), "text", str)
+_COUNT = _Kind(re.compile("[0-9]{1,10}"), "a whole number", int)
+_SAMPLE = _Kind(
+    re.compile("[0-9]{1,10}|auto"), "a whole number or auto", lambda n: n if n == "auto" else int(n)
+)
+_SECONDS = _Kind(re.compile(r"[0-9]{1,10}(\.[0-9]+)?"), "a number of seconds", float)
+_PRIORITY = _Kind(re.compile("1?[0-9]?[0-9]|2[0-4][0-9]|25[0-5]"), "0 to 255", int)
+_JSON = _Kind(re.compile(".+", re.S), "JSON", jsontext.decode)
+_FALLBACKS = _Kind(
+    re.compile("on|off|same_model"),
+    "on, off or same_model",
+    lambda word: {"on": True, "off": False}.get(word, word),
+)
+
+# Each control: the member of the message that holds it (None is the top), its name, its kind.
+_CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
+    "idempotency-key": (None, "id", _TEXT),
+    "x-resay-namespace": (None, "namespace", _TEXT),
+    "x-resay-provider": (None, "provider", _TEXT),
+    "x-resay-fallbacks": (None, "fallbacks", _FALLBACKS),
+    "x-resay-priority": (None, "priority", _PRIORITY),  # it is taken out of the message again
+    "x-resay-metadata": (None, "metadata", _JSON),
+    "x-resay-keep-result": (None, "keep_result_s", _SECONDS),
+    "x-resay-cache": ("cache", "mode", _TEXT),
+    "x-resay-ttl": ("cache", "ttl_s", _SECONDS),
+    "x-resay-max-age": ("cache", "max_age_s", _SECONDS),
+    "x-resay-sample": ("cache", "sample", _SAMPLE),
+    "x-resay-run": ("run", "id", _TEXT),
+    "x-resay-turn": ("run", "turn", _TEXT),
+    "x-resay-attempt": ("run", "attempt", _COUNT),
+}
+_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Target(NamedTuple):
+    """What a URL says."""
+
+    route: str  # as OpenAI would have it, if the path is Azure's or Groq's
+    api: Api | None
+    controls: tuple[tuple[str, str], ...] = ()  # as the headers that would say the same
+    members: Mapping[str, object] = {}  # of the body, which they override
+    path: str = ""  # as it was written, without the controls
+
+
+def read_path(raw_path: str, query: Callable[[], Mapping[str, str]] = dict) -> Target:
+    if api := _BY_ROUTE.get(raw_path):
+        return Target(raw_path, api, path=raw_path)
+    if not (parts := _PATH.fullmatch(raw_path)):
+        return Target(raw_path, None, path=raw_path)
+    words, path = parts[1].split("/")[1:], parts[2]
+    said = zip(words[::2], words[1::2], strict=True)
+    controls = [(_IN_PATH[word], unquote(value, errors="surrogateescape")) for word, value in said]
+    route, deployed = _as_at_openai(path)
+    for api in APIS.values():
+        # Some SDKs expect the /v1 in their base URL, and others add it.
+        for tried in (route, "/v1" + route):
+            if (members := api.members_in(tried, query())) is not None:
+                return Target(route, api, tuple(controls), members | deployed, path)
+    return Target(route, None, tuple(controls), path=path)
+
+
+def _as_at_openai(path: str) -> tuple[str, Json]:
+    """At Azure a deployment in the path decides the model, whatever the body says."""
+    if not (found := _AZURE_OR_GROQ.fullmatch(path)):
+        return path, {}
+    return "/v1" + found[2], {"model": unquote(found[1])} if found[1] else {}
+
+
+def path_for(controls: Iterable[tuple[str, str]]) -> str:
+    """The start of a path that says the same as these headers."""
+    words = {header: word for word, header in _IN_PATH.items()}
+    return "".join(f"/{words[name]}/{quote(value, safe='')}" for name, value in controls)
+
+
+def no_such_route(method: str, path: str) -> str:
+    if path.endswith(":streamGenerateContent"):
+        return "resay streams Gemini's answers only as server-sent events. Add ?alt=sse"
+    routes = ", ".join(api.route for api in APIS.values())
+    return f"resay does not support {method} {path[:200]!r}. It supports POST to {routes}"
+
+
+def read_controls(target: Target, headers: Iterable[tuple[str, str]]) -> Json:
+    """The members of the message that the path and the headers give. Raises Refused.
+
+    No other header is read, so a caller's credentials never reach the queue.
+    """
+    members: Json = {}
+    for given, value in (*target.controls, *headers):
+        name = given.lower()
+        if name in _CONTROLS:
+            holder, member, kind = _CONTROLS[name]
+            (members.setdefault(holder, {}) if holder else members)[member] = _read(
+                name, value, kind
+            )
+        elif name in ANSWER_HEADERS:
+            sent = members.setdefault("headers", {})
+            sent[name] = f"{sent[name]},{value}" if name in sent else value
+        elif name.startswith("x-resay-"):
+            raise invalid(f"the header {name[:80]!r} is unknown; use one of {', '.join(_CONTROLS)}")
+    if "run" in members and "id" not in members["run"]:
+        raise invalid("x-resay-turn and x-resay-attempt need x-resay-run")
+    return members
+
+
+def _read(name: str, value: str, kind: _Kind) -> object:
+    with suppress(*jsontext.UNREADABLE):
+        if kind.form.fullmatch(value):
+            return kind.read(value)
+    raise invalid(f"the header {name} is {value[:40]!r}; use {kind.wanted}")
+
+
+def checked_body(target: Target, body: bytes) -> bytes:
+    """With the members that the URL gives. Raises Refused."""
+    body = jsontext.without_bom(body)
+    try:
+        # The body is spliced in as it is, so it must be one object, with nothing after it.
+        members = _decode_members(body)
+    except jsontext.UNREADABLE as error:
+        raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
+    return jsontext.encode({**members, **target.members}) if target.members else body
+
+
+def to_message(api: Api, members: Json, body: bytes, deadline: float) -> bytes:
+    """`deadline` is when the caller gives up, so that what nobody waits for costs nothing."""
+    ends = datetime.fromtimestamp(deadline, UTC)
+    made = {"id": os.urandom(16).hex(), "api": api.name, "deadline": ends}
+    try:
+        return jsontext.encode({**made, **members, "body": msgspec.Raw(body)})
+    except UnicodeError:
+        raise invalid("a header or the path is not UTF-8") from None
+
+
+def small_members(body: bytes) -> Json:
+    """Enough of a checked body to tell whether and how it streams, without decoding its history."""
+    members = _decode_members(body)
+    small = {name: raw for name, raw in members.items() if len(raw) < 256}
+    return jsontext.decode_reply(jsontext.encode(small)) or {}
+
+
+def credentials_in(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in (*KEY_HEADERS, *_ACCOUNT_HEADERS) if name in headers}
+
+
+def dropped_account(headers: Mapping[str, str], settings: Settings) -> str | None:
+    """A warning for a caller who names an account, unless the settings see to that header."""
+    for name in _ACCOUNT_HEADERS:
+        if name in headers and not any(
+            name in each.headers or name in each.headers_env for each in settings.providers.values()
+        ):
+            return (
+                f"The header {name} is not sent on. To send it, put it in the setting "
+                "providers.<name>.headers"
+            )
+    return None
