@@ -12,12 +12,12 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
-from resay.broker.base import Outgoing
-from resay.broker.queues import Queues
-from resay.broker.rabbitmq.connection import AmqpConnection
-from resay.broker.rabbitmq.consumer import Consumer
-from resay.broker.rabbitmq.publisher import Publisher
-from resay.broker.rabbitmq.window import Window
+from resay.backends.broker.base import Outgoing
+from resay.backends.broker.queues import Queues
+from resay.backends.broker.rabbitmq.connection import AmqpConnection
+from resay.backends.broker.rabbitmq.consumer import Consumer
+from resay.backends.broker.rabbitmq.publisher import Publisher
+from resay.backends.broker.rabbitmq.window import Window
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
 from resay.local import Servers

@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import peers, workload
 from benchmarks.load import Bench, Http, drive, median
 from benchmarks.table import Row, described
-from resay.store.base import Address
+from resay.backends.store.base import Address
 from tests.support.lab import run_program
 
 _STARTS = {

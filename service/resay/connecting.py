@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
 from resay.backends import make_broker
-from resay.broker.queues import Queues
+from resay.backends.broker.queues import Queues
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping

@@ -17,14 +17,14 @@ from resay.answering.nearest import Nearest
 from resay.answering.samples import Samples
 from resay.answering.stats_flusher import StatsFlusher
 from resay.backends import make_store
+from resay.backends.store.base import Problem
+from resay.backends.store.jobs import Cancels, KeptResults
 from resay.core.clock import Clock
 from resay.core.memory import Budgets
 from resay.core.settings import Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.protocol.redaction import KnownSecrets
-from resay.store.base import Problem
-from resay.store.jobs import Cancels, KeptResults
 
 
 class Runtime:

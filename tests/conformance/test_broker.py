@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from resay.broker.base import NotTaken, Outgoing, QueueState, as_it_came
-from resay.broker.queues import Queues
+from resay.backends.broker.base import NotTaken, Outgoing, QueueState, as_it_came
+from resay.backends.broker.queues import Queues
 from resay.core.memory import Budget, unlimited
 from resay.core.tasks import cancel_all
 from tests.support.lab import eventually

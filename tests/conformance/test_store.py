@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
+from resay.backends.store.base import Address, Turn, Write
+from resay.backends.store.entries import mark_of
+from resay.backends.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, ToolCounts
 from resay.core.memory import SMALL, Budget, Hold
 from resay.protocol.messages import RunRef
-from resay.store.base import Address, Turn, Write
-from resay.store.entries import mark_of
-from resay.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, ToolCounts
 from tests.support.lab import eventually
 
 KEY = "v1:" + "a" * 64

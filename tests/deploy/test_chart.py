@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import yaml
 
-from resay.broker.queues import Queues
+from resay.backends.broker.queues import Queues
 from resay.core.settings import endpoints_of, load_settings
 from resay.core.settings.schema import (
     EndpointSettings,

@@ -53,8 +53,8 @@ async def lab(broker, servers, tmp_path):
 async def test_an_alarm_is_named_and_makes_no_false_dead_letter(
     lab, broker, provider, monkeypatch, caplog, kind
 ):
-    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CONFIRM_TIMEOUT_S", 1)
-    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CHECK_EVERY_S", 0.1)
+    monkeypatch.setattr("resay.backends.broker.rabbitmq.publisher._CONFIRM_TIMEOUT_S", 1)
+    monkeypatch.setattr("resay.backends.broker.rabbitmq.publisher._CHECK_EVERY_S", 0.1)
     command, raised, cleared = ALARMS[kind]
     worker, gateway, client = await lab.worker(), await lab.gateway(), await lab.client()
     await client.request(ask())
@@ -87,7 +87,7 @@ async def test_an_alarm_is_named_and_makes_no_false_dead_letter(
 
 
 async def test_a_miss_that_is_the_first_to_meet_an_alarm_gets_a_503(lab, broker, monkeypatch):
-    monkeypatch.setattr("resay.broker.watching._WATCH_EVERY_S", 600)
+    monkeypatch.setattr("resay.backends.broker.base._WATCH_EVERY_S", 600)
     await lab.worker()
     gateway = await lab.gateway()
     assert (await gateway.post(ask())).status == 200

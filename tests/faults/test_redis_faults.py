@@ -12,9 +12,9 @@ import pytest
 from redis.exceptions import DataError
 
 import resay
-from resay.store.base import Address
-from resay.store.redis.connection import RedisConnection
-from resay.store.redis.names import Names
+from resay.backends.store.base import Address
+from resay.backends.store.redis.connection import RedisConnection
+from resay.backends.store.redis.names import Names
 from resay.testing import Say
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
 from tests.support.lab import eventually

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import resay
-from resay.broker.rabbitmq.publisher import Publisher
+from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.testing import default_script
 from tests.support.bodies import all_ids, ask, outcomes, with_tool
 from tests.support.lab import eventually
@@ -172,7 +172,7 @@ async def test_a_client_whose_reply_queue_stops_answering_moves_and_asks_again(
     lab, worker, provider, proxy, monkeypatch
 ):
     client = await lab.stack.enter_async_context(resay.connect(proxy.url, prefix=lab.prefix))
-    monkeypatch.setattr("resay.broker.rabbitmq.consumer._STUCK_AFTER_S", 2)
+    monkeypatch.setattr("resay.backends.broker.rabbitmq.consumer._STUCK_AFTER_S", 2)
     provider.hold()
     waiting = asyncio.create_task(client.request(ask(), cache="off", timeout=60))
     await provider.wait_for_calls(1)
@@ -197,8 +197,8 @@ async def test_when_drain_s_runs_out_the_unfinished_go_back_to_their_queue(lab, 
 
 
 async def test_a_result_that_is_never_confirmed_becomes_a_dead_letter(lab, proxy, monkeypatch):
-    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CONFIRM_TIMEOUT_S", 1)
-    monkeypatch.setattr("resay.broker.rabbitmq.confirms._CHECK_EVERY_S", 0.1)
+    monkeypatch.setattr("resay.backends.broker.rabbitmq.publisher._CONFIRM_TIMEOUT_S", 1)
+    monkeypatch.setattr("resay.backends.broker.rabbitmq.publisher._CHECK_EVERY_S", 0.1)
     silent = lab.name("silent")
     send_once = Publisher.send_once
 

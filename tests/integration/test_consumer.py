@@ -2,11 +2,10 @@
 
 import asyncio
 
-from resay.broker.queues import Queues
-from resay.broker.rabbitmq.browsing import browse
-from resay.broker.rabbitmq.connection import AmqpConnection
-from resay.broker.rabbitmq.consumer import Consumer
-from resay.broker.rabbitmq.window import Window
+from resay.backends.broker.queues import Queues
+from resay.backends.broker.rabbitmq.connection import AmqpConnection
+from resay.backends.broker.rabbitmq.consumer import Consumer, browse
+from resay.backends.broker.rabbitmq.window import Window
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
 

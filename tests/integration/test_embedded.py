@@ -9,8 +9,8 @@ from contextlib import closing
 
 import pytest
 
+from resay.backends.store.base import Address
 from resay.core.errors import CacheDown
-from resay.store.base import Address
 from resay.testing import Http
 from tests.support.bodies import CONVERSATIONAL, all_ids, ask, outcomes, tool_loop, with_tool
 from tests.support.lab import eventually, run_program
@@ -184,7 +184,7 @@ async def _all_gone(store, addresses):
 
 
 async def test_a_lock_that_comes_later_is_an_outage_that_ends(embedded, monkeypatch):
-    monkeypatch.setattr("resay.store.sqlite.database._LOCK_WAIT_S", 0.1)
+    monkeypatch.setattr("resay.backends.store.sqlite.database._LOCK_WAIT_S", 0.1)
     client, store = await embedded.client(), embedded.store()
     await client.request(ask("before"))
     with closing(sqlite3.connect(embedded.cache_file)) as other:

@@ -8,8 +8,8 @@ import struct
 
 import pytest
 
-from resay.store.base import Address
-from resay.store.entries import Entry, pack
+from resay.backends.store.base import Address
+from resay.backends.store.entries import Entry, pack
 from resay.testing import Http
 from tests.support.bodies import EMBEDDINGS, ask, outcomes
 from tests.support.lab import eventually

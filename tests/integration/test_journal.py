@@ -8,7 +8,7 @@ import pytest
 
 from resay.admin.runs import RunReader
 from resay.answering import journaling
-from resay.store.journal import run_at, steps_of
+from resay.backends.store.journal import run_at, steps_of
 from resay.testing import Http
 from tests.support.bodies import ask, tool_loop, with_tool
 from tests.support.lab import eventually

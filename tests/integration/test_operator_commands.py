@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from resay.admin.dead import Choice, DeadQueue
-from resay.broker.queues import Queues
+from resay.backends.broker.queues import Queues
 from resay.local import free_port
 from resay.testing import Http
 from tests.support.bodies import ask

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from resay.answering.plan import plan_with_parts, with_checksums
-from resay.broker.headers import GATEWAY, KEYED, ON_BEHALF_OF
+from resay.backends.broker.headers import GATEWAY, KEYED, ON_BEHALF_OF
 from resay.testing import Http
 from tests.support.bodies import ask
 from tests.support.lab import eventually

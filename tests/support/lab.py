@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import resay
 from resay.backends import make_broker, make_store
-from resay.broker.queues import Queues
+from resay.backends.broker.queues import Queues
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.settings import load_settings
 from resay.gateway import Gateway

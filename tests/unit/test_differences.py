@@ -7,8 +7,8 @@ import pytest
 
 from resay.admin.differences import compare, views_of
 from resay.answering.plan import plan_with_parts
+from resay.backends.store.records import Digest
 from resay.protocol.checksums import changes, checksums_of, nearest
-from resay.store.records import Digest
 from tests.support.bodies import MESSAGES, ask, tool
 from tests.support.keys import DEFAULTS
 

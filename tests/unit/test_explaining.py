@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from resay.admin.causes import Question, cause_of
 from resay.admin.neighbours import Neighbours
+from resay.backends.store.journal import Pieces, Scope, parts_of
 from resay.core import jsontext
 from resay.core.errors import InputError
 from resay.protocol.ignore_rules import without_ignored
 from resay.running import recording
 from resay.running.recording import Exchange, recording_of
-from resay.store.journal import Pieces, Scope, parts_of
 from tests.support.bodies import CHAT, ask
 
 SCOPE = Scope(CHAT, "openai", "http://127.0.0.1/v1")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from resay.backends.store.entries import Corrupt, Entry, UnknownFormat, pack, unpack
 from resay.core import jsontext
 from resay.protocol import messages
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Usage
-from resay.store.entries import Corrupt, Entry, UnknownFormat, pack, unpack
 from tests.support.bodies import CHAT, RESPONSES, ask, completion
 
 ROOT = Path(__file__).parents[2]

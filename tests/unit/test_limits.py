@@ -7,13 +7,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from resay.backends.providers.allowances import Allowance, stated_in
 from resay.limits.schedule import MOST_LANES, Line, lane_of
 from resay.limits.settling import FIRST_FEW, Lately, Report, settle
 from resay.limits.state import MOST_PACES, Cause, State, pack, unpack
 from resay.limits.tickets import Target, Tokens, cause_at, take, wait_at
 from resay.limits.views import views_of
 from resay.protocol.messages import Error
-from resay.provider.allowances import Allowance, stated_in
 
 NOW = 1.8e9
 ONE = Target("1", "key")

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from resay.backends.providers.costs import usage_of
+from resay.backends.providers.failures import classify_inside, retry_after_s
+from resay.backends.store.entries import Entry, pack, unpack
 from resay.core import jsontext
 from resay.core.settings import Price, Provider
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Usage
-from resay.provider.costs import usage_of
-from resay.provider.failures import classify_inside, retry_after_s
-from resay.store.entries import Entry, pack, unpack
 from tests.support.bodies import COMPLETIONS, CONVERSATIONAL, GEMINI, ask
 
 scalars = st.sampled_from([None, True, "", "a", "flex", -1, 0, 7, 1000, 0.5, 2**60, 10**30, [], {}])

@@ -2,10 +2,16 @@ import itertools
 
 import pytest
 
+from resay.backends.providers.failures import (
+    FailedTry,
+    account_fault,
+    classify,
+    classify_inside,
+    pause_s,
+    retry_after_s,
+)
 from resay.core.errors import Code
 from resay.dispatch.tries import Tries
-from resay.provider.failures import account_fault, classify, classify_inside, retry_after_s
-from resay.provider.retry import FailedTry, pause_s
 
 SPEND_LIMIT = {"details": {"error_code": "enforced_spend_limit_reached"}}
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import commands, frame
 
-from resay.broker.rabbitmq.delivery import AckBatcher
+from resay.backends.broker.rabbitmq.delivery import AckBatcher
 from resay.core.tasks import Batcher, Interrupted, Interruptible, Tasks
 from resay.worker.poison import IsolationGate
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from resay.backends.providers.costs import usage_of
 from resay.core.settings import Provider
 from resay.protocol.apis import APIS, sse
 from resay.protocol.messages import Usage
-from resay.provider.costs import usage_of
 from tests.support.bodies import CHAT, CONVERSATIONAL, GEMINI, MESSAGES, RESPONSES
 
 RECORDED = Path(__file__).parents[1] / "data/llama-cpp"

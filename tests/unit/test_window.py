@@ -1,4 +1,4 @@
-from resay.broker.rabbitmq.window import Window
+from resay.backends.broker.rabbitmq.window import Window
 from resay.core.memory import Budget
 
 

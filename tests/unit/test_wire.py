@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp import body, commands, frame, header
 
-from resay.broker.base import Outgoing
-from resay.broker.rabbitmq import frames, wire
+from resay.backends.broker.base import Outgoing
+from resay.backends.broker.rabbitmq import codec
 from tests.support.raw_amqp import ODD, content_header, short
 
 names = st.text(st.characters(codec="utf-8"), min_size=1, max_size=60)
@@ -36,15 +36,15 @@ def test_a_publish(message, exchange, routing_key, number):
         *(body.ContentBody(message.body[at : at + 16]) for at in range(0, len(message.body), 16)),
     ]
     expected = b"".join(frame.marshal(part, number) for part in parts)
-    assert wire.publish(number, 16, exchange, routing_key, message, "7", "worker") == expected
+    assert codec.publish(number, 16, exchange, routing_key, message, "7", "worker") == expected
 
 
 @given(st.integers(1, 2047), st.integers(1, 2**62), st.booleans())
 def test_settlements(number, tag, multiple):
-    assert wire.ack(number, tag, and_earlier=multiple) == frame.marshal(
+    assert codec.ack(number, tag, and_earlier=multiple) == frame.marshal(
         commands.Basic.Ack(tag, multiple), number
     )
-    assert wire.requeue(number, tag) == frame.marshal(
+    assert codec.requeue(number, tag) == frame.marshal(
         commands.Basic.Nack(tag, requeue=True), number
     )
 
@@ -53,7 +53,7 @@ def test_settlements(number, tag, multiple):
 def test_what_resay_uses_is_read_among_any_other_properties(others, correlation_id):
     odd = {name: value for each in others for name, value in each.items()}
     ours = {"correlation_id": short(correlation_id), "reply_to": short(b"r"), "priority": b"\x05"}
-    read = frames.read_header(content_header(7, odd | ours))
+    read = codec.read_header(content_header(7, odd | ours))
     assert read.correlation_id.encode(errors="surrogateescape") == correlation_id
     assert (read.body_size, read.reply_to, read.priority) == (7, "r", 5)
 
@@ -62,12 +62,12 @@ def test_what_resay_uses_is_read_among_any_other_properties(others, correlation_
 def test_text_and_numbers_in_headers_are_read_as_pamqp_wrote_them(headers):
     others = {"!float": 1.5, "!list": [{"a": None}], "!flag": True, "!bytes": bytearray(b"x")}
     properties = commands.Basic.Properties(headers=others | headers)
-    assert frames.read_header(header.ContentHeader(0, 1, properties).marshal()).headers == headers
+    assert codec.read_header(header.ContentHeader(0, 1, properties).marshal()).headers == headers
 
 
 @given(st.integers(0, 0xFFFF), st.binary(max_size=60))
 def test_no_bytes_make_the_reading_of_a_header_raise(flags, rest):
-    assert frames.read_header(struct.pack(">HHQH", 60, 0, 3, flags) + rest).body_size == 3
+    assert codec.read_header(struct.pack(">HHQH", 60, 0, 3, flags) + rest).body_size == 3
 
 
 @pytest.mark.parametrize(
@@ -81,4 +81,4 @@ def test_no_bytes_make_the_reading_of_a_header_raise(flags, rest):
     ids=lambda method: method.name,
 )
 def test_a_method_is_read_as_pamqp_wrote_it(method):
-    assert dict(frames.read_method(frame.marshal(method, 1)[7:-1])) == dict(method)
+    assert dict(codec.read_method(frame.marshal(method, 1)[7:-1])) == dict(method)

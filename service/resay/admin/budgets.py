@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from msgspec import Struct
 
+from resay.backends.store.base import Limits
 from resay.core.settings import Settings
 from resay.limits import ledger
-from resay.store.base import Limits
 
 
 class BudgetView(Struct):

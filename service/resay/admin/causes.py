@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from resay.admin.differences import Views, in_key, views_of
 from resay.admin.suggestions import Rules, rules_for
+from resay.backends.store.journal import Scope
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import OTHERS, Namespace, Provider, Settings
 from resay.protocol.ignore_rules import IN_PLACE
-from resay.store.journal import Scope
 
 _CONTEXT = 30
 _LONGEST = 200

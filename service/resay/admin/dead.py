@@ -4,11 +4,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from resay.broker.base import Broker, as_it_came
-from resay.broker.dead import Letter
-from resay.broker.headers import ON_BEHALF_OF, sender_of
-from resay.broker.queues import Queues
-from resay.broker.watching import unless_alarm
+from resay.backends.broker.base import Broker, as_it_came, unless_alarm
+from resay.backends.broker.headers import ON_BEHALF_OF, Letter, sender_of
+from resay.backends.broker.queues import Queues
 from resay.core.errors import ResayError
 from resay.core.jsontext import Json
 from resay.protocol.messages import inflate, salvage_envelope, salvage_id

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from resay.admin.budgets import BudgetView, read_budgets
 from resay.admin.endpoints import read_endpoints
 from resay.backends import make_session_store, make_store, open_broker
-from resay.broker.base import Broker, lanes_of
-from resay.broker.queues import Queues
+from resay.backends.broker.base import Broker, lanes_of
+from resay.backends.broker.queues import Queues
 from resay.core.errors import BrokerDown, CacheDown, ConfigError
 from resay.core.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
 from resay.core.telemetry.findings import Finding
@@ -123,7 +123,7 @@ async def _endpoint(
 
 
 async def _accepts_connections(url: str) -> bool:
-    from resay.provider.sockets import proxy_for
+    from resay.backends.providers.sockets import proxy_for
 
     parts = urlsplit(proxy_for(url) or url)
     try:

@@ -1,9 +1,9 @@
 """Reads what the workers know of each provider's endpoints."""
 
+from resay.backends.store.base import Limits
 from resay.core.settings import Settings, endpoints_of
 from resay.limits.state import unpack
 from resay.limits.views import EndpointView, views_of
-from resay.store.base import Limits
 
 
 async def read_endpoints(settings: Settings, limits: Limits) -> list[EndpointView]:

@@ -9,13 +9,13 @@ from resay.admin.steps import StepView, missed, views
 from resay.answering.cache import AnswerCache
 from resay.answering.decide import Hit, Miss, decide
 from resay.answering.plan import Plan
+from resay.backends.store.base import Address, Journal, Store
+from resay.backends.store.entries import as_entry
+from resay.backends.store.records import Digest
 from resay.core.clock import Clock
 from resay.core.jsontext import Json
 from resay.core.memory import Hold
 from resay.protocol import checksums
-from resay.store.base import Address, Journal, Store
-from resay.store.entries import as_entry
-from resay.store.records import Digest
 
 _REASONS = {
     "absent": "nothing is stored under its key",

@@ -4,8 +4,8 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+from resay.backends.store.journal import with_likenesses
 from resay.protocol import checksums
-from resay.store.journal import with_likenesses
 
 _T = TypeVar("_T")
 

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from resay.backends.store import purging
+from resay.backends.store.base import Store
+from resay.backends.store.purging import Selection
 from resay.core.files import NameSet
-from resay.store import purging
-from resay.store.base import Store
-from resay.store.purging import Selection
 
 
 async def collect(

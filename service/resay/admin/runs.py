@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Struct
 
 from resay.admin.causes import Question
+from resay.backends.store import journal, packing
+from resay.backends.store.base import Address, Journal
+from resay.backends.store.journal import Got, Scope, Step
+from resay.backends.store.records import Counts
 from resay.core.errors import ResayError
-from resay.store import journal, packing
-from resay.store.base import Address, Journal
-from resay.store.journal import Got, Scope, Step
-from resay.store.records import Counts
 
 NO_RUN = (
     "The journal has no run. `resay run` writes to it, and so do namespaces with `journal = true`"

@@ -9,15 +9,15 @@ from msgspec.structs import asdict
 from resay.admin.budgets import read_budgets
 from resay.admin.endpoints import read_endpoints
 from resay.backends import open_broker, open_store
-from resay.broker.base import Broker, lanes_of
-from resay.broker.queues import Queues
+from resay.backends.broker.base import Broker, lanes_of
+from resay.backends.broker.queues import Queues
+from resay.backends.store.base import Stats
+from resay.backends.store.records import ToolCounts
 from resay.core.clock import Clock
 from resay.core.errors import BrokerDown, CacheDown
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.text import share
-from resay.store.base import Stats
-from resay.store.records import ToolCounts
 
 _ENOUGH_EXPIRIES = 20
 _ENOUGH_CALLS = 200

@@ -10,12 +10,12 @@ from msgspec import Struct
 from resay.admin.causes import Cause, cause_of
 from resay.admin.neighbours import Neighbours
 from resay.admin.runs import Place, RunReader, latest_first
+from resay.backends.store.base import Journal
+from resay.backends.store.journal import SAMPLE, SCOPE, Step
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 from resay.protocol import checksums
 from resay.protocol.messages import Usage
-from resay.store.base import Journal
-from resay.store.journal import SAMPLE, SCOPE, Step
 
 # The earlier runs in which the nearest request is looked for.
 _MOST_RUNS, _MOST_STEPS = 50, 10_000

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
+from resay.backends.store import archive, purging
+from resay.backends.store.archive import Answer, End, Header, Item, Parts, ToolResult, Unfit, Vector
+from resay.backends.store.base import Address, Store
+from resay.backends.store.entries import as_entry, pack
+from resay.backends.store.records import Digest
 from resay.core import jsontext
 from resay.core.errors import CacheDown, InputError, ResayError
 from resay.core.files import names_on_disk, read_records
 from resay.core.settings import Settings, shown_url
-from resay.store import archive, purging
-from resay.store.archive import Answer, End, Header, Item, Parts, ToolResult, Unfit, Vector
-from resay.store.base import Address, Store
-from resay.store.entries import as_entry, pack
-from resay.store.records import Digest
 
 _STEP_ITEMS = 200
 _STEP_BYTES = 4 << 20

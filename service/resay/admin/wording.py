@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from resay.admin.causes import Cause, Change
 from resay.admin.steps import StepView, ToolCallView, Why
 from resay.admin.suggestions import Rules
+from resay.backends.store.records import Counts
 from resay.core import jsontext
 from resay.core.text import counted, dollars
-from resay.store.records import Counts
 
 _KINDS = {
     "changed": "It differs from {near} in:",

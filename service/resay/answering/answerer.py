@@ -10,13 +10,13 @@ from resay.answering.ids import IdMaker
 from resay.answering.nearest import Nearest
 from resay.answering.plan import Plan
 from resay.answering.results import Answered, Paid
+from resay.backends.store.base import Claims
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core.clock import Clock
 from resay.core.errors import Refused
 from resay.core.jsontext import Json
 from resay.core.memory import Hold
 from resay.protocol.messages import Outcome, Result, ToolCall, Usage
-from resay.store.base import Claims
-from resay.store.entries import Entry, FailedCall
 
 
 class Answerer:

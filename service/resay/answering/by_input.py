@@ -11,12 +11,12 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from resay.answering.plan import Plan
+from resay.backends.store.base import Address, Answers
+from resay.backends.store.entries import Entry, as_entry, pack
 from resay.core import jsontext
 from resay.core.memory import Hold
 from resay.protocol.apis.splitting import Part, shared_out
 from resay.protocol.messages import Usage
-from resay.store.base import Address, Answers
-from resay.store.entries import Entry, as_entry, pack
 
 _READ_STEP = 512
 _GROWTH = 6  # from a stored vector to the same as JSON, with both in memory

@@ -14,12 +14,9 @@ from msgspec.structs import replace
 from resay.answering import by_input
 from resay.answering.decide import NOTHING, Found, Seen, is_for_another, is_personal, usable_entry
 from resay.answering.plan import Plan
-from resay.core.clock import Clock
-from resay.core.errors import CacheDown
-from resay.core.memory import Hold
-from resay.store import purging
-from resay.store.base import Address, Store, Write
-from resay.store.entries import (
+from resay.backends.store import purging
+from resay.backends.store.base import Address, Store, Write
+from resay.backends.store.entries import (
     Corrupt,
     Entry,
     FailedCall,
@@ -28,7 +25,10 @@ from resay.store.entries import (
     pack,
     unpack_within,
 )
-from resay.store.lease import Lease
+from resay.core.clock import Clock
+from resay.core.errors import CacheDown
+from resay.core.memory import Hold
+from resay.engine.lease import Lease
 
 RECEIPT_S = 3600
 # The flaws of answers that not even a run is given again.

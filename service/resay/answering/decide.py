@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from resay.answering.plan import Plan, end_user_in
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
-from resay.store.entries import Entry, FailedCall
 
 
 class Found(Struct, frozen=True):

@@ -9,13 +9,13 @@ from prometheus_client import Counter
 
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
+from resay.backends.store.entries import Entry
 from resay.core.errors import RESULT_CODES
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.protocol import apis, redaction
 from resay.protocol.messages import Result, Usage
-from resay.store.entries import Entry
 
 log = Logger(__name__)
 

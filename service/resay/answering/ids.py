@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 from resay.answering.plan import Plan
+from resay.backends.store.base import Claims
 from resay.core import jsontext
 from resay.core.errors import CacheDown
 from resay.protocol.apis.base import Call
 from resay.protocol.tool_ids import MAX_PATH_BYTES, Origin, path_id, tagged_id
-from resay.store.base import Claims
 
 _CLAIM_S = 30 * 86400
 _TAGGED_INSTEAD = "Tool calls got tagged ids, not path ids: "

@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 
 from resay.answering.events import Settled
 from resay.answering.plan import Plan
+from resay.backends.store import journal, packing, purging
+from resay.backends.store.base import Address, RunSize, Store
+from resay.backends.store.journal import Got, Pieces, Scope, Step
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings, shown_url
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.protocol.redaction import KnownSecrets, redact, without_secret_fields
-from resay.store import journal, packing, purging
-from resay.store.base import Address, RunSize, Store
-from resay.store.journal import Got, Pieces, Scope, Step
 
 log = Logger(__name__)
 

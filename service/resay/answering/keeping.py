@@ -3,8 +3,8 @@
 from msgspec import Raw
 
 from resay.answering.results import Answered
+from resay.backends.store.jobs import KeptResult, KeptResults
 from resay.core.errors import CacheDown
-from resay.store.jobs import KeptResult, KeptResults
 
 
 async def keep(answered: Answered, results: KeptResults) -> bool:

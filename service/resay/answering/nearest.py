@@ -4,11 +4,11 @@ import asyncio
 from contextlib import suppress
 
 from resay.answering.plan import Plan, plan_with_parts
+from resay.backends.store.base import Digests
+from resay.backends.store.records import Digest
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings
 from resay.protocol import checksums
-from resay.store.base import Digests
-from resay.store.records import Digest
 
 _MOST_NAMED = 8
 

@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from resay.answering.by_input import Split
 from resay.answering.plan import Plan
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 from resay.protocol import aliases, redaction
 from resay.protocol.messages import Error, Outcome, Result, Usage
 from resay.protocol.tool_ids import Origin, renewed_id
-from resay.store.entries import Entry, FailedCall
 
 
 class Answered(Struct):

@@ -5,9 +5,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from resay.answering.plan import Plan, make_plan
+from resay.backends.store.base import Address, Claims
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings
-from resay.store.base import Address, Claims
 
 
 class Samples:

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 from resay.answering.events import Settled
 from resay.answering.plan import Plan
+from resay.backends.store.base import Stats, Store
+from resay.backends.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, Row
 from resay.core.clock import Clock
 from resay.core.settings import Settings
-from resay.store.base import Stats, Store
-from resay.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, Row
 
 _LONGEST_MODEL = 100
 

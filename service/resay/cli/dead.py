@@ -7,7 +7,7 @@ import click
 
 from resay.admin.dead import Choice, DeadQueue, message_in, summary
 from resay.backends import open_broker
-from resay.broker.queues import Queues
+from resay.backends.broker.queues import Queues
 from resay.cli.shell import print_json, redacted, run, settings_here
 from resay.core.jsontext import Json
 from resay.core.settings import load_settings, require_servers

@@ -5,13 +5,13 @@ from collections import Counter
 import click
 
 from resay.admin.purge import collect, remove
+from resay.backends.store.purging import Selection
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, settings_here
 from resay.core.errors import ResayError
 from resay.core.files import names_on_disk
 from resay.core.text import counted
 from resay.protocol.keys import KEY
-from resay.store.purging import Selection
 
 _KINDS = {  # each kind's name in JSON, and in words
     "answer": ("answers", "answer"),

@@ -6,7 +6,7 @@ import uuid
 import click
 
 from resay.answering.plan import make_plan
-from resay.broker.headers import NO_WAIT
+from resay.backends.broker.headers import NO_WAIT
 from resay.cli.shell import complain, print_json, run, settings_here
 from resay.client.client import connect_with
 from resay.core import jsontext

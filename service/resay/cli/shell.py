@@ -15,12 +15,12 @@ import msgspec
 import uvloop
 
 from resay.backends import open_store
+from resay.backends.store.base import Store
 from resay.core import jsontext
 from resay.core.errors import ConfigError, InputError, ResayError
 from resay.core.settings import LOCAL_CACHE, Settings, load_settings, names_a_place
 from resay.core.text import printable
 from resay.protocol import redaction
-from resay.store.base import Store
 
 _T = TypeVar("_T")
 

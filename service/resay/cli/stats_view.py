@@ -7,10 +7,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from resay.admin.budgets import BudgetView
+from resay.backends.store.records import Counts
 from resay.core.jsontext import Json
 from resay.core.text import counted, dollars, duration, percent, printable, share
 from resay.limits.views import EndpointView
-from resay.store.records import Counts
 
 
 def render(report: Json) -> RenderableType:

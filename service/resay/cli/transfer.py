@@ -10,12 +10,12 @@ from typing import IO
 import click
 
 from resay.admin import transfer
+from resay.backends.store.archive import Answer, ToolResult, Unfit, Vector
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, settings_here
 from resay.core.files import replacing, rereadable, write_errors
 from resay.core.settings.schema import MAX_TTL_S
 from resay.core.text import counted, printable
-from resay.store.archive import Answer, ToolResult, Unfit, Vector
 
 
 @click.command()

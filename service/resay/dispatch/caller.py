@@ -8,6 +8,10 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from resay.answering.plan import Plan
+from resay.backends.providers import prices as estimates
+from resay.backends.providers.failures import FailedTry
+from resay.backends.providers.prices import Prices
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.settings import Provider
@@ -21,15 +25,11 @@ from resay.dispatch.quota import Denied, Quota, Quotas
 from resay.dispatch.throttle import Throttle
 from resay.dispatch.tries import Tries
 from resay.dispatch.trying import Prepared, Trier
-from resay.dispatch.twins import Twins
+from resay.engine.lease import Twins
 from resay.limits.ledger import Need, Outcome, Reservation
 from resay.limits.schedule import Line
 from resay.limits.tickets import Estimate, Ticket, Tokens
 from resay.protocol.messages import Error, Usage
-from resay.provider import estimates
-from resay.provider.prices import Prices
-from resay.provider.retry import FailedTry
-from resay.store.entries import Entry, FailedCall
 
 # What a request may use, for all that it says, when the most that it can cost is reserved.
 _MOST_OUTPUT = 128_000  # tokens

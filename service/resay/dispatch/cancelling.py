@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from resay.answering.plan import Plan
+from resay.backends.store.base import Address
+from resay.backends.store.jobs import CANCELLED_S, Cancels, is_of_run, mark_of_request, mark_of_run
 from resay.core.errors import CacheDown, Code, Refused
 from resay.protocol.messages import JobTerms
-from resay.store.base import Address
-from resay.store.jobs import CANCELLED_S, Cancels, is_of_run, mark_of_request, mark_of_run
 
 KNOWN_WITHIN_S = 0.1  # no call begins on older knowledge of what is cancelled
 _CALL_ENDS_WITHIN_S = 0.5  # of one that is cancelled while it is under way

@@ -8,6 +8,8 @@ from resay.answering.cache import Finished, Kept, lease_of, places_of
 from resay.answering.decide import Hit, Miss, Seen, decide, expired
 from resay.answering.plan import Plan
 from resay.answering.results import Answered, Paid
+from resay.backends.store.base import Address
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown
 from resay.core.memory import Hold
@@ -17,10 +19,7 @@ from resay.dispatch.new_inputs import NewInputsCaller
 from resay.dispatch.outages import OutagePolicy
 from resay.dispatch.pending import PendingRequest
 from resay.dispatch.requester import Requester, Terms
-from resay.dispatch.twins import TwinOutcome, Twins
-from resay.store.base import Address
-from resay.store.entries import Entry, FailedCall
-from resay.store.lease import Lease
+from resay.engine.lease import Lease, TwinOutcome, Twins
 
 
 class Dispatcher:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
+from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
@@ -20,7 +21,6 @@ from resay.dispatch.placement import holder_of
 from resay.dispatch.requester import Deadline, Requester, Terms
 from resay.dispatch.throttle import Throttle
 from resay.protocol.messages import Chunk, FallbackInfo
-from resay.store.pins import Pins
 
 _CANNOT_ANSWER = (
     *(Code.NO_API_KEY, Code.OUT_OF_QUOTA, Code.RATE_LIMITED, Code.PROVIDER_ERROR),

@@ -6,14 +6,14 @@ from contextlib import suppress
 from resay.answering.cache import AnswerCache, Finished, Kept
 from resay.answering.decide import NOTHING, Found, Hit, Seen, decide
 from resay.answering.plan import Plan
+from resay.backends.store.base import Address, Health
+from resay.backends.store.entries import Entry
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown
 from resay.core.memory import Budgets, Hold
 from resay.core.tasks import Tasks
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.core.telemetry.metrics import Metrics
-from resay.store.base import Address, Health
-from resay.store.entries import Entry
 
 log = Logger(__name__)
 

@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from resay.answering import by_input
 from resay.answering.decide import Found, Seen, usable_entry
+from resay.backends.store.base import Answers
+from resay.backends.store.entries import Entry, FailedCall
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code
 from resay.dispatch.caller import Caller
 from resay.dispatch.pending import PendingRequest
 from resay.protocol.messages import Error
-from resay.store.base import Answers
-from resay.store.entries import Entry, FailedCall
 
 
 class NewInputsCaller:

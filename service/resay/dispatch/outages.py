@@ -10,11 +10,11 @@ from resay.answering.decide import Refusal, Seen, decide
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
 from resay.answering.samples import Samples
+from resay.backends.store.base import Health
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown
 from resay.core.memory import Hold
 from resay.core.tasks import Interruptible
-from resay.store.base import Health
 
 _POLL_S = 0.2
 

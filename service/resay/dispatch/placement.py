@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from resay.answering.plan import Plan
+from resay.backends.store.entries import Entry
+from resay.backends.store.pins import Pin, Pins
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import FIRST_ENDPOINT, Endpoint
 from resay.protocol.apis.conversations import turns_of
-from resay.store.entries import Entry
-from resay.store.pins import Pin, Pins
 
 _HELD_S = 30 * 86400  # as long as OpenAI keeps a response
 _WARM_S = 3600  # as long as a prompt cache lasts

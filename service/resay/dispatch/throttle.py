@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from resay.backends.providers.auth import Keyring
 from resay.core.tasks import Interrupted
 from resay.core.telemetry.logs import Logger
 from resay.dispatch import leaving
@@ -21,7 +22,6 @@ from resay.limits.shares import Shares, Want
 from resay.limits.state import State
 from resay.limits.tickets import Target, Ticket
 from resay.limits.views import EndpointView, views_of
-from resay.provider.keyring import Keyring
 
 log = Logger(__name__)
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
+from resay.backends.providers import failures
+from resay.backends.providers.allowances import Allowance
+from resay.backends.providers.failures import FailedTry
+from resay.backends.store.entries import FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code
 from resay.limits.settling import Report, Standing, Verdict
 from resay.limits.state import Cause
 from resay.limits.tickets import Estimate, Tokens, reserved
 from resay.protocol.messages import Error, Usage
-from resay.provider import retry
-from resay.provider.allowances import Allowance
-from resay.provider.retry import FailedTry
-from resay.store.entries import FailedCall
 
 _WINDOW_S = 65  # a minute's limit that is used up lets nothing through for this long
 _AT_ONCE = 3  # free 429s of one request, before it makes way for others
@@ -45,7 +45,7 @@ class Tries:
     def others_than(self, endpoint: str) -> set[str]:
         """Where it could go next if a try that may be billed were given up here."""
         lost = FailedTry(Code.PROVIDER_TIMEOUT, "", "billed")
-        if not retry.may_try_again([*self._counted, lost], self._max_tries):
+        if not failures.may_try_again([*self._counted, lost], self._max_tries):
             return set()
         return set(self.allowed) - self.failed - {endpoint}
 
@@ -79,13 +79,13 @@ class Tries:
         else:
             self._counted.append(failure)
             self.failed |= {endpoint}
-            if not retry.may_try_again(self._counted, self._max_tries):
+            if not failures.may_try_again(self._counted, self._max_tries):
                 return None
             in_a_row = 0 if any_up(others - self.failed) else len(self._counted)
         asked_s = 0 if too_long else failure.retry_after_s or 0
         if in_a_row <= 0 or asked_s > (0 if limited else _KEEPS_SLOT_S):  # admission has that wait
             return 0
-        return wait_s if (wait_s := retry.wait_s(failure, in_a_row, jitter)) < left_s else None
+        return wait_s if (wait_s := failures.wait_s(failure, in_a_row, jitter)) < left_s else None
 
     def given_up(self, begun_at: float) -> FailedCall:
         last = self.last
@@ -126,7 +126,7 @@ def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) 
     verdict = _verdict(failure)
     # A provider that turned the request away counted none of its tokens.
     turned_away = failure.retry == "free" or verdict in ("rejected", "refused")
-    pause_s, used = retry.pause_s(failure, deadline_s), Tokens() if turned_away else None
+    pause_s, used = failures.pause_s(failure, deadline_s), Tokens() if turned_away else None
     blame = (cause_of(failure), repeated and verdict == "failing", failure.left_after_s)
     return Report(verdict, used, failure.allowances, pause_s, *blame)
 

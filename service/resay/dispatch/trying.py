@@ -7,6 +7,14 @@ from msgspec.structs import replace
 
 from resay.answering.plan import Plan
 from resay.answering.results import echo_of
+from resay.backends.providers import failures
+from resay.backends.providers.allowances import Allowance
+from resay.backends.providers.auth import Keyring
+from resay.backends.providers.failures import FailedTry
+from resay.backends.providers.http import ProviderClient, Reply, Try
+from resay.backends.providers.prices import Prices
+from resay.backends.providers.streams import Listener
+from resay.backends.store.entries import Entry
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
@@ -20,14 +28,6 @@ from resay.protocol import redaction
 from resay.protocol.apis.base import PROVIDER_TOOLS
 from resay.protocol.messages import Usage
 from resay.protocol.redaction import KnownSecrets
-from resay.provider import retry
-from resay.provider.allowances import Allowance
-from resay.provider.http import ProviderClient, Reply, Try
-from resay.provider.keyring import Keyring
-from resay.provider.prices import Prices
-from resay.provider.retry import FailedTry
-from resay.provider.streams import Listener
-from resay.store.entries import Entry
 
 log = Logger(__name__)
 
@@ -74,7 +74,7 @@ class Trier:
         self._retries = metrics.retries.labels(name)
         self._tries = {each: metrics.endpoint_tries.labels(name, each) for each in clients}
         self._errors = {
-            code: metrics.provider_errors.labels(name, code) for code in retry.FAILURE_CODES
+            code: metrics.provider_errors.labels(name, code) for code in failures.FAILURE_CODES
         }
 
     def prepare(self, plan: Plan) -> Prepared:

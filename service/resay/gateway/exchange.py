@@ -9,8 +9,9 @@ from resay.answering.events import Listener, Settled
 from resay.answering.keeping import keep
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
-from resay.broker.headers import ARRIVED_AT, CREDENTIALS, KEYED, PLAN, stamp
-from resay.broker.queues import Queue
+from resay.backends.broker.headers import ARRIVED_AT, CREDENTIALS, KEYED, PLAN, stamp
+from resay.backends.broker.queues import Queue
+from resay.backends.store.jobs import Mark, mark_of_request
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
@@ -23,7 +24,6 @@ from resay.relay.channel import RequestChannel
 from resay.relay.http_out import HttpReply, Sent
 from resay.relay.withdrawing import Withdrawable
 from resay.runtime import Runtime
-from resay.store.jobs import Mark, mark_of_request
 
 _LARGEST_KEPT = 1 << 20  # of a request's keyed JSON, which no budget counts
 

@@ -11,6 +11,10 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
+from resay.backends.providers import sockets
+from resay.backends.providers.auth import Keyring
+from resay.backends.store.base import Store
+from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
 from resay.core.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
@@ -20,11 +24,7 @@ from resay.protocol.apis.base import Api
 from resay.protocol.http import Target
 from resay.protocol.redaction import without_key
 from resay.protocol.tool_ids import original_id
-from resay.provider import sockets
-from resay.provider.keyring import Keyring
 from resay.relay.http_out import HttpReply
-from resay.store.base import Store
-from resay.store.pins import Pins
 
 _CONNECT_S = 10
 # An SDK goes on to these URLs with its gateway key, so they must lead back to the gateway.

@@ -8,7 +8,7 @@ from typing import get_args
 
 from aiohttp import web
 
-from resay.broker.base import Problem
+from resay.backends.broker.base import Problem
 from resay.connecting import open_channel
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.settings import Settings

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
+from resay.backends.store.jobs import no_result
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
@@ -28,7 +29,6 @@ from resay.relay import http_out
 from resay.relay.channel import INTERACTIVE
 from resay.relay.http_out import HttpReply, Sent
 from resay.runtime import Runtime
-from resay.store.jobs import no_result
 
 log = Logger(__name__)
 

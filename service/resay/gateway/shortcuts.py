@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from resay.answering.plan import Plan
-from resay.broker.queues import Queue
+from resay.backends.broker.queues import Queue
 from resay.core.errors import BrokerDown
 from resay.protocol.messages import CacheInfo
 from resay.relay.channel import RequestChannel

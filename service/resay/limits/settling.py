@@ -2,13 +2,13 @@
 
 from typing import Literal, NamedTuple
 
+from resay.backends.providers.allowances import Allowance
 from resay.limits import tickets
 from resay.limits.breaker import Breaker
 from resay.limits.found import FoundRate
 from resay.limits.state import Cause, Pace, Refusal, State, refusal_name
 from resay.limits.stated import Bucket
 from resay.limits.tickets import Ticket, Tokens
-from resay.provider.allowances import Allowance
 
 OUTAGE_FROM = 8  # failures in a row
 FIRST_FEW = 3  # requests that are given a refused account's error, before the rest wait

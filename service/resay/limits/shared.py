@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
+from resay.backends.store.base import Limits, Snapshot
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
-from resay.store.base import Limits, Snapshot
 
 _FRESH_S = 0.1  # a step that changes nothing is not checked against the store for this long
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, field
 
+from resay.backends.providers.failures import AccountFault
 from resay.limits.breaker import Breaker
 from resay.limits.found import FoundRate
 from resay.limits.shared import Format
 from resay.limits.stated import Bucket
 from resay.protocol.messages import Error
-from resay.provider.retry import AccountFault
 
 LIFE_S = 3600
 MOST_PACES = 64

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from msgspec import Struct
 
-from resay.provider.allowances import Allowance
+from resay.backends.providers.allowances import Allowance
 
 _RESERVE_S = 0.035  # of refill that is left in the bucket, for calls that arrive out of order
 _UNTOLD_BURST_S = 0.75

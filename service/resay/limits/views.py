@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from resay.backends.providers.failures import AccountFault
 from resay.limits.state import EndpointState, Pace, State
-from resay.provider.retry import AccountFault
 
 Problem = Literal["failing", AccountFault]
 

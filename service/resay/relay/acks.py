@@ -2,7 +2,7 @@
 
 import asyncio
 
-from resay.broker.base import Delivery
+from resay.backends.broker.base import Delivery
 
 _MOST = 64  # well below a reply queue's prefetch
 _LONGEST_S = 1

@@ -6,9 +6,17 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
-from resay.broker import watching
-from resay.broker.base import Broker, Delivery, NotAllowed, Outgoing, Problem, QueueState, TooLarge
-from resay.broker.headers import (
+from resay.backends.broker import base
+from resay.backends.broker.base import (
+    Broker,
+    Delivery,
+    NotAllowed,
+    Outgoing,
+    Problem,
+    QueueState,
+    TooLarge,
+)
+from resay.backends.broker.headers import (
     FAIL_FAST,
     GATEWAY,
     KEEP_ALIVE,
@@ -18,7 +26,7 @@ from resay.broker.headers import (
     SENT_AT,
     stamp,
 )
-from resay.broker.queues import Queue, Queues
+from resay.backends.broker.queues import Queue, Queues
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, ClientClosed, Code, Refused
 from resay.core.memory import SMALL, Budgets, unlimited
@@ -96,7 +104,7 @@ class RequestChannel:
 
     async def watch(self) -> None:
         """Keep `problems` current while nothing is sent. Runs until it is cancelled."""
-        await watching.repeat(self._broker.try_publishing)
+        await base.repeat(self._broker.try_publishing)
 
     async def wait_connected(self, seconds: float) -> None:
         """Raises BrokerDown, or ConfigError if the broker refuses this user."""

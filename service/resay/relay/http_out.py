@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 from urllib.parse import quote
 
-from resay.broker.headers import NO_WAIT
-from resay.broker.queues import Queue
+from resay.backends.broker.headers import NO_WAIT
+from resay.backends.broker.queues import Queue
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, Code, Refused, ResultTimeout
 from resay.core.jsontext import Json

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from resay.broker.headers import job_header
+from resay.backends.broker.headers import job_header
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, ClientClosed
 from resay.protocol.messages import JobTerms

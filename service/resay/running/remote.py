@@ -8,6 +8,8 @@ from aiohttp import web
 from yarl import URL
 
 from resay.admin import wording
+from resay.backends.providers.sockets import proxy_for
+from resay.backends.store.records import Counts
 from resay.core.errors import Code, ConfigError
 from resay.core.settings import check_url, shown_url
 from resay.gateway.access import ONE_KEY
@@ -15,11 +17,9 @@ from resay.gateway.passing import blocks_of, passed_on
 from resay.gateway.writing import write_blocks
 from resay.protocol import http as http_in
 from resay.protocol.messages import Usage
-from resay.provider.sockets import proxy_for
 from resay.relay.http_out import HttpReply
 from resay.running.entrance import Handler, refusal
 from resay.running.session import Terms
-from resay.store.records import Counts
 
 _CONNECT_S = 10
 

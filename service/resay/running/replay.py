@@ -15,6 +15,8 @@ from resay.admin.suggestions import Rules
 from resay.answering import results
 from resay.answering.journaling import scope_of
 from resay.answering.plan import Plan, make_plan
+from resay.backends.store.entries import Entry, FailedCall
+from resay.backends.store.journal import Pieces, parts_of
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code, InputError, Refused
@@ -31,8 +33,6 @@ from resay.protocol.redaction import (
 from resay.relay.http_out import HttpReply
 from resay.running.recording import Exchange, Recording
 from resay.runtime import Runtime
-from resay.store.entries import Entry, FailedCall
-from resay.store.journal import Pieces, parts_of
 
 
 class Unrecorded(NamedTuple):

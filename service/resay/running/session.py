@@ -13,6 +13,8 @@ from resay.admin import steps, wording
 from resay.admin.runs import RunReader
 from resay.answering.events import Settled
 from resay.backends import open_store
+from resay.backends.store import journal, packing
+from resay.backends.store.records import Counts
 from resay.connecting import open_channel
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
@@ -33,8 +35,6 @@ from resay.running.recorder import Recorder
 from resay.running.recording import Recording
 from resay.running.replay import Replay, Unrecorded
 from resay.runtime import Runtime
-from resay.store import journal, packing
-from resay.store.records import Counts
 
 
 class Terms(NamedTuple):

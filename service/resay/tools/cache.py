@@ -10,13 +10,13 @@ from typing import Literal, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
+from resay.backends.store import purging
+from resay.backends.store.base import Address, Store
+from resay.backends.store.purging import Selection
+from resay.backends.store.records import ToolCounts
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.settings.schema import MAX_TTL_S
-from resay.store import purging
-from resay.store.base import Address, Store
-from resay.store.purging import Selection
-from resay.store.records import ToolCounts
 
 _S = TypeVar("_S", bound=Struct)
 

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from resay.backends.store.base import Address, Store, Turn
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown, ResayError
-from resay.store.base import Address, Store, Turn
 
 _PATIENCE = 3  # leases: how long to hold an outcome for a store that is away
 

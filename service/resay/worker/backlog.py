@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from resay.broker.base import Broker, lanes_of
-from resay.broker.queues import Queue, Queues
+from resay.backends.broker.base import Broker, lanes_of
+from resay.backends.broker.queues import Queue, Queues
 from resay.core.errors import BrokerDown
 from resay.core.tasks import Interruptible, until_first
 from resay.dispatch.throttle import Throttle
-from resay.dispatch.twins import Twins
+from resay.engine.lease import Twins
 from resay.worker.misses import prefetches
 from resay.worker.stage import Stage
 

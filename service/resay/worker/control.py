@@ -3,9 +3,17 @@
 import asyncio
 from contextlib import suppress
 
-from resay.broker.base import Broker, Delivery, NotAllowed, NotTaken, Outgoing, TooLarge
-from resay.broker.queues import Queues
-from resay.broker.watching import pause_before_retry
+from resay.backends.broker.base import (
+    Broker,
+    Delivery,
+    NotAllowed,
+    NotTaken,
+    Outgoing,
+    TooLarge,
+    pause_before_retry,
+)
+from resay.backends.broker.queues import Queues
+from resay.backends.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, CacheDown, Code, Refused
 from resay.core.memory import Budgets, Hold
@@ -13,7 +21,6 @@ from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.dispatch.cancelling import KNOWN_WITHIN_S, Cancellations
 from resay.protocol.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
-from resay.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
 from resay.worker.outbox import Outbox
 from resay.worker.reading import Reader
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from resay.answering import results
 from resay.answering.results import Answered
-from resay.broker.base import Delivery
-from resay.broker.headers import FAIL_FAST
+from resay.backends.broker.base import Delivery
+from resay.backends.broker.headers import FAIL_FAST
 from resay.core.clock import Clock
 from resay.core.errors import Code, Refused
 from resay.core.memory import Hold

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from resay.answering import results
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
-from resay.broker.base import DEFAULT_PRIORITY, Delivery
-from resay.broker.headers import KEEP_ALIVE, NO_WAIT, arrival, job_of
-from resay.broker.queues import Queue, Queues
+from resay.backends.broker.base import DEFAULT_PRIORITY, Delivery
+from resay.backends.broker.headers import KEEP_ALIVE, NO_WAIT, arrival, job_of
+from resay.backends.broker.queues import Queue, Queues
 from resay.core.clock import Clock
 from resay.core.memory import Hold
 from resay.dispatch.cancelling import Cancellation, Cancellations, Cancelled

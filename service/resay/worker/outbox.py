@@ -11,23 +11,34 @@ from msgspec.structs import replace
 from resay.answering.keeping import keep
 from resay.answering.plan import Plan
 from resay.answering.results import Answered
-from resay.broker.base import Broker, Delivery, NotAllowed, NotTaken, Outgoing, TooLarge, as_it_came
-from resay.broker.dead import NO_REPLY_QUEUE, Kind, dead_letter
-from resay.broker.headers import (
+from resay.backends.broker.base import (
+    Broker,
+    Delivery,
+    NotAllowed,
+    NotTaken,
+    Outgoing,
+    TooLarge,
+    as_it_came,
+)
+from resay.backends.broker.headers import (
     ARRIVED_AT,
     CREDENTIALS,
     JOB,
     KEEP_ALIVE,
     NO_REPLY,
+    NO_REPLY_QUEUE,
     NO_WAIT,
     ON_BEHALF_OF,
     SAMPLE,
     SENT_AT,
+    Kind,
+    dead_letter,
     published_at,
     sender_of,
     stamp,
 )
-from resay.broker.queues import Queue, Queues
+from resay.backends.broker.queues import Queue, Queues
+from resay.backends.store.jobs import KeptResults
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import BrokerDown, Code
@@ -36,7 +47,6 @@ from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
 from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
-from resay.store.jobs import KeptResults
 
 log = Logger(__name__)
 

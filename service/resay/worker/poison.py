@@ -9,8 +9,8 @@ import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from resay.backends.store.base import Claims
 from resay.core.errors import CacheDown, Code, Refused
-from resay.store.base import Claims
 
 SUSPECT_FROM = 20  # redeliveries
 MAX_STARTS = 3

@@ -9,9 +9,9 @@ from typing import get_args
 from aiohttp import web
 
 from resay.backends import make_broker
-from resay.broker import watching
-from resay.broker.base import NotAllowed, Problem
-from resay.broker.queues import Queues
+from resay.backends.broker import base
+from resay.backends.broker.base import NotAllowed, Problem
+from resay.backends.broker.queues import Queues
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.errors import BrokerDown, ConfigError
 from resay.core.settings import Settings, require_servers
@@ -95,10 +95,8 @@ class Worker:
         queues = self._queues
         await self._broker.declare(queues.results, queues.dead, queues.tool_calls)
         while not await self._can_publish():  # what it took, another worker could answer
-            await watching.pause_before_retry()
-        await until_first(
-            self._watch_queues(), watching.repeat(self._can_publish), self._stages.run()
-        )
+            await base.pause_before_retry()
+        await until_first(self._watch_queues(), base.repeat(self._can_publish), self._stages.run())
 
     async def _can_publish(self) -> bool:
         try:

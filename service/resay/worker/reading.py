@@ -3,8 +3,8 @@
 from resay.answering import results
 from resay.answering.plan import Plan, plan_with_parts, with_checksums
 from resay.answering.results import Answered
-from resay.broker.base import Broker, Delivery
-from resay.broker.headers import GATEWAY, KEYED, PLAN, sample_of, sender_of
+from resay.backends.broker.base import Broker, Delivery
+from resay.backends.broker.headers import GATEWAY, KEYED, PLAN, sample_of, sender_of
 from resay.core.errors import Code, Refused
 from resay.core.memory import Hold
 from resay.core.settings import Settings

@@ -7,8 +7,8 @@ from typing import assert_never
 from resay.answering.events import Listener, Settled
 from resay.answering.results import Answered
 from resay.answering.samples import Samples
-from resay.broker.base import Consumer, Delivery
-from resay.broker.headers import published_at
+from resay.backends.broker.base import Consumer, Delivery
+from resay.backends.broker.headers import published_at
 from resay.core.clock import Clock
 from resay.core.errors import Code, Refused
 from resay.core.memory import Budget, Hold, NoRoom

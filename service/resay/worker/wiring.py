@@ -5,8 +5,12 @@ from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
-from resay.broker.base import Broker
-from resay.broker.queues import Queue, Queues
+from resay.backends.broker.base import Broker
+from resay.backends.broker.queues import Queue, Queues
+from resay.backends.providers.auth import Keyring
+from resay.backends.providers.http import ProviderClient
+from resay.backends.providers.prices import Prices
+from resay.backends.store.pins import Pins
 from resay.core.clock import Clock
 from resay.core.memory import Budget
 from resay.core.settings import Settings, endpoints_of
@@ -24,15 +28,10 @@ from resay.dispatch.placement import Placer
 from resay.dispatch.quota import Quotas
 from resay.dispatch.throttle import Throttle
 from resay.dispatch.trying import Trier
-from resay.dispatch.twins import Twins
+from resay.engine.lease import Lease, Twins
 from resay.limits import ledger, state
 from resay.limits.shared import SharedState
-from resay.provider.http import ProviderClient
-from resay.provider.keyring import Keyring
-from resay.provider.prices import Prices
 from resay.runtime import Runtime
-from resay.store.lease import Lease
-from resay.store.pins import Pins
 from resay.worker import intake
 from resay.worker.backlog import Backlog
 from resay.worker.control import Control

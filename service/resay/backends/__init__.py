@@ -1,0 +1,65 @@
+"""Opens the store and the broker that the settings name. No other module chooses a backend.
+
+Each is imported only when it is chosen, since the servers' libraries are slow to load.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from resay.backends.broker.base import Broker
+from resay.backends.store.base import Store
+from resay.core.errors import ConfigError
+from resay.core.settings import Settings
+
+
+def make_store(settings: Settings) -> Store:
+    """It connects when it is first used, and again whenever it must."""
+    if settings.cache_file:
+        from resay.backends.store.sqlite import SqliteStore
+
+        return SqliteStore(Path(settings.cache_file))
+    from resay.backends.store.redis import RedisStore
+
+    return RedisStore(settings)
+
+
+def make_session_store(settings: Settings) -> Store:
+    if url := settings.sessions_redis_url:
+        return make_store(replace(settings, redis_url=url, cache_file=None))
+    return make_store(settings)
+
+
+@asynccontextmanager
+async def open_store(settings: Settings) -> AsyncIterator[Store]:
+    """For a command, which cannot wait for the store. Raises ConfigError if it is not there."""
+    store = make_store(settings)
+    try:
+        await store.check()
+        if down := store.health.problems.get("down"):
+            raise ConfigError(f"{down}. Check RESAY_REDIS_URL, or run `resay up`")
+        yield store
+    finally:
+        await store.close()
+
+
+def make_broker(settings: Settings, purpose: str, *, unattended: bool = False) -> Broker:
+    """`purpose` names its connections. An `unattended` one waits for a right that it lacks."""
+    if settings.cache_file:
+        from resay.backends.broker.memory import MemoryBroker
+
+        return MemoryBroker()
+    from resay.backends.broker.rabbitmq import RabbitBroker
+
+    return RabbitBroker(settings.amqp_url, purpose, unattended=unattended)
+
+
+@asynccontextmanager
+async def open_broker(settings: Settings, purpose: str) -> AsyncIterator[Broker]:
+    broker = make_broker(settings, purpose)
+    try:
+        yield broker
+    finally:
+        await broker.close()

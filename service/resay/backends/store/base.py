@@ -1,0 +1,292 @@
+"""The Store protocol. A backend holds bytes and does what must be atomic, and decides nothing.
+
+Every method raises CacheDown when the store cannot be used. tests/conformance/test_store.py
+states what a backend must do.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from enum import Enum
+from typing import Literal, NamedTuple, Protocol
+
+from resay.backends.store.records import Counts, Digest, Row, ToolCounts, Totals
+from resay.core.memory import Hold
+from resay.core.telemetry.findings import Finding
+from resay.protocol.messages import RunRef
+
+Problem = Literal["down", "full", "permission"]
+
+HANDOFF_S = 60  # for which a finished lease's outcome waits for the twins
+AWAITED_S = 1800  # for which a lease's holder, and that twins wait for it, are remembered
+
+
+class Address(NamedTuple):
+    """Where a value that belongs to a namespace is kept.
+
+    kind       key             detail
+    answer     the cache key   the fingerprint of an end user, if the answer is bound to one
+    unfit      the cache key   the fingerprint of the end user that the request names
+    receipt    the cache key   the request's id
+    vector     an input's key
+    listed     the key of a list that is cached by input
+    repeats    the cache key   a run's id
+    journal    a run's id
+    result     a request's id
+    cancel     `id` or `run`, and that id
+    lease      the cache key   who may share the call, if not all twins may
+    tool       a tool's name   the fingerprint of its version and arguments
+    ran        the same, for when it last ran
+    lifetime   a tool's name
+    session    a thread's id
+    outcome    a tool call's id
+    pin        the fingerprint of a conversation, or of what an account holds
+    recent     (the namespace's digests)
+    """
+
+    kind: str
+    namespace: str
+    key: str = ""
+    detail: str = ""
+
+
+class Answers(Protocol):
+    """Packed values with a lifetime: entries, receipts, and the outputs and outcomes of tools."""
+
+    async def get_many(
+        self, addresses: Sequence[Address], hold: Hold | None = None
+    ) -> list[bytes | None]:
+        """The values, in order. A large one is read only once `hold` covers it."""
+
+    async def put_many(
+        self, values: Mapping[Address, bytes], life_s: float, *, replace: bool = True
+    ) -> None: ...
+
+    async def discard(self, mark: bytes, addresses: Sequence[Address]) -> int:
+        """Remove those of one cache key's values that still have this mark, and count them."""
+
+
+class Write(NamedTuple):
+    """A compare-and-set: it applies only while the address holds what the writer saw there."""
+
+    address: Address
+    life_s: float  # 0 only compares
+    seen: bytes = b""  # the mark of that value, or nothing for an empty address
+
+
+class Leases(Protocol):
+    """Single-flight: of the twins that missed, the one that holds the lease calls the provider."""
+
+    async def take(
+        self, lease: Address, token: str, life_s: float, vacant: Sequence[Address] = ()
+    ) -> str:
+        """Take the lease unless it is held, and give the token of its holder.
+
+        If one of its key's addresses that should be `vacant` is not, it gives "" and does nothing.
+
+        A lease that ran out may belong to a live holder that could not reach the store. The
+        first twin to find it so revives it for half of `life_s`, and only once.
+        """
+
+    async def renew(self, lease: Address, token: str, life_s: float) -> None:
+        """Extend the lease, or take it again if it ran out and nobody else has it."""
+
+    async def poll(self, lease: Address, holder: str, hold: Hold) -> tuple[bool, bytes | None]:
+        """Whether that holder still has the lease, and the outcome that it shared, if any."""
+
+    async def finish(
+        self, lease: Address, token: str, packed: bytes, writes: Sequence[Write], *, share: bool
+    ) -> bool:
+        """Write an outcome, `share` it with the twins that wait, and let go, in one atomic step.
+
+        It does none of that, and gives False, if an address holds a value that was not seen.
+        """
+
+    async def withdraw(self, lease: Address, token: str) -> None:
+        """Stop sharing the outcome that this holder finished with."""
+
+
+class Claims(Protocol):
+    """Small records on which all workers must agree."""
+
+    async def claim_attempt(
+        self, namespace: str, run: RunRef, claimant: bytes, life_s: int
+    ) -> bytes:
+        """Record a claimant for a run's attempt unless it has one, and give the first."""
+
+    async def take_sample(self, repeats: Address, request_id: str, life_s: float) -> int:
+        """The sample that this request has, or else the lowest that no request of its run has."""
+
+    async def free_sample(self, repeats: Address, request_id: str) -> None:
+        """Let the next request have this one's sample, if it has one."""
+
+    async def count_start(self, fingerprint: str, life_s: int) -> int:
+        """Count one more start of a suspected poison message, and give the count."""
+
+    async def forget_starts(self, fingerprint: str) -> None: ...
+
+
+class Snapshot(NamedTuple):
+    state: bytes  # empty if there is none
+    version: bytes  # it is never empty, and differs whenever the state does
+    now: float  # by the store's clock, so that all workers go by one
+
+
+class Limits(Protocol):
+    """A small state for each provider or quota, which workers change by compare-and-swap."""
+
+    async def read(self, name: str) -> Snapshot: ...
+
+    async def swap(
+        self, name: str, version: bytes, state: bytes, life_s: float
+    ) -> tuple[bool, Snapshot]:
+        """Replace the state if it has this version. Gives that fact, and the state after."""
+
+
+class Turn(Enum):
+    """A runner's right to run a tool call."""
+
+    FIRST = 1
+    AFTER_A_DEATH = 2  # another runner began the call, and never recorded an outcome
+
+
+class ToolCalls(Protocol):
+    """An idempotency record for each tool call. `answers.get_many` reads its outcome."""
+
+    async def take(
+        self, call: Address, token: str, lease_s: float, keep_s: float
+    ) -> bytes | Turn | None:
+        """The outcome, or else the turn to make it, or None while another runner has the turn."""
+
+    async def renew(self, call: Address, token: str, lease_s: float, keep_s: float) -> None: ...
+
+    async def record(self, call: Address, outcome: bytes, keep_s: float) -> bytes:
+        """Store an outcome unless there is one, end the turn, and give the first outcome."""
+
+
+class Stats(Protocol):
+    async def add(self, writer: str, number: int, rows: Mapping[Row, Counts]) -> bool:
+        """Add counts, unless this writer's last write had this number. False asks for a repeat."""
+
+    async def totals(self) -> Totals: ...
+
+    async def count_tool(self, namespace: str, tool: str, more: ToolCounts) -> None:
+        """Add counts. A new `cache_s` replaces the last, and its expiries start from nothing."""
+
+    async def tool_namespaces(self) -> set[str]:
+        """The namespaces that have counts of tools. This may walk through the whole store."""
+
+    async def tool_totals(self, namespace: str) -> dict[str, ToolCounts]: ...
+
+    async def reset(self) -> None: ...
+
+
+class Digests(Protocol):
+    """The digests of each namespace's latest entries, for `resay explain`."""
+
+    async def remember(self, namespace: str, digests: Sequence[Digest], life_s: float) -> bool:
+        """Add up to DIGESTS_KEPT, and drop the oldest beyond that. False if none was taken."""
+
+    async def recall(self, namespace: str) -> list[Digest]:
+        """Newest first."""
+
+
+class Purges(Protocol):
+    """A log of recent purges, timed by the store's clock."""
+
+    async def record(self, selection: bytes, kept: int, life_s: int) -> None: ...
+
+    async def within(self, seconds: float) -> list[bytes]:
+        """The selections that were recorded in the last so many seconds."""
+
+
+class RunSize(NamedTuple):
+    run: Address
+    last_at: float  # when it was last added to, by the store's clock
+    size: int  # in bytes
+
+
+class Journal(Protocol):
+    """Named records for each run. No name is empty, and a name's record never changes."""
+
+    async def add(self, run: Address, records: Mapping[str, bytes], life_s: float) -> int:
+        """Gives the run's size. All of a run ends `life_s` after its first records."""
+
+    async def lacks(self, run: Address, names: Sequence[str]) -> list[str]: ...
+
+    async def get(self, run: Address, names: Sequence[str]) -> list[bytes | None]: ...
+
+    async def starting_with(self, run: Address, start: str) -> list[bytes]:
+        """The records whose names start with these letters, in any order."""
+
+    async def runs(self) -> list[RunSize]:
+        """Those of all namespaces, in any order."""
+
+    async def drop(self, run: Address) -> None: ...
+
+
+class Threads(Protocol):
+    """Named values for each thread. Every use gives all of a thread `life_s` from then."""
+
+    async def write(
+        self,
+        thread: Address,
+        values: Mapping[str, bytes | None],
+        life_s: float,
+        *,
+        replace: bool = True,
+    ) -> None:
+        """All in one atomic step. None removes a value."""
+
+    async def read(
+        self, thread: Address, names: Sequence[str], life_s: float
+    ) -> list[bytes | None]: ...
+
+    async def names(self, thread: Address, start: str, life_s: float, most: int = -1) -> list[str]:
+        """Those that start with these letters, from the last to the first. -1 gives all."""
+
+    async def drop(self, thread: Address) -> None: ...
+
+    async def examine(self, *, in_use: bool) -> Finding | None:
+        """What `resay doctor` says, if this store may lose threads. `in_use` spares a search."""
+
+
+class Contents(Protocol):
+    """Walks through the store in small steps, so that it goes on serving."""
+
+    def name_of(self, address: Address) -> str:
+        """The backend's own name for an address."""
+
+    def scan(self, namespace: str | None) -> AsyncIterator[dict[str, Address]]:
+        """Batches of addresses by name. One may come twice, or be of another namespace."""
+
+    async def remove(self, names: Sequence[str]) -> int: ...
+
+
+class Health(Protocol):
+    problems: dict[Problem, str]  # each with its words for an operator
+    usable: asyncio.Event  # set while there is no problem
+    on_command_error: Callable[[], None]
+
+
+class Store(Protocol):
+    address: str  # for messages, so it holds no credentials
+    health: Health
+    answers: Answers
+    leases: Leases
+    claims: Claims
+    limits: Limits
+    tool_calls: ToolCalls
+    stats: Stats
+    digests: Digests
+    purges: Purges
+    journal: Journal
+    threads: Threads
+    contents: Contents
+
+    async def check(self, *, rights: bool = False) -> None:
+        """Bring `health` up to date. Raises ConfigError if the store refuses these settings."""
+
+    async def examine(self) -> list[Finding]:
+        """What `resay doctor` says of the store."""
+
+    async def close(self) -> None: ...

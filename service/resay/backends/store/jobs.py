@@ -1,0 +1,89 @@
+"""What is stored for jobs: results that can be fetched, and the marks of what is cancelled.
+
+Format 1 of a kept result: the bytes of `packing.pack`, around JSON with the result's `key`, its
+`model` and the `result`. Format 1 of a mark: one of the words in `Mark`.
+"""
+
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Raw, Struct
+
+from resay.backends.store import packing
+from resay.backends.store.base import Address, Answers
+from resay.core import jsontext
+from resay.core.errors import Code, Refused
+from resay.core.memory import Hold
+
+# `waiting` cancels a request that has not begun, and `calling` also one that has.
+Mark = Literal[b"waiting", b"calling"]
+CANCELLED_S = 7 * 86400
+_LATEST = Address("cancel", "", "latest")  # changes with each mark, so that workers watch one value
+
+
+class KeptResult(Struct):
+    key: str | None
+    model: str | None
+    result: Raw
+
+
+class KeptResults:
+    """Its methods raise CacheDown."""
+
+    def __init__(self, values: Answers) -> None:
+        self._values = values
+
+    async def put(
+        self, namespace: str, id: str, kept: KeptResult, life_s: float, *, is_error: bool
+    ) -> None:
+        """An answer replaces an error, and an error replaces nothing."""
+        packed = {Address("result", namespace, id): packing.pack(jsontext.encode(kept))}
+        await self._values.put_many(packed, life_s, replace=not is_error)
+
+    async def get(self, namespace: str, id: str, hold: Hold) -> bytes | None:
+        [packed] = await self._values.get_many([Address("result", namespace, id)], hold)
+        await hold.cover(packing.unpacked_size(packed or b""))
+        return bytes(kept.result) if (kept := as_kept_result(packed)) else None
+
+
+def no_result(id: str) -> Refused:
+    return Refused(
+        Code.NO_RESULT,
+        f"No result is kept for {id[:255]!r} in this namespace. Its request may still be under "
+        "way, may have had no keep_result_s, or may be older than that",
+    )
+
+
+def as_kept_result(packed: bytes | None) -> KeptResult | None:
+    return packing.unpack(packed, KeptResult)
+
+
+def mark_of_request(namespace: str, id: str) -> Address:
+    return Address("cancel", namespace, f"id {id}")
+
+
+def mark_of_run(namespace: str, run_id: str) -> Address:
+    return Address("cancel", namespace, f"run {run_id}")
+
+
+def is_of_run(mark: Address) -> bool:
+    return mark.key.startswith("run ")
+
+
+class Cancels:
+    """Its methods raise CacheDown."""
+
+    def __init__(self, values: Answers) -> None:
+        self._values = values
+
+    async def put(self, address: Address, mark: Mark, life_s: float = CANCELLED_S) -> None:
+        await self._values.put_many({address: mark}, life_s)
+        await self._values.put_many({_LATEST: secrets.token_bytes(8)}, CANCELLED_S)
+
+    async def latest(self) -> bytes | None:
+        """None if there is no mark at all."""
+        return (await self._values.get_many([_LATEST]))[0]
+
+    async def marks(self, addresses: Sequence[Address]) -> dict[Address, bytes | None]:
+        return dict(zip(addresses, await self._values.get_many(addresses), strict=True))
