@@ -11,8 +11,8 @@ import msgspec
 from benchmarks import workload
 from benchmarks.load import encoded
 from benchmarks.table import Row
-from resay.answering.plan import make_plan
 from resay.cli.serve import tune_collector
+from resay.engine.plan import make_plan
 from tests.support.lab import Lab
 
 _decode, _encode = msgspec.json.Decoder().decode, msgspec.json.Encoder(order="sorted").encode

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from resay.core import jsontext
-from resay.limits.state import unpack
+from resay.engine.limits.state import unpack
 from resay.local import free_port
 from resay.testing import Drop, Http, default_script
 from resay.testing.script import Events

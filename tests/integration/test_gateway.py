@@ -243,7 +243,7 @@ def text_chunk(text, **choice):
 
 
 async def test_a_slow_reader_is_cut_off_and_the_answer_is_kept(lab, gateway, provider, monkeypatch):
-    monkeypatch.setattr("resay.relay.replies.MAX_UNREAD_BYTES", 100_000)
+    monkeypatch.setattr("resay.engine.channel.replies.MAX_UNREAD_BYTES", 100_000)
     padded = {"obfuscation": "x" * 100_000, **text_chunk("a")}
     provider.then(
         Events([*[padded] * 300, text_chunk("", finish_reason="stop"), b"data: [DONE]\n\n"])

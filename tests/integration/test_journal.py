@@ -6,9 +6,9 @@ import shlex
 
 import pytest
 
-from resay.admin.runs import RunReader
-from resay.answering import journaling
 from resay.backends.store.journal import run_at, steps_of
+from resay.engine import journal
+from resay.engine.explain.runs import RunReader
 from resay.testing import Http
 from tests.support.bodies import ask, tool_loop, with_tool
 from tests.support.lab import eventually
@@ -95,7 +95,7 @@ async def test_a_long_conversation_is_kept_without_repeating_its_turns(lab, anyw
 
 async def test_the_oldest_runs_go_and_a_large_run_loses_its_text(lab, anywhere, monkeypatch):
     for name, value in {"MOST_RUNS": 2, "_TRIM_EVERY_S": 0, "_RUN_TEXT_BYTES": 1}.items():
-        monkeypatch.setattr(journaling, name, value)
+        monkeypatch.setattr(journal, name, value)
     (_, client), store = await anywhere(JOURNAL), lab.store()
     for run, count in (("a", 1), ("b", 1), ("c", 1), ("c", 2)):
         await client.run(run).request(ask(run))

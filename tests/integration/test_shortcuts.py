@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from resay.answering.plan import plan_with_parts, with_checksums
 from resay.backends.broker.headers import GATEWAY, KEYED, ON_BEHALF_OF
+from resay.engine.plan import plan_with_parts, with_checksums
 from resay.testing import Http
 from tests.support.bodies import ask
 from tests.support.lab import eventually
@@ -20,7 +20,7 @@ def trusting(monkeypatch):
 @pytest.fixture
 def keyings(monkeypatch):
     """The bodies that have been keyed in this process."""
-    from resay.answering import plan
+    from resay.engine import plan
 
     keyed, key_body = [], plan.key_body
     monkeypatch.setattr(plan, "key_body", lambda *a, **k: keyed.append(a[0]) or key_body(*a, **k))

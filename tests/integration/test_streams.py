@@ -223,7 +223,7 @@ async def test_the_first_event_waits_for_no_tick_and_the_later_ones_share_a_chun
     lab, worker, provider, monkeypatch
 ):
     # A tick that never comes: only the stream's end lets the later events go.
-    monkeypatch.setattr("resay.dispatch.live._TICK_S", 1e9)
+    monkeypatch.setattr("resay.engine.pending._TICK_S", 1e9)
     monkeypatch.setattr("resay.backends.providers.sockets._left_in_the_kernel", nullcontext)
     first_seen = asyncio.Event()
 

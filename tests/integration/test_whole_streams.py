@@ -186,7 +186,7 @@ async def test_the_gateway_keeps_a_silent_stream_alive(lab, gateway, provider, s
 
 
 async def test_so_it_does_while_no_provider_has_begun(lab, gateway, provider, monkeypatch):
-    monkeypatch.setattr("resay.relay.http_out._LONGEST_WAIT_FOR_STATUS_S", 0.1)
+    monkeypatch.setattr("resay.engine.channel.http_reply._LONGEST_WAIT_FOR_STATUS_S", 0.1)
     provider.hold()
     provider.then(Http({"error": {"message": "no", "code": "their_code"}}, 400))
     await after_keep_alives(lines := await lines_of(lab, gateway), 1)

@@ -1,8 +1,8 @@
 import json
 import os
 
-from resay.answering.plan import make_plan
 from resay.core.settings import load_settings
+from resay.engine.plan import make_plan
 
 DEFAULTS = load_settings({"RESAY_CONFIG": os.devnull})
 

@@ -6,11 +6,10 @@ import random
 from typing import NamedTuple
 
 from resay.backends.providers.allowances import stated_in
-from resay.limits.recent import Ramp, Recent
-from resay.limits.schedule import Line, Room, schedule
-from resay.limits.settling import Report, settle
-from resay.limits.state import pack, unpack
-from resay.limits.tickets import Target, Tokens
+from resay.engine.limits.learning import Ramp, Recent, Report, settle
+from resay.engine.limits.schedule import Line, Room, schedule
+from resay.engine.limits.state import pack, unpack
+from resay.engine.limits.tickets import Target, Tokens
 
 START = 1.8e9
 LINE, TARGETS = Line("m", frozenset("1")), {"1": Target("1")}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resay.core.settings import load_settings
-from resay.dispatch.live import Revealer
+from resay.engine.pending import Revealer
 from resay.protocol import aliases
 from resay.protocol.apis.texts import EventDecoder
 from resay.protocol.tool_ids import Origin, original_id, path_id, renewed_id, tagged_id

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 import pytest
 
-from resay.answering.decide import Found, Hit, Miss, Refusal, Seen, decide
 from resay.backends.store.entries import Entry, FailedCall
 from resay.core.errors import Code
+from resay.engine.decide import Found, Hit, Miss, Refusal, Seen, decide
 from resay.protocol.messages import Error
 from tests.support.bodies import ask
 from tests.support.keys import plan_of

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from resay.admin.differences import compare, views_of
-from resay.answering.plan import plan_with_parts
 from resay.backends.store.records import Digest
+from resay.engine.explain.differences import compare, views_of
+from resay.engine.plan import plan_with_parts
 from resay.protocol.checksums import changes, checksums_of, nearest
 from tests.support.bodies import MESSAGES, ask, tool
 from tests.support.keys import DEFAULTS

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay.admin.causes import Question, cause_of
-from resay.admin.neighbours import Neighbours
 from resay.backends.store.journal import Pieces, Scope, parts_of
 from resay.core import jsontext
 from resay.core.errors import InputError
+from resay.engine.explain.causes import Question, cause_of
+from resay.engine.explain.steps import Neighbours
 from resay.protocol.ignore_rules import without_ignored
 from resay.running import recording
 from resay.running.recording import Exchange, recording_of

@@ -17,8 +17,8 @@ from openai.types import embedding_create_params
 from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
 
-from resay.answering.plan import make_plan, plan_with_parts, with_checksums
 from resay.core.errors import Refused
+from resay.engine.plan import make_plan, plan_with_parts, with_checksums
 from resay.protocol import keys
 from resay.protocol.apis import APIS
 from resay.protocol.apis.chat import request as chat_request

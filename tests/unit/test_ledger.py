@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from resay.core.settings import Namespace
-from resay.limits import ledger
-from resay.limits.ledger import Ledger, Need, Reservation, WorkerEntry
-from resay.limits.shares import Shares, Want
+from resay.engine.limits import ledger
+from resay.engine.limits.ledger import Ledger, Need, Reservation, WorkerEntry
+from resay.engine.limits.schedule import Shares, Want
 
 
 def at(*date):

@@ -8,11 +8,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from resay.backends.providers.allowances import Allowance, stated_in
-from resay.limits.schedule import MOST_LANES, Line, lane_of
-from resay.limits.settling import FIRST_FEW, Lately, Report, settle
-from resay.limits.state import MOST_PACES, Cause, State, pack, unpack
-from resay.limits.tickets import Target, Tokens, cause_at, take, wait_at
-from resay.limits.views import views_of
+from resay.engine.limits.learning import FIRST_FEW, Lately, Report, settle
+from resay.engine.limits.schedule import MOST_LANES, Line, lane_of
+from resay.engine.limits.state import MOST_PACES, Cause, State, pack, unpack
+from resay.engine.limits.tickets import Target, Tokens, cause_at, take, wait_at
+from resay.engine.limits.views import views_of
 from resay.protocol.messages import Error
 
 NOW = 1.8e9

@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import pytest
 
-from resay.admin.differences import compare, views_of
-from resay.answering.plan import make_plan, plan_with_parts
 from resay.core import files
 from resay.core.errors import InputError
+from resay.engine.explain.differences import compare, views_of
+from resay.engine.plan import make_plan, plan_with_parts
 from resay.protocol.apis import APIS, sse
 from resay.protocol.checksums import checksums_of
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES, ask, function_call, tool

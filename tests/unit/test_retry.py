@@ -11,7 +11,7 @@ from resay.backends.providers.failures import (
     retry_after_s,
 )
 from resay.core.errors import Code
-from resay.dispatch.tries import Tries
+from resay.engine.retries import Tries
 
 SPEND_LIMIT = {"details": {"error_code": "enforced_spend_limit_reached"}}
 

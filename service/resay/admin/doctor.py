@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from resay.admin.budgets import BudgetView, read_budgets
-from resay.admin.endpoints import read_endpoints
 from resay.backends import make_session_store, make_store, open_broker
 from resay.backends.broker.base import Broker, lanes_of
 from resay.backends.broker.queues import Queues
@@ -14,7 +12,7 @@ from resay.core.errors import BrokerDown, CacheDown, ConfigError
 from resay.core.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
 from resay.core.telemetry.findings import Finding
 from resay.core.text import dollars
-from resay.limits.views import EndpointView
+from resay.engine.limits.views import BudgetView, EndpointView, read_budgets, read_endpoints
 
 _WAYS_OUT = {
     "key_refused": "Give it a key that works. What waits for it then goes on by itself.",

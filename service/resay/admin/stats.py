@@ -6,8 +6,6 @@ from datetime import UTC, datetime
 
 from msgspec.structs import asdict
 
-from resay.admin.budgets import read_budgets
-from resay.admin.endpoints import read_endpoints
 from resay.backends import open_broker, open_store
 from resay.backends.broker.base import Broker, lanes_of
 from resay.backends.broker.queues import Queues
@@ -18,6 +16,7 @@ from resay.core.errors import BrokerDown, CacheDown
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.text import share
+from resay.engine.limits.views import read_budgets, read_endpoints
 
 _ENOUGH_EXPIRIES = 20
 _ENOUGH_CALLS = 200

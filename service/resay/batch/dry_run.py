@@ -4,9 +4,6 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from resay.answering.cache import AnswerCache
-from resay.answering.decide import Decision, Hit, Refusal, decide
-from resay.answering.plan import Plan, make_plan
 from resay.backends import open_store
 from resay.batch.items import Item
 from resay.batch.tally import Tally
@@ -15,6 +12,9 @@ from resay.core.errors import Refused
 from resay.core.files import NameSet, names_on_disk
 from resay.core.memory import Hold
 from resay.core.settings import Settings
+from resay.engine.cache import AnswerCache
+from resay.engine.decide import Decision, Hit, Refusal, decide
+from resay.engine.plan import Plan, make_plan
 
 _STEP_ITEMS = 200
 _STEP_BYTES = 8 << 20

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from resay.answering.repeats import repeat_key
 from resay.batch import formats
 from resay.batch.tally import Tally
 from resay.core import jsontext
@@ -16,6 +15,7 @@ from resay.core.errors import Refused, invalid
 from resay.core.files import NameSet, Record
 from resay.core.jsontext import Json, as_object
 from resay.core.settings import Settings
+from resay.engine.repeats import repeat_key
 from resay.protocol import apis
 from resay.protocol.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request
 

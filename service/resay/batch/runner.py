@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from resay.answering.plan import make_plan
 from resay.batch.items import Item
 from resay.batch.job import Job
 from resay.batch.tally import Tally
@@ -15,9 +14,10 @@ from resay.core.errors import Code, Refused, ResultTimeout
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.text import counted
+from resay.engine.channel.amqp import BULK, RequestChannel
+from resay.engine.channel.withdrawing import Withdrawable
+from resay.engine.plan import make_plan
 from resay.protocol.messages import Error, Result
-from resay.relay.channel import BULK, RequestChannel
-from resay.relay.withdrawing import Withdrawable
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import click
 from msgspec import UNSET, convert
 
-from resay.admin.differences import Comparison, Difference, compare, views_of
 from resay.cli.one_request import NEW_ID, read_request, request_options
 from resay.cli.shell import print_json, redacted
 from resay.core import jsontext
 from resay.core.settings import load_settings
 from resay.core.text import printable
+from resay.engine.explain.differences import Comparison, Difference, compare, views_of
 
 _WIDTH = 66
 _LEAD = 20  # characters shown before the place where two values part

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 import click
 
-from resay.admin import explain as admin
-from resay.admin import wording
-from resay.answering.plan import plan_with_parts
 from resay.cli.one_request import read_request, request_options
 from resay.cli.shell import print_json, run_on_store, say, settings_here
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.jsontext import Json
 from resay.core.text import duration
+from resay.engine.explain import keys as admin
+from resay.engine.explain import wording
+from resay.engine.plan import plan_with_parts
 from resay.protocol.keys import KEY
 
 _MOST_CHANGES_SHOWN = 20

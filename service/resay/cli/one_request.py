@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from resay.answering.plan import make_plan
 from resay.batch import formats
 from resay.cli.options import checked_name
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import read_records
 from resay.core.settings import Settings
+from resay.engine.plan import make_plan
 from resay.protocol import apis
 from resay.protocol.messages import decode_request
 

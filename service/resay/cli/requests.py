@@ -5,7 +5,6 @@ import uuid
 
 import click
 
-from resay.answering.plan import make_plan
 from resay.backends.broker.headers import NO_WAIT
 from resay.cli.shell import complain, print_json, run, settings_here
 from resay.client.client import connect_with
@@ -13,8 +12,9 @@ from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import read_records
 from resay.core.settings import load_settings
+from resay.engine.channel.amqp import INTERACTIVE
+from resay.engine.plan import make_plan
 from resay.protocol.messages import check_size, decode_request
-from resay.relay.channel import INTERACTIVE
 
 
 @click.command()

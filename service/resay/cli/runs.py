@@ -6,15 +6,15 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict
 
-from resay.admin import page, runs, steps, wording
-from resay.admin.runs import RunReader, RunSummary
-from resay.admin.steps import StepView
 from resay.backends.store.base import Store
 from resay.cli.options import checked_name
 from resay.cli.shell import complain, print_json, run_on_store, say, settings_here
 from resay.core.errors import InputError
 from resay.core.files import replacing, write_errors
 from resay.core.jsontext import Json
+from resay.engine.explain import page, runs, steps, wording
+from resay.engine.explain.runs import RunReader, RunSummary
+from resay.engine.explain.steps import StepView
 
 _WIDTH = 100
 _namespace = click.option("--namespace", "-n", callback=checked_name, help="Only this namespace.")

@@ -6,11 +6,10 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from resay.admin.budgets import BudgetView
 from resay.backends.store.records import Counts
 from resay.core.jsontext import Json
 from resay.core.text import counted, dollars, duration, percent, printable, share
-from resay.limits.views import EndpointView
+from resay.engine.limits.views import BudgetView, EndpointView
 
 
 def render(report: Json) -> RenderableType:

@@ -10,9 +10,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypedDict, Unpack, cast
 
-from resay.answering.repeats import RunSamples, repeat_key
 from resay.client.stream import Stream
-from resay.connecting import open_channel
 from resay.core import jsontext
 from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
 from resay.core.files import NameSet, names_on_disk
@@ -20,6 +18,11 @@ from resay.core.jsontext import Json
 from resay.core.settings import Settings, client_settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.telemetry import traces
+from resay.engine.channel import open_channel
+from resay.engine.channel.amqp import BULK, INTERACTIVE, RequestChannel
+from resay.engine.channel.replies import Replies
+from resay.engine.channel.withdrawing import Withdrawable
+from resay.engine.repeats import RunSamples, repeat_key
 from resay.protocol import apis
 from resay.protocol.messages import (
     Fallbacks,
@@ -30,9 +33,6 @@ from resay.protocol.messages import (
     decode_control,
     decode_request,
 )
-from resay.relay.channel import BULK, INTERACTIVE, RequestChannel
-from resay.relay.replies import Replies
-from resay.relay.withdrawing import Withdrawable
 
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02

@@ -4,10 +4,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 
 from resay.core.jsontext import Json
+from resay.engine.channel.replies import ChunkReader, Replies
 from resay.protocol.apis.base import Api
 from resay.protocol.messages import Result
-from resay.relay.chunks import ChunkReader
-from resay.relay.replies import Replies
 
 
 class Stream:

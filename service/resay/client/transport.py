@@ -13,19 +13,18 @@ from typing import TypeAlias
 
 import httpx2
 
-from resay.connecting import open_channel
 from resay.core.errors import BrokerDown, Code, ConfigError, Refused
 from resay.core.jsontext import Json
 from resay.core.loop_thread import LoopThread, Reopening, result_of
 from resay.core.settings import Settings, client_settings
 from resay.core.telemetry import traces
 from resay.core.telemetry.logs import Logger, Throttled
+from resay.engine.channel import http_reply, open_channel
+from resay.engine.channel.amqp import INTERACTIVE, RequestChannel
+from resay.engine.channel.http_reply import HttpReply
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
 from resay.protocol.messages import Mode, check_size
-from resay.relay import http_out
-from resay.relay.channel import INTERACTIVE, RequestChannel
-from resay.relay.http_out import HttpReply
 
 _FIRST_CONNECT_S = 3
 _MOST_UNANSWERED = 4096
@@ -72,7 +71,7 @@ class _Relay:
             reply = await self._answer(connection, request, cleanup)
             if warning := http.dropped_account(request.headers, self._settings):
                 self._repeated.warning("header dropped", cause=warning)
-                reply = http_out.with_warning(reply, warning)
+                reply = http_reply.with_warning(reply, warning)
             status, headers, body = reply
             if isinstance(body, bytes):
                 return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body))
@@ -86,7 +85,9 @@ class _Relay:
         target = http.read_path(path, lambda: request.url.params)
         if (api := target.api) is None or request.method != "POST":
             why = http.no_such_route(request.method, path)
-            return http_out.error_reply(api_of_caller(request.headers), Code.UNSUPPORTED, why, 404)
+            return http_reply.error_reply(
+                api_of_caller(request.headers), Code.UNSUPPORTED, why, 404
+            )
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         digest = reply = None
         try:
@@ -99,13 +100,13 @@ class _Relay:
             message = http.to_message(api, members, content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
             channel, body = await connection.resource(), http.small_members(content)
-            sent = await http_out.send(channel, api, body, message, timeout_s, cleanup, priority)
-            reply = sent if isinstance(sent, HttpReply) else await http_out.reply_to(sent)
+            sent = await http_reply.send(channel, api, body, message, timeout_s, cleanup, priority)
+            reply = sent if isinstance(sent, HttpReply) else await http_reply.reply_to(sent)
             return reply
         except Refused as refusal:
-            return http_out.refusal_reply(api, refusal)
+            return http_reply.refusal_reply(api, refusal)
         except ConfigError as error:  # raised, an SDK would report only "Connection error"
-            return http_out.error_reply(api, Code.NO_BROKER, str(error))
+            return http_reply.error_reply(api, Code.NO_BROKER, str(error))
         finally:
             if digest and not (reply and reply.status == 200):
                 self._unanswered.add(digest, members["id"])

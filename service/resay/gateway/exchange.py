@@ -5,10 +5,6 @@ import json
 from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple, Protocol
 
-from resay.answering.events import Listener, Settled
-from resay.answering.keeping import keep
-from resay.answering.plan import Plan, plan_with_parts, with_checksums
-from resay.answering.results import Answered
 from resay.backends.broker.headers import ARRIVED_AT, CREDENTIALS, KEYED, PLAN, stamp
 from resay.backends.broker.queues import Queue
 from resay.backends.store.jobs import Mark, mark_of_request
@@ -17,13 +13,16 @@ from resay.core.clock import Clock
 from resay.core.errors import CacheDown
 from resay.core.memory import Hold
 from resay.core.settings import Settings
+from resay.engine.channel import http_reply
+from resay.engine.channel.amqp import RequestChannel
+from resay.engine.channel.http_reply import HttpReply, Sent
+from resay.engine.channel.withdrawing import Withdrawable
+from resay.engine.engine import Runtime
+from resay.engine.events import Listener, Settled
+from resay.engine.plan import Plan, plan_with_parts, with_checksums
+from resay.engine.results import Answered, keep
 from resay.gateway.shortcuts import Shortcuts
 from resay.protocol import http
-from resay.relay import http_out
-from resay.relay.channel import RequestChannel
-from resay.relay.http_out import HttpReply, Sent
-from resay.relay.withdrawing import Withdrawable
-from resay.runtime import Runtime
 
 _LARGEST_KEPT = 1 << 20  # of a request's keyed JSON, which no budget counts
 
@@ -113,7 +112,7 @@ class Exchange:
         visit.cleanup.push_async_callback(after_visit)
         small = http.small_members(jsontext.encode(plan.parameters))
         terms = (timeout_s, visit.cleanup, incoming.priority, plan.sample, headers, queue)
-        sent = await http_out.send(self._channel, plan.api, small, plan.raw, *terms)
+        sent = await http_reply.send(self._channel, plan.api, small, plan.raw, *terms)
         return sent
 
     def _headers(self, plan: Plan, incoming: Incoming) -> dict[str, object]:
@@ -156,6 +155,6 @@ def reply_with(answered: Answered, emit: Listener, now: float) -> HttpReply:
     plan, event = answered.plan, Settled.of(answered, now)
     assert plan is not None
     events = answered.events() if plan.streams and not answered.result.error else None
-    reply = http_out.result_reply(plan.api, answered.result, answered.verbatim, events)
+    reply = http_reply.result_reply(plan.api, answered.result, answered.verbatim, events)
     emit(event)
     return reply

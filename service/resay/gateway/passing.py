@@ -18,13 +18,13 @@ from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
 from resay.core.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
+from resay.engine.channel.http_reply import HttpReply
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
 from resay.protocol.apis.base import Api
 from resay.protocol.http import Target
 from resay.protocol.redaction import without_key
 from resay.protocol.tool_ids import original_id
-from resay.relay.http_out import HttpReply
 
 _CONNECT_S = 10
 # An SDK goes on to these URLs with its gateway key, so they must lead back to the gateway.

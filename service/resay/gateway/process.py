@@ -9,21 +9,21 @@ from typing import get_args
 from aiohttp import web
 
 from resay.backends.broker.base import Problem
-from resay.connecting import open_channel
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.settings import Settings
 from resay.core.tasks import until_first
 from resay.core.telemetry import health
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
+from resay.engine.channel import open_channel
+from resay.engine.channel.amqp import RequestChannel
+from resay.engine.engine import Runtime
 from resay.gateway.access import Access
 from resay.gateway.exchange import Exchange
 from resay.gateway.passing import PassThrough
 from resay.gateway.processes import Siblings
 from resay.gateway.routes import Routes
 from resay.protocol import http
-from resay.relay.channel import RequestChannel
-from resay.runtime import Runtime
 
 log = Logger(__name__)
 

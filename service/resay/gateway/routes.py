@@ -15,6 +15,10 @@ from resay.core.memory import Hold, NoRoom
 from resay.core.settings import Settings
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.core.telemetry.traces import Tracer
+from resay.engine.channel import http_reply
+from resay.engine.channel.amqp import INTERACTIVE
+from resay.engine.channel.http_reply import HttpReply, Sent
+from resay.engine.engine import Runtime
 from resay.gateway import models
 from resay.gateway.access import EVERYTHING, Access, Denied
 from resay.gateway.bodies import Bodies
@@ -25,10 +29,6 @@ from resay.protocol import http
 from resay.protocol.apis import api_of_caller
 from resay.protocol.apis.base import Api
 from resay.protocol.http import Target
-from resay.relay import http_out
-from resay.relay.channel import INTERACTIVE
-from resay.relay.http_out import HttpReply, Sent
-from resay.runtime import Runtime
 
 log = Logger(__name__)
 
@@ -78,7 +78,7 @@ class Routes:
                     warning := http.dropped_account(request.headers, self._settings)
                 ):
                     self._repeated.warning("header dropped", cause=warning)
-                    reply = http_out.with_warning(reply, warning)
+                    reply = http_reply.with_warning(reply, warning)
                 if not visit.answered and isinstance(
                     reply.body, bytes
                 ):  # before its caller can ask again
@@ -89,14 +89,16 @@ class Routes:
         api = target.api or api_of_caller(request.headers, target.route)
         try:
             begun = await self._begin(request, api, target, visit)
-            return begun if isinstance(begun, HttpReply) else await http_out.reply_to(begun)
+            return begun if isinstance(begun, HttpReply) else await http_reply.reply_to(begun)
         except Denied as denied:
             status = denied.status
-            return http_out.error_reply(api, denied.code, str(denied), status, retry=status == 408)
+            return http_reply.error_reply(
+                api, denied.code, str(denied), status, retry=status == 408
+            )
         except Refused as refusal:
-            return http_out.refusal_reply(api, refusal)
+            return http_reply.refusal_reply(api, refusal)
         except NoRoom as cause:
-            busy = http_out.error_reply(api, Code.OVERLOADED, f"{cause}. Ask again", retry=True)
+            busy = http_reply.error_reply(api, Code.OVERLOADED, f"{cause}. Ask again", retry=True)
             return busy._replace(headers=busy.headers | _RETRY_AFTER)
         except Exception as error:  # a task's edge
             return _internal_error(api, error)
@@ -145,7 +147,7 @@ class Routes:
         why += (
             _NOT_OPEN if passing else ". A replay, or cache mode `only`, passes on no other route"
         )
-        return http_out.error_reply(api, Code.UNSUPPORTED, why, 405 if target.api else 404)
+        return http_reply.error_reply(api, Code.UNSUPPORTED, why, 405 if target.api else 404)
 
     def _priority(self, asked: int | None, namespace: str) -> int:
         most = self._settings.namespace(namespace).max_priority
@@ -169,7 +171,7 @@ class Routes:
 def _internal_error(api: Api, error: Exception) -> HttpReply:
     log.exception("internal error")
     why = f"resay failed on this request ({type(error).__name__}); see the gateway's log"
-    return http_out.error_reply(api, Code.INTERNAL, why)
+    return http_reply.error_reply(api, Code.INTERNAL, why)
 
 
 def _with_key_of_query(request: web.BaseRequest) -> Mapping[str, str]:

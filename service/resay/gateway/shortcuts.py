@@ -10,11 +10,11 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
-from resay.answering.plan import Plan
 from resay.backends.broker.queues import Queue
 from resay.core.errors import BrokerDown
+from resay.engine.channel.amqp import RequestChannel
+from resay.engine.plan import Plan
 from resay.protocol.messages import CacheInfo
-from resay.relay.channel import RequestChannel
 
 _TRUSTED_S = 1  # as long as a worker may take to hear that another has stopped a provider
 _MOST_ROUTES = 1024

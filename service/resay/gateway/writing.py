@@ -10,9 +10,9 @@ from resay.core.memory import SMALL
 from resay.core.settings import Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
+from resay.engine.channel.http_reply import HttpReply
 from resay.gateway.bodies import SLOWEST_BYTES_PER_S
 from resay.protocol.http import Target
-from resay.relay.http_out import HttpReply
 
 _SLICE = 1 << 18
 

@@ -9,9 +9,9 @@ from aiohttp import web
 
 from resay.core.errors import Code
 from resay.core.telemetry import health
+from resay.engine.channel import http_reply
 from resay.gateway.process import serving
 from resay.protocol.apis import api_of_caller
-from resay.relay import http_out
 
 Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
 
@@ -33,7 +33,7 @@ class Entrance:
 
 
 def refusal(request: web.BaseRequest, code: Code, why: str) -> web.Response:
-    status, headers, body = http_out.error_reply(
+    status, headers, body = http_reply.error_reply(
         api_of_caller(request.headers), code, why, retry=code.retryable
     )
     return web.Response(status=status, headers=headers, body=body)

@@ -3,13 +3,13 @@
 import itertools
 from pathlib import Path
 
-from resay.answering.events import Settled
-from resay.answering.plan import Plan, make_plan
 from resay.core import jsontext
 from resay.core.errors import Code
 from resay.core.files import replacing, write_errors
 from resay.core.jsontext import Json
 from resay.core.settings import OTHERS, Settings
+from resay.engine.events import Settled
+from resay.engine.plan import Plan, make_plan
 from resay.protocol import redaction
 from resay.protocol.redaction import KnownSecrets
 from resay.running import recording

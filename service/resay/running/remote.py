@@ -7,17 +7,17 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from resay.admin import wording
 from resay.backends.providers.sockets import proxy_for
 from resay.backends.store.records import Counts
 from resay.core.errors import Code, ConfigError
 from resay.core.settings import check_url, shown_url
+from resay.engine.channel.http_reply import HttpReply
+from resay.engine.explain import wording
 from resay.gateway.access import ONE_KEY
 from resay.gateway.passing import blocks_of, passed_on
 from resay.gateway.writing import write_blocks
-from resay.protocol import http as http_in
+from resay.protocol import http
 from resay.protocol.messages import Usage
-from resay.relay.http_out import HttpReply
 from resay.running.entrance import Handler, refusal
 from resay.running.session import Terms
 
@@ -40,9 +40,9 @@ class RemoteSession:
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
             proxy=proxy_for(self._url),
-        ) as http:
-            await self._check(http)
-            yield lambda request, path: self._pass_on(http, request, path)
+        ) as session:
+            await self._check(session)
+            yield lambda request, path: self._pass_on(session, request, path)
 
     async def summary(self) -> list[str]:
         lines = [f"{wording.totals(self.counts)}, in the run {self._terms.run_id}."]
@@ -51,10 +51,10 @@ class RemoteSession:
             lines.append(f"  resay explain {self._first_miss}")
         return lines
 
-    async def _check(self, http: aiohttp.ClientSession) -> None:
+    async def _check(self, session: aiohttp.ClientSession) -> None:
         where, timeout = shown_url(self._url), aiohttp.ClientTimeout(total=_CONNECT_S)
         try:
-            async with http.get(f"{self._url}/v1/models", timeout=timeout) as reply:
+            async with session.get(f"{self._url}/v1/models", timeout=timeout) as reply:
                 status = reply.status
         except (aiohttp.ClientError, TimeoutError) as error:
             why = f"No gateway answers at {where} ({type(error).__name__})"
@@ -64,16 +64,16 @@ class RemoteSession:
             raise ConfigError(f"The gateway at {where} answers {status}. {way_out}")
 
     async def _pass_on(
-        self, http: aiohttp.ClientSession, request: web.BaseRequest, path: str
+        self, session: aiohttp.ClientSession, request: web.BaseRequest, path: str
     ) -> web.StreamResponse:
-        own = http_in.credentials_in(request.headers)
+        own = http.credentials_in(request.headers)
         headers = [each for each in passed_on(request.headers).items() if each[0] not in own]
         query = request.rel_url.without_query_params("key").raw_query_string
-        path = f"{http_in.path_for(self._terms.controls)}{path}?{query}".removesuffix("?")
+        path = f"{http.path_for(self._terms.controls)}{path}?{query}".removesuffix("?")
         url = URL(self._url + path, encoded=True)
         body = request.content if request.body_exists else None
         try:
-            reply = await http.request(
+            reply = await session.request(
                 request.method, url, data=body, headers=headers, allow_redirects=False
             )
         except aiohttp.ClientError as error:

@@ -8,19 +8,20 @@ from typing import NamedTuple
 from msgspec import Raw, to_builtins
 from msgspec.structs import replace
 
-from resay.admin import wording
-from resay.admin.causes import Cause, Question, cause_of
-from resay.admin.neighbours import Neighbours
-from resay.admin.suggestions import Rules
-from resay.answering import results
-from resay.answering.journaling import scope_of
-from resay.answering.plan import Plan, make_plan
 from resay.backends.store.entries import Entry, FailedCall
 from resay.backends.store.journal import Pieces, parts_of
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code, InputError, Refused
 from resay.core.settings import Settings
+from resay.engine import results
+from resay.engine.channel.http_reply import HttpReply
+from resay.engine.engine import Runtime
+from resay.engine.explain import wording
+from resay.engine.explain.causes import Cause, Question, Rules, cause_of
+from resay.engine.explain.steps import Neighbours
+from resay.engine.journal import scope_of
+from resay.engine.plan import Plan, make_plan
 from resay.gateway.exchange import Incoming, Visit, reply_with
 from resay.protocol.messages import Error, Outcome, check_size, decode_request
 from resay.protocol.redaction import (
@@ -30,9 +31,7 @@ from resay.protocol.redaction import (
     replace_each,
     without_secret_fields,
 )
-from resay.relay.http_out import HttpReply
 from resay.running.recording import Exchange, Recording
-from resay.runtime import Runtime
 
 
 class Unrecorded(NamedTuple):

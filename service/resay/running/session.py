@@ -9,13 +9,9 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec.structs import replace
 
-from resay.admin import steps, wording
-from resay.admin.runs import RunReader
-from resay.answering.events import Settled
 from resay.backends import open_store
 from resay.backends.store import journal, packing
 from resay.backends.store.records import Counts
-from resay.connecting import open_channel
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import CacheDown, ResayError
@@ -24,17 +20,21 @@ from resay.core.settings.checks import check_rules
 from resay.core.tasks import Stopping, Tasks
 from resay.core.telemetry.traces import Tracer
 from resay.core.text import counted
+from resay.engine.channel import open_channel
+from resay.engine.channel.withdrawing import Withdrawable
+from resay.engine.engine import Runtime
+from resay.engine.events import Settled
+from resay.engine.explain import steps, wording
+from resay.engine.explain.runs import RunReader
 from resay.gateway.exchange import Exchange, Source
 from resay.gateway.passing import PassThrough
 from resay.gateway.routes import Routes
 from resay.protocol import http
 from resay.protocol.redaction import SECRET_FIELDS, redact_text
-from resay.relay.withdrawing import Withdrawable
 from resay.running.entrance import Handler
 from resay.running.recorder import Recorder
 from resay.running.recording import Recording
 from resay.running.replay import Replay, Unrecorded
-from resay.runtime import Runtime
 
 
 class Terms(NamedTuple):

@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 import pytest
 from msgspec.structs import asdict, replace
 
-from resay.admin.suggestions import Rules
 from resay.core.errors import ResayError
 from resay.core.loop_thread import LoopThread
 from resay.core.settings import LOCAL_CACHE, Settings, load_settings
 from resay.core.settings.checks import check_rules
 from resay.core.text import printable
+from resay.engine.explain.causes import Rules
 from resay.running import environment, recording
 from resay.running.entrance import open_entrance
 from resay.running.session import Session, Terms, new_run_id, with_rules

@@ -8,8 +8,8 @@ from resay.backends.broker.base import Broker, lanes_of
 from resay.backends.broker.queues import Queue, Queues
 from resay.core.errors import BrokerDown
 from resay.core.tasks import Interruptible, until_first
-from resay.dispatch.throttle import Throttle
 from resay.engine.lease import Twins
+from resay.engine.limits.admission import Throttle
 from resay.worker.misses import prefetches
 from resay.worker.stage import Stage
 

@@ -19,7 +19,7 @@ from resay.core.errors import BrokerDown, CacheDown, Code, Refused
 from resay.core.memory import Budgets, Hold
 from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
-from resay.dispatch.cancelling import KNOWN_WITHIN_S, Cancellations
+from resay.engine.cancels import KNOWN_WITHIN_S, Cancellations
 from resay.protocol.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
 from resay.worker.outbox import Outbox
 from resay.worker.reading import Reader

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import get_args
 
 from resay.core.telemetry.metrics import Metrics
-from resay.dispatch.throttle import Throttle
-from resay.limits.views import EndpointView, Problem
+from resay.engine.limits.admission import Throttle
+from resay.engine.limits.views import EndpointProblem, EndpointView
 
 
 def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> None:
@@ -23,7 +23,7 @@ def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> Non
 def _export(metrics: Metrics, view: EndpointView) -> None:
     at = (view.provider, view.endpoint)
     metrics.endpoint_up.labels(*at).set(view.problem is None)
-    for cause in get_args(Problem):
+    for cause in get_args(EndpointProblem):
         metrics.endpoint_problem.labels(*at, cause).set(view.problem == cause)
     for each in view.limits:
         metrics.learned_limit.labels(*at, each.model, each.kind, each.source).set(each.per_minute)

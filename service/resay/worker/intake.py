@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-from resay.answering import results
-from resay.answering.results import Answered
 from resay.backends.broker.base import Delivery
 from resay.backends.broker.headers import FAIL_FAST
 from resay.core.clock import Clock
 from resay.core.errors import Code, Refused
 from resay.core.memory import Hold
-from resay.dispatch.outages import OutagePolicy
+from resay.engine import results
+from resay.engine.lookup import OutagePolicy
+from resay.engine.results import Answered
 from resay.worker.misses import Misses
 from resay.worker.outbox import Forward
 from resay.worker.reading import Reader

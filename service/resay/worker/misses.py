@@ -3,20 +3,19 @@
 import math
 from typing import NamedTuple
 
-from resay.answering import results
-from resay.answering.plan import Plan
-from resay.answering.results import Answered
 from resay.backends.broker.base import DEFAULT_PRIORITY, Delivery
 from resay.backends.broker.headers import KEEP_ALIVE, NO_WAIT, arrival, job_of
 from resay.backends.broker.queues import Queue, Queues
 from resay.core.clock import Clock
 from resay.core.memory import Hold
-from resay.dispatch.cancelling import Cancellation, Cancellations, Cancelled
-from resay.dispatch.fallbacks import Chain
-from resay.dispatch.leaving import SetAside, Unavailable
-from resay.dispatch.outages import OutagePolicy
-from resay.dispatch.quota import OverCap
-from resay.dispatch.throttle import Throttle
+from resay.engine import results
+from resay.engine.cancels import Cancellation, Cancellations, Cancelled
+from resay.engine.limits.admission import SetAside, Throttle, Unavailable
+from resay.engine.limits.quota import OverCap
+from resay.engine.lookup import OutagePolicy
+from resay.engine.miss import Chain
+from resay.engine.plan import Plan
+from resay.engine.results import Answered
 from resay.protocol.messages import Chunk
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.reading import Reader

@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from resay.answering.keeping import keep
-from resay.answering.plan import Plan
-from resay.answering.results import Answered
 from resay.backends.broker.base import (
     Broker,
     Delivery,
@@ -46,6 +43,8 @@ from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
+from resay.engine.plan import Plan
+from resay.engine.results import Answered, keep
 from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
 
 log = Logger(__name__)

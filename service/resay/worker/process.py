@@ -19,7 +19,7 @@ from resay.core.tasks import until_first
 from resay.core.telemetry import health
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
-from resay.runtime import Runtime
+from resay.engine.engine import Runtime
 from resay.worker.wiring import Stages
 
 log = Logger(__name__)

@@ -1,13 +1,13 @@
 """From a delivery to its plan: unzip it, and refuse it if its sender may not use its namespace."""
 
-from resay.answering import results
-from resay.answering.plan import Plan, plan_with_parts, with_checksums
-from resay.answering.results import Answered
 from resay.backends.broker.base import Broker, Delivery
 from resay.backends.broker.headers import GATEWAY, KEYED, PLAN, sample_of, sender_of
 from resay.core.errors import Code, Refused
 from resay.core.memory import Hold
 from resay.core.settings import Settings
+from resay.engine import results
+from resay.engine.plan import Plan, plan_with_parts, with_checksums
+from resay.engine.results import Answered
 from resay.protocol import messages
 from resay.protocol.keys import read_handover
 from resay.protocol.messages import salvage_envelope, salvage_id

@@ -4,9 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import assert_never
 
-from resay.answering.events import Listener, Settled
-from resay.answering.results import Answered
-from resay.answering.samples import Samples
 from resay.backends.broker.base import Consumer, Delivery
 from resay.backends.broker.headers import published_at
 from resay.core.clock import Clock
@@ -15,6 +12,9 @@ from resay.core.memory import Budget, Hold, NoRoom
 from resay.core.tasks import Interrupted, Tasks
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
+from resay.engine.events import Listener, Settled
+from resay.engine.lookup import Samples
+from resay.engine.results import Answered
 from resay.protocol.messages import is_gzipped
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.poison import SUSPECT_FROM, IsolationGate, PoisonDetector

@@ -16,22 +16,19 @@ from resay.core.memory import Budget
 from resay.core.settings import Settings, endpoints_of
 from resay.core.tasks import Interruptible, until_first
 from resay.core.telemetry.traces import Tracer
-from resay.dispatch.caller import Admission, Caller
-from resay.dispatch.cancelling import Cancellations
-from resay.dispatch.dispatcher import Dispatcher
-from resay.dispatch.fallbacks import Chain
-from resay.dispatch.hangs import Hangs
-from resay.dispatch.keeper import Keeper
-from resay.dispatch.new_inputs import NewInputsCaller
-from resay.dispatch.outages import OutagePolicy
-from resay.dispatch.placement import Placer
-from resay.dispatch.quota import Quotas
-from resay.dispatch.throttle import Throttle
-from resay.dispatch.trying import Trier
+from resay.engine.affinity import Placer
+from resay.engine.call import Admission, Caller, Trier
+from resay.engine.cancels import Cancellations
+from resay.engine.engine import Runtime
+from resay.engine.hangs import Hangs
 from resay.engine.lease import Lease, Twins
-from resay.limits import ledger, state
-from resay.limits.shared import SharedState
-from resay.runtime import Runtime
+from resay.engine.limits import ledger, state
+from resay.engine.limits.admission import Throttle
+from resay.engine.limits.quota import Quotas
+from resay.engine.limits.shared import SharedState
+from resay.engine.lookup import OutagePolicy
+from resay.engine.miss import Chain, Dispatcher, NewInputsCaller
+from resay.engine.write_behind import Keeper
 from resay.worker import intake
 from resay.worker.backlog import Backlog
 from resay.worker.control import Control

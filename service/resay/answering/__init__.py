@@ -1,1 +1,0 @@
-"""From a request to its result, short of calling a provider. Shared by worker and gateway."""

@@ -1,0 +1,1 @@
+"""Says why a request missed, for `show`, `explain`, `diff` and a replay."""

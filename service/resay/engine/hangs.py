@@ -1,0 +1,162 @@
+"""Tells a provider that hangs from one that is slow, and leaves the first for somewhere else.
+
+A try is overdue once it has been silent for longer than its request should need, and for twice as
+long as its model lately was before an answer. One try that is left stays open, to learn that time.
+"""
+
+import asyncio
+import math
+import re
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from resay.core import jsontext
+from resay.core.tasks import Tasks, cancel_all
+from resay.engine.limits.admission import Throttle
+from resay.engine.limits.learning import Report
+from resay.engine.limits.tickets import Ticket
+from resay.engine.pending import LiveStream
+from resay.engine.plan import Plan
+from resay.protocol.apis.base import Step
+
+_T = TypeVar("_T")
+
+_USUAL_S, _THINKING_S = 60, 300
+_SLOW_TOKENS_PER_S = 40
+_REMEMBERED_S = 3600
+_MOST_MODELS = 256
+_LOOK_AGAIN_S = 1
+_THINKS = re.compile(
+    r"\bo\d|gpt-([5-9]|oss)|\bpro\b|\br1\b|think|reason|research|qwq", re.IGNORECASE
+)
+_ASKS_TO_THINK = re.compile(rb'"(reasoning|reasoning_effort|thinking|thinking_?[cC]onfig)":')
+
+
+class _Late(Exception):
+    """The answer of a try that was left has begun."""
+
+
+class Watch:
+    """The Listener of one try. It notes the silences before the answer."""
+
+    def __init__(self, stream: LiveStream) -> None:
+        self.rest_s = stream.rest_s
+        self.began = self.heard_at = asyncio.get_running_loop().time()
+        self.longest_silence_s = 0.0
+        self.answers = self.left = False
+        self._stream = stream
+
+    def opened(self, request_id: str | None) -> None:
+        self._heard()
+        if not self.left:
+            self._stream.opened(request_id)
+
+    def answering(self) -> None:
+        self._heard()
+        self.answers = True
+        if self.left:
+            raise _Late
+
+    async def relay(self, steps: list[Step]) -> None:
+        self.answering() if steps else self._heard()
+        if not self.left:
+            await self._stream.relay(steps)
+
+    def _heard(self) -> None:
+        if not self.answers:
+            now = asyncio.get_running_loop().time()
+            self.longest_silence_s = max(self.longest_silence_s, now - self.heard_at)
+            self.heard_at = now
+
+
+@dataclass
+class _Habit:
+    """Of one model at one endpoint."""
+
+    silence_s: float = 0  # the longest before an answer
+    silent_at: float = -math.inf
+    answered_at: float = -math.inf
+    has_open_try: bool = False
+
+
+class Hangs:
+    """One provider's."""
+
+    def __init__(self, throttle: Throttle) -> None:
+        self.left_open = Tasks()
+        self._throttle = throttle
+        self._habits: dict[tuple[str, str], _Habit] = {}  # with the latest last
+
+    async def oversee(
+        self,
+        work: Coroutine[Any, Any, _T],
+        watch: Watch,
+        plan: Plan,
+        ticket: Ticket,
+        left_s: float,
+        has_elsewhere: Callable[[], bool],
+    ) -> _T | None:
+        """None if the try was left. With nowhere else to go, it never is."""
+        task, clock = asyncio.create_task(work), asyncio.get_running_loop().time
+        wait_s: float | None = min(_USUAL_S, left_s / 2)
+        try:
+            while not (await asyncio.wait([task], timeout=wait_s))[0]:
+                wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - clock()
+                if watch.answers:
+                    wait_s = None
+                elif wait_s <= 0 and has_elsewhere():
+                    watch.left = True
+                    self.left_open.start(self._learn_from(task, watch, ticket))
+                    return None
+                elif wait_s <= 0:
+                    self._throttle.note_overdue(ticket)
+                    wait_s = _LOOK_AGAIN_S
+            self._note(watch, ticket)
+            return task.result()
+        finally:
+            if not (watch.left or task.done()):
+                await cancel_all([task])
+
+    def _patience_s(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> float:
+        """At most half of the time that was left, unless the model is known to need more."""
+        habit = self._habit(ticket)
+        thinks = _THINKS.search(plan.model) or _ASKS_TO_THINK.search(
+            jsontext.encode(plan.parameters)
+        )
+        # While the model answers others, this is more likely to be a long answer.
+        usual_s = _THINKING_S if thinks or habit.answered_at > watch.began else _USUAL_S
+        writing_s = (
+            0 if plan.streams else plan.api.output_limit(plan.parameters) / _SLOW_TOKENS_PER_S
+        )
+        known_s = habit.silence_s if watch.began - habit.silent_at < _REMEMBERED_S else 0
+        return max(min(max(usual_s, writing_s), left_s / 2), 2 * known_s)
+
+    async def _learn_from(self, task: asyncio.Task[Any], watch: Watch, ticket: Ticket) -> None:
+        if (habit := self._habit(ticket)).has_open_try:
+            await cancel_all([task])
+            return
+        habit.has_open_try = True
+        try:
+            with suppress(_Late):
+                await task
+        finally:
+            habit.has_open_try = False
+        self._note(watch, ticket)
+        if watch.answers:  # so it was only slow
+            self._throttle.report(ticket, Report("rejected", None, {}))
+
+    def _note(self, watch: Watch, ticket: Ticket) -> None:
+        if watch.answers:
+            habit = self._habit(ticket)
+            habit.answered_at = now = watch.heard_at
+            if watch.longest_silence_s >= habit.silence_s or now - habit.silent_at > _REMEMBERED_S:
+                habit.silence_s, habit.silent_at = watch.longest_silence_s, now
+
+    def _habit(self, ticket: Ticket) -> _Habit:
+        name = (ticket.target.name, ticket.model)
+        self._habits[name] = habit = self._habits.pop(name, None) or _Habit()
+        if len(self._habits) > _MOST_MODELS:
+            del self._habits[next(iter(self._habits))]
+        return habit

@@ -1,0 +1,333 @@
+"""Admission: one loop for each provider decides when a try may start, and at which endpoint."""
+
+import asyncio
+import bisect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from resay.backends.providers.auth import Keyring
+from resay.core.tasks import Interrupted
+from resay.core.telemetry.logs import Logger
+from resay.engine.limits import tickets
+from resay.engine.limits.learning import Ramp, Recent, Report, Standing, settle
+from resay.engine.limits.schedule import (
+    MOST_LANES,
+    Line,
+    Room,
+    Schedule,
+    Shares,
+    Want,
+    keep_lane,
+    lane_of,
+    schedule,
+)
+from resay.engine.limits.shared import SharedState
+from resay.engine.limits.state import Cause, State
+from resay.engine.limits.tickets import Estimate, Target, Ticket, Wait
+from resay.engine.limits.views import EndpointView, views_of
+
+log = Logger(__name__)
+
+_IDLE_POLL_S = 1  # for other workers' news, and for key files
+_LONGEST_POLL_S = 0.5  # a settled estimate may free tokens sooner than was foretold
+_SHORTEST_POLL_S = 0.003
+
+_Reported = tuple[Ticket, Report, asyncio.Future[Standing]]
+
+
+class Unavailable(Interrupted):
+    """Every endpoint that may have a request is out. `cause` is set if an account is refused."""
+
+    def __init__(self, cause: Cause | None, *, hung: bool = False) -> None:
+        self.cause = cause
+        self.hung = hung  # whether its own try was given up
+
+
+class SetAside(Interrupted):
+    """A request is to wait in a lane, where it is in the way of no other model's."""
+
+    def __init__(self, lane: int) -> None:
+        self.lane = lane
+
+
+@dataclass(eq=False)
+class Ask:
+    """A request that waits for admission."""
+
+    line: Line
+    rank: tuple[float, ...]
+    preference: Sequence[str]
+    estimate: Estimate
+    may_leave: bool  # false once it has made a try that counts
+    may_move: bool  # to a lane. False once it has made a try that may have cost something
+    in_the_way: bool  # whether it holds a place that other models' requests need
+    has_way_out: bool  # whether a fallback can have it
+    impatient: bool
+    turn: asyncio.Future[Ticket] = field(default_factory=asyncio.Future)
+
+
+Held = Mapping[Line, tuple[Wait, Sequence[Ask]]]
+
+
+class Outlook(NamedTuple):
+    """How things stand for a provider as a whole, or for one of its models."""
+
+    out: bool = False  # whether every endpoint is out
+    paused: bool = False  # whether none of them is even being tried
+    cause: Cause | None = None
+
+
+def outlook_of(
+    state: State, now: float, targets: Sequence[Target], model: str | None = None
+) -> Outlook:
+    breakers = [tickets.breakers(state, target, model) for target in targets]
+    if not (targets and all(any(each.wait_s(now) for each in its) for its in breakers)):
+        return Outlook()
+    paused = all(any(each.paused_until > now for each in its) for its in breakers)
+    causes = (tickets.cause_at(state, target, model) for target in targets)
+    return Outlook(True, paused, next(filter(None, causes), None))
+
+
+def in_an_outage(
+    state: State, now: float, held: Held, targets: Mapping[str, Target], *, stopped: bool
+) -> Iterator[tuple[Ask, Interrupted]]:
+    """`stopped` says that the worker takes no more of this provider's requests."""
+    for line, (wait, asks) in held.items():
+        if wait.reason != "outage":
+            continue
+        allowed = [targets[name] for name in sorted(line.allowed)]
+        cause = outlook_of(state, now, allowed, line.model).cause
+        for ask in asks:
+            if ask.has_way_out or (ask.impatient and cause):
+                yield ask, Unavailable(cause)
+            elif stopped and ask.may_leave:
+                yield ask, Interrupted()
+
+
+def in_the_way(held: Held, leaving: Mapping[Ask, Interrupted]) -> dict[str, list[Ask]]:
+    """Each team's that wait for something that other requests need not wait for, in order."""
+    waiting = (asks for wait, asks in held.values() if wait.reason != "ceiling")
+    found = [ask for asks in waiting for ask in asks if ask.in_the_way and ask.may_move]
+    by_team: dict[str, list[Ask]] = {}
+    for ask in sorted((ask for ask in found if ask not in leaving), key=lambda ask: ask.rank):
+        by_team.setdefault(ask.line.team, []).append(ask)
+    return by_team
+
+
+def set_aside(state: State, now: float, asks: Sequence[Ask], lanes: int) -> dict[Ask, Interrupted]:
+    return {ask: SetAside(lane_of(state, now, ask.line, lanes)) for ask in asks}
+
+
+class _Turn(NamedTuple):
+    """What one pass over the shared state has decided."""
+
+    state: State
+    now: float
+    standings: list[Standing]
+    made: Schedule[Ask]
+    unpaced_starts: int
+    leaving: dict[Ask, Interrupted]
+    crowded: dict[Line, tuple[int, float]]  # each such line's lane, and the best rank in it
+    outlook: Outlook
+
+
+class Throttle:
+    """A round trip to the store carries all the reports and admissions that came meanwhile.
+
+    So workers conflict once for each round trip at most, and not once for each request.
+    """
+
+    def __init__(
+        self, name: str, keyring: Keyring, shared: SharedState[State], weights: Mapping[str, float]
+    ) -> None:
+        self.outlook = Outlook()
+        self.lanes_made = 0
+        self.fallbacks_paused: Callable[[], bool] = lambda: True
+        self.on_change: Callable[[], None] = lambda: None  # of `outlook` or `lanes_made`
+        self.concurrency = sum(each.settings.concurrency for each in keyring.usable) or 1
+        self.targets: dict[str, Target] = {}
+        self._name = name
+        self._keyring = keyring
+        self._shared = shared
+        self._slots = {each.name: each.settings.concurrency for each in keyring.usable}
+        self._busy = dict.fromkeys(self._slots, 0)
+        self._overdue: dict[int, tuple[str, str]] = {}
+        self._lines: dict[Line, list[Ask]] = {}
+        self._reports: list[_Reported] = []
+        self._crowded: dict[Line, tuple[int, float]] = {}
+        self._ramp, self._recent = Ramp(), Recent()
+        self._shares, self._most_lanes = Shares(weights), MOST_LANES + len(weights) - 1
+        self._has_teams = len(weights) > 1
+        self._due = asyncio.Event()
+        self._keys_read_at = -math.inf
+        self._read_keys()
+
+    @property
+    def stopped(self) -> bool:
+        """Whether nothing can be done for its requests, which should stay in their queues."""
+        return self.outlook.paused and self.fallbacks_paused()
+
+    async def admit(self, ask: Ask) -> Ticket:
+        """Raises Interrupted. The ticket holds a slot until `release`."""
+        line = self._lines.setdefault(ask.line, [])
+        bisect.insort(line, ask, key=lambda each: each.rank)
+        self.wake()
+        try:
+            return await ask.turn
+        except asyncio.CancelledError:
+            self._remove(ask)
+            if not (ask.turn.cancelled() or ask.turn.exception()):  # it came in the same instant
+                self.release(ask.turn.result())
+            raise
+
+    def report(self, ticket: Ticket, report: Report) -> asyncio.Future[Standing]:
+        """Tell all workers how a try went. The reply need not be awaited."""
+        answered = report.verdict == "answered"
+        self._recent.ended(ticket, self._shared.now(), answered=answered)
+        self._reports.append((ticket, report, reply := asyncio.get_running_loop().create_future()))
+        self.wake()
+        return reply
+
+    def release(self, ticket: Ticket) -> None:
+        self._recent.ended(ticket, self._shared.now(), answered=False)
+        self._busy[ticket.target.name] -= 1
+        self._overdue.pop(id(ticket), None)
+        self.wake()
+
+    def note_overdue(self, ticket: Ticket) -> None:
+        if id(ticket) not in self._overdue:
+            self._overdue[id(ticket)] = (ticket.target.name, ticket.model)
+            self.wake()
+
+    def any_up(self, model: str, endpoints: Iterable[str]) -> bool:
+        targets = [self.targets[name] for name in endpoints]
+        state, now = self._shared.copy(), self._shared.now()
+        model = Line.of(model, ()).model
+        return bool(targets) and not outlook_of(state, now, targets, model).out
+
+    def lane_for(self, model: str, team: str, priority: int) -> int | None:
+        """The lane to which a new request would be set aside, if that is known already."""
+        if not self._crowded:
+            return None
+        lane, best = self._crowded.get(Line.of(model, self.targets, team), (None, 0))
+        return lane if -priority >= best else None
+
+    def views(self) -> list[EndpointView]:
+        return views_of(self._shared.copy(), self._shared.now(), self._name, self.targets)
+
+    def wake(self) -> None:
+        self._due.set()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._due.clear()
+            self._read_keys()
+            reports, self._reports = self._reports, []
+            turn = await self._shared.change(partial(self._decide, reports))
+            self._carry_out(reports, turn)
+            timer = loop.call_later(self._rest_s(turn), self.wake)
+            try:
+                await self._due.wait()
+            finally:
+                timer.cancel()
+
+    def _read_keys(self) -> None:
+        if abs((now := self._shared.now()) - self._keys_read_at) < _IDLE_POLL_S / 2:
+            return
+        self._keys_read_at = now
+        self._keyring.reload()
+        for name, _, settings in self._keyring.usable:
+            limits = (settings.requests_per_minute, settings.tokens_per_minute)
+            self.targets[name] = Target(name, self._keyring.secrets[name].fingerprint, *limits)
+
+    def _decide(self, reports: list[_Reported], state: State, now: float) -> _Turn:
+        """It may run several times, so it changes nothing but `state`."""
+        state.lanes_made = max(state.lanes_made, self.lanes_made)
+        standings = [
+            settle(state, now, ticket, report, self._recent.lately(ticket.model, now))
+            for ticket, report, _ in reports
+        ]
+        allowed, overdue = self._ramp.room(now), list(self._overdue.values())
+        room = Room(dict(self._busy), self._slots, allowed, self._shares, overdue)
+        made = schedule(state, now, self._lines, self.targets, room)
+        outlook = outlook_of(state, now, list(self.targets.values()))
+        gone, crowded = self._make_room(state, now, made.held, outlook)
+        return _Turn(
+            state, now, standings, made, int(allowed - room.unpaced), gone, crowded, outlook
+        )
+
+    def _make_room(
+        self, state: State, now: float, held: Held, outlook: Outlook
+    ) -> tuple[dict[Ask, Interrupted], dict[Line, tuple[int, float]]]:
+        if not held:
+            return {}, {}
+        shut = outlook.out and self.fallbacks_paused()
+        stopped = shut and outlook.paused
+        gone = dict(in_an_outage(state, now, held, self.targets, stopped=stopped))
+        # A worker holds twice its concurrency, so these leave enough places to fill every slot.
+        waiting, may_stay = {} if shut else in_the_way(held, gone), self.concurrency // 2
+        for of_team in waiting.values():
+            gone |= set_aside(state, now, of_team[may_stay:], self._most_lanes)
+        crowded = {
+            line: (lane, asks[0].rank[0])
+            for line, (wait, asks) in held.items()
+            if (lane := keep_lane(state, now, line))
+            and wait.reason == "pace"
+            and len(waiting.get(line.team, ())) >= may_stay
+        }
+        return gone, crowded
+
+    def _carry_out(self, reports: list[_Reported], turn: _Turn) -> None:
+        self._crowded = turn.crowded
+        self._ramp.take(turn.unpaced_starts)
+        self._note(turn.outlook, turn.state.lanes_made)
+        for (_, _, reply), standing in zip(reports, turn.standings, strict=True):
+            if not reply.done():
+                reply.set_result(standing)
+        for ask, ticket in turn.made.granted:
+            if self._remove(ask):
+                self._busy[ticket.target.name] += 1
+                self._recent.began(ticket)
+                ask.turn.set_result(ticket)
+        for ask, why in turn.leaving.items():
+            if self._remove(ask):
+                ask.turn.set_exception(why)
+        if self._has_teams and turn.made.granted:
+            self._charge_shares(turn.made)
+
+    def _charge_shares(self, made: Schedule[Ask]) -> None:
+        own = {line for line, (wait, _) in made.held.items() if wait.reason != "ceiling"}
+        waiting = {Want(line.team, line.model if line in own else None) for line in self._lines}
+        self._shares.charge([Want(a.line.team, a.line.model) for a, _ in made.granted], waiting)
+
+    def _remove(self, ask: Ask) -> bool:
+        """Gives whether it was still waiting."""
+        with suppress(KeyError, ValueError):
+            self._lines[ask.line].remove(ask)
+            if not self._lines[ask.line]:
+                del self._lines[ask.line]
+        return not ask.turn.done()
+
+    def _note(self, outlook: Outlook, lanes_made: int) -> None:
+        if outlook.paused and not self.outlook.paused:
+            cause = outlook.cause.fault if outlook.cause else "failing"
+            log.warning("provider paused", provider=self._name, cause=cause)
+        if (outlook, lanes_made) != (self.outlook, self.lanes_made):
+            self.outlook, self.lanes_made = outlook, max(lanes_made, self.lanes_made)
+            self.on_change()
+
+    def _rest_s(self, turn: _Turn) -> float:
+        if not (self._lines or turn.outlook.out):
+            return _IDLE_POLL_S
+        waits = [wait.seconds for wait, _ in turn.made.held.values()]
+        for target in self.targets.values():
+            waits += filter(
+                None, (b.wait_s(turn.now) for b in tickets.breakers(turn.state, target))
+            )
+        soonest = min([*waits, self._ramp.wait_s(turn.now), _LONGEST_POLL_S])
+        return max(soonest - (self._shared.now() - turn.now), _SHORTEST_POLL_S)

@@ -1,0 +1,259 @@
+"""Admission for a team or a job: one loop keeps a worker's calls within its budget and limits."""
+
+import asyncio
+import bisect
+import math
+import secrets
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from resay.core.errors import Code, Refused
+from resay.core.settings import OTHERS, Namespace
+from resay.core.tasks import Tasks
+from resay.core.text import dollars
+from resay.engine.limits import ledger as rules
+from resay.engine.limits.ledger import Denial, Ledger, Need, Outcome, Reservation, WorkerEntry
+from resay.engine.limits.shared import SharedState
+from resay.protocol.messages import Error, JobTerms
+
+_IDLE_POLL_S = 2
+_WAITING_POLL_S = 0.1  # for the reservations of other workers
+
+
+class Denied(Exception):
+    def __init__(self, error: Error) -> None:
+        self.error = error
+
+
+class OverCap(Refused):
+    """A job's own cap refuses a request. A twin of another job must not be told the same."""
+
+
+@dataclass(eq=False)
+class _Ask:
+    rank: tuple[float, ...]
+    need: Need
+    turn: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
+
+
+class _Stored(NamedTuple):
+    """What the store is known to have had. It is put back if the store loses it."""
+
+    ends_at: float = 0
+    spent: float = 0
+    counted: float = 0
+
+
+class Quota:
+    """A team's. A worker's reservations last for `lease_s`, and it renews them.
+
+    Under a budget, no call begins while the store is away, since others may be spending too.
+    """
+
+    def __init__(
+        self, team: str, limits: Namespace, shared: SharedState[Ledger], lease_s: float
+    ) -> None:
+        self.limits = limits
+        self._team = team
+        self._shared = shared
+        self._lease_s = lease_s
+        self._worker = secrets.token_hex(6)
+        self._asks: list[_Ask] = []
+        self._held: list[Reservation] = []
+        self._outcomes: list[tuple[Outcome, asyncio.Future[None]]] = []
+        self._spent = 0.0  # by this worker, ever
+        self._stored = _Stored()
+        self._untold: set[asyncio.Future[None]] = set()
+        self._away_at = -math.inf  # when the store was last found to be away
+        self._due = asyncio.Event()
+
+    def dollars_left(self) -> float:
+        ledger = self._shared.copy()
+        rules.begin_period(ledger, self.limits, self._shared.now())
+        return max((self.limits.budget_usd or 0) - ledger.total(self._shared.now()), 0)
+
+    async def reserve(self, need: Need, rank: tuple[float, ...]) -> Reservation:
+        """Raises Denied or OverCap. What it gives must be settled."""
+        bisect.insort(self._asks, ask := _Ask(rank, need), key=lambda each: each.rank)
+        self._due.set()
+        try:
+            return await ask.turn
+        except asyncio.CancelledError:
+            with suppress(ValueError):
+                self._asks.remove(ask)
+            if not (ask.turn.cancelled() or ask.turn.exception()):  # it came in the same instant
+                self.settle(Outcome(ask.turn.result(), tried=False))
+            raise
+
+    def settle(self, outcome: Outcome) -> asyncio.Future[None]:
+        """The future ends once all workers can know of it. It need not be awaited."""
+        self._outcomes.append((outcome, told := asyncio.get_running_loop().create_future()))
+        self._untold.add(told)
+        told.add_done_callback(self._untold.discard)
+        self._due.set()
+        return told
+
+    async def flush(self) -> None:
+        """For a worker that stops. A reservation that it did not settle would count as spent."""
+        if self._untold:
+            await asyncio.wait(self._untold)
+
+    async def run(self, *, until_idle: bool = False) -> None:
+        while not (until_idle and self._is_idle()):
+            self._due.clear()
+            outcomes, self._outcomes = self._outcomes, []
+            for outcome, _ in outcomes:
+                self._held.remove(outcome.reservation)
+                self._spent += outcome.charge
+            step = partial(self._decide, [outcome for outcome, _ in outcomes])
+            ledger, decided = await self._shared.change(step)
+            self._carry_out(ledger, decided)
+            for _, told in outcomes:
+                if not told.done():
+                    told.set_result(None)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._rest_s(ledger)):
+                    await self._due.wait()
+
+    def _decide(
+        self, outcomes: list[Outcome], ledger: Ledger, now: float
+    ) -> tuple[Ledger, dict[_Ask, Reservation | Denial]]:
+        """It may run several times, so it changes nothing but `ledger`."""
+        self._bring_up_to_date(ledger, now)
+        if ledger.ends_at == self._stored.ends_at:
+            ledger.spent = max(ledger.spent, self._stored.spent)
+        was = ledger.workers.get(self._worker) or WorkerEntry(self._stored.counted)
+        ledger.spent += self._spent - max(was.counted, self._stored.counted)
+        for outcome in outcomes:
+            rules.settle(ledger, self.limits, now, outcome)
+        others = [entry for name, entry in ledger.workers.items() if name != self._worker]
+        # After an outage of the store, the others need a moment to renew their reservations.
+        lost_before = now if now - self._away_at > self._lease_s else -math.inf
+        waiting = {ask: ask.need for ask in self._asks}
+        decided = rules.admit(ledger, self.limits, now, waiting, self._held, others, lost_before)
+        held = [*self._held, *(each for each in decided.values() if isinstance(each, Reservation))]
+        probing = sorted({each.need.model for each in held if each.is_probe})
+        likely, most = sum(each.dollars for each in held), sum(each.most for each in held)
+        entry = WorkerEntry(self._spent, likely, most, probing, was.until)
+        if entry != was or (held and was.until - now < self._lease_s / 2):
+            entry.until, ledger.workers[self._worker] = now + self._lease_s, entry
+        return ledger, decided
+
+    def _is_idle(self) -> bool:
+        return self._shared.is_stored and not (self._asks or self._held or self._outcomes)
+
+    def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:
+        rules.begin_period(ledger, self.limits, now)
+
+    def _carry_out(self, ledger: Ledger, decided: dict[_Ask, Reservation | Denial]) -> None:
+        if self._shared.is_stored:
+            self._stored = _Stored(ledger.ends_at, ledger.spent, self._spent)
+        elif self.limits.budget_usd is not None:
+            self._away_at = self._shared.now()
+            decided = {ask: v for ask, v in decided.items() if not isinstance(v, Reservation)}
+        self._asks = [ask for ask in self._asks if ask not in decided]
+        for ask, verdict in decided.items():
+            if isinstance(verdict, Reservation):
+                self._held.append(verdict)
+                if ask.turn.done():
+                    self.settle(Outcome(verdict, tried=False))
+                else:
+                    ask.turn.set_result(verdict)
+            elif not ask.turn.done():
+                ask.turn.set_exception(self._refusal(verdict, ledger, ask.need))
+
+    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> Exception:
+        whose = (
+            "The unnamed namespaces'" if self._team == OTHERS else f"The namespace {self._team}'s"
+        )
+        if denial == "unknown_price":
+            return Denied(Error.of(Code.UNKNOWN_PRICE, _no_price(f"{whose} budget", need)))
+        ends, limits = datetime.fromtimestamp(ledger.ends_at, UTC), self.limits
+        message = (
+            f"{whose} budget of {dollars(limits.budget_usd or 0)} a {limits.budget_period} is "
+            f"spent until {ends:%Y-%m-%d %H:%M} UTC. Stored answers are still given"
+        )
+        wait_s = round(ledger.ends_at - self._shared.now(), 3)
+        return Denied(replace(Error.of(Code.OVER_BUDGET, message, None, wait_s), retry_at=ends))
+
+    def _rest_s(self, ledger: Ledger) -> float:
+        if not self._asks:
+            return min(_IDLE_POLL_S, self._lease_s / 4)
+        wait_s = rules.rate_wait_s(ledger, self._shared.now())
+        return min(wait_s + 0.001 if wait_s else _WAITING_POLL_S, _WAITING_POLL_S)
+
+
+class _JobQuota(Quota):
+    """A budget that has no period."""
+
+    def __init__(self, job: JobTerms, shared: SharedState[Ledger], lease_s: float) -> None:
+        super().__init__("", Namespace(budget_usd=job.max_cost), shared, lease_s)
+        self._job = job
+
+    def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:
+        ledger.spent = max(ledger.spent, self._job.spent)
+
+    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> Exception:
+        cap = f"The job's cap of {dollars(self._job.max_cost or 0)}"
+        if denial == "unknown_price":
+            return OverCap(Code.UNKNOWN_PRICE, _no_price(cap, need))
+        return OverCap(Code.OVER_BUDGET, f"{cap} is spent")
+
+
+class Quotas:
+    """Those of the teams that have one, and of the capped jobs that this worker is busy with."""
+
+    def __init__(
+        self,
+        teams: Mapping[str, Namespace],
+        shared: Callable[[str], SharedState[Ledger]],
+        lease_s: float,
+    ) -> None:
+        self.teams = {
+            team: Quota(team, limits, shared(rules.name_of(team)), lease_s)
+            for team, limits in teams.items()
+            if limits.has_quota
+        }
+        self._shared = shared
+        self._lease_s = lease_s
+        self._jobs: dict[JobTerms, Quota] = {}
+        self._tasks = Tasks()
+
+    def of_job(self, job: JobTerms | None) -> Quota | None:
+        """Reserve in it at once, since it ends when it is idle."""
+        if job is None or job.max_cost is None:
+            return None
+        if job not in self._jobs:
+            shared = self._shared(rules.name_of_job(job.id or job.run))
+            self._jobs[job] = _JobQuota(job, shared, self._lease_s)
+            self._tasks.start(self._run_job(job))
+        return self._jobs[job]
+
+    async def run(self) -> None:
+        try:
+            await asyncio.gather(*(each.run() for each in self.teams.values()), asyncio.Future())
+        finally:
+            await self._tasks.cancel()
+
+    async def flush(self) -> None:
+        for quota in (*self.teams.values(), *self._jobs.values()):
+            await quota.flush()
+
+    async def _run_job(self, job: JobTerms) -> None:
+        try:
+            await self._jobs[job].run(until_idle=True)
+        finally:
+            del self._jobs[job]
+
+
+def _no_price(limit: str, need: Need) -> str:
+    return (
+        f"{limit} cannot be kept, since {need.model} has no known price. Set one under the "
+        "provider's `prices`, with 0 for a model that is free"
+    )

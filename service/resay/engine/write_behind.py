@@ -1,0 +1,101 @@
+"""Sees to it that the outcome of a call is stored, even through an outage of the store."""
+
+import asyncio
+from contextlib import suppress
+
+from resay.backends.store.base import Address, Health
+from resay.backends.store.entries import Entry
+from resay.core.clock import Clock
+from resay.core.errors import CacheCommandError, CacheDown
+from resay.core.memory import Budgets, Hold
+from resay.core.tasks import Tasks
+from resay.core.telemetry.logs import Logger, Throttled
+from resay.core.telemetry.metrics import Metrics
+from resay.engine.cache import AnswerCache, Finished, Kept
+from resay.engine.decide import NOTHING, Found, Hit, Seen, decide
+from resay.engine.plan import Plan
+
+log = Logger(__name__)
+
+LONGEST_OUTAGE_S = 600  # for which an answer is held
+_HOLDING_BYTES = 4096  # what holding an answer costs beside its body
+
+
+class Keeper:
+    def __init__(
+        self, cache: AnswerCache, health: Health, budgets: Budgets, metrics: Metrics, clock: Clock
+    ) -> None:
+        self.holding = Tasks()
+        self._cache = cache
+        self._health = health
+        self._budgets = budgets
+        self._metrics = metrics
+        self._now, self._monotonic = clock
+        self._held: dict[Address, Entry] = {}  # by lease
+        self._log = Throttled(log)
+
+    async def keep(self, call: Finished, hold: Hold, patience_s: float) -> Kept:
+        """Waits up to `patience_s` for a store that is away. Raises CacheDown."""
+        give_up_at = self._monotonic() + patience_s
+        while True:
+            try:
+                return await self._cache.write(call, hold)
+            except CacheDown as down:
+                left_s = give_up_at - self._monotonic()
+                if isinstance(down, CacheCommandError) or not await self._until_usable(left_s):
+                    raise
+
+    def keep_later(self, call: Finished) -> bool:
+        """Hold an answer that its caller is being given, and write it when the store is back."""
+        entry, budget = call.outcome, self._budgets.backlog
+        if not isinstance(entry, Entry):
+            return False
+        if not budget.has_room:
+            self._note_lost("too many answers are waiting for Redis")
+            return False
+        budget.take(size := len(entry.body) + _HOLDING_BYTES)
+        self._held.setdefault(call.lease.address, entry)
+        self._metrics.held_answers.inc()
+        call = call._replace(plan=call.plan.without_text(), told=True)
+        self.holding.start(self._keep_held(call, size))
+        return True
+
+    async def keep_shared(self, plan: Plan, entry: Entry) -> None:
+        """Give a twin a receipt, if its redelivery would not take this answer from the cache."""
+        if entry.flaw or plan.refreshes:
+            with suppress(CacheDown):
+                await self._cache.write_receipt(plan, entry)
+
+    def held_for(self, lease: Address, plan: Plan, arrived_at: float) -> Entry | None:
+        """An answer that is waiting for the store, and that this request would take from it."""
+        entry = self._held.get(lease)
+        if entry is None or plan.bypass:  # the lease of a bypassed request is its own
+            return entry
+        seen = Seen(answer=NOTHING if entry.flaw else Found(entry))
+        return entry if isinstance(decide(plan, seen, arrived_at, self._now()), Hit) else None
+
+    async def _keep_held(self, call: Finished, size: int) -> None:
+        try:
+            with Hold(self._budgets.answers) as hold:
+                await self.keep(call, hold, min(LONGEST_OUTAGE_S, call.plan.ttl_s))
+        except CacheDown as down:
+            self._note_lost(str(down))
+        except asyncio.CancelledError:
+            self._note_lost("the worker stopped before Redis was back")
+            raise
+        finally:
+            if self._held.get(call.lease.address) is call.outcome:
+                del self._held[call.lease.address]
+            self._metrics.held_answers.dec()
+            self._budgets.backlog.give_back(size)
+
+    def _note_lost(self, cause: str) -> None:
+        self._metrics.lost_answers.inc()
+        self._log.warning("answer not stored", cause=cause)
+
+    async def _until_usable(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(0.01)
+                return await self._health.usable.wait()
+        return False

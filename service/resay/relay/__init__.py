@@ -1,1 +1,0 @@
-"""A request's way to the workers and back, and the mapping between HTTP and messages."""
