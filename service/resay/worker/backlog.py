@@ -10,8 +10,7 @@ from resay.core.errors import BrokerDown
 from resay.core.tasks import Interruptible, until_first
 from resay.engine.lease import Twins
 from resay.engine.limits.admission import Throttle
-from resay.worker.misses import prefetches
-from resay.worker.stage import Stage
+from resay.worker.consume import Stage, prefetches
 
 _LOOK_FOR_LANES_S = 600
 

@@ -21,8 +21,8 @@ from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.engine.cancels import KNOWN_WITHIN_S, Cancellations
 from resay.protocol.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
+from resay.worker.consume import Reader
 from resay.worker.outbox import Outbox
-from resay.worker.reading import Reader
 
 log = Logger(__name__)
 

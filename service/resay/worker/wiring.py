@@ -29,15 +29,13 @@ from resay.engine.limits.shared import SharedState
 from resay.engine.lookup import OutagePolicy
 from resay.engine.miss import Chain, Dispatcher, NewInputsCaller
 from resay.engine.write_behind import Keeper
-from resay.worker import intake
+from resay.worker import consume
 from resay.worker.backlog import Backlog
+from resay.worker.consume import Handle, Misses, MissParts, Reader, Stage
 from resay.worker.control import Control
-from resay.worker.gauges import export_endpoints
-from resay.worker.misses import Misses, MissParts
 from resay.worker.outbox import Outbox
 from resay.worker.poison import PoisonDetector
-from resay.worker.reading import Reader
-from resay.worker.stage import Handle, Stage
+from resay.worker.process import export_endpoints
 
 
 class Stages:
@@ -81,9 +79,9 @@ class Stages:
         self._misses: dict[str, Misses] = {}
         self._chain = Chain(settings, self._dispatchers, self._throttles, self._pins, clock)
         self._backlogs = [self._backlog(*each) for each in keyrings.items()]
-        handle = intake.Intake(self._reader, self._misses, self._outages, clock).handle
+        handle = consume.Intake(self._reader, self._misses, self._outages, clock).handle
         budget = runtime.budgets.arriving
-        self.intake = self._stage(self._queues.requests, intake.PREFETCH, budget, handle)
+        self.intake = self._stage(self._queues.requests, consume.PREFETCH, budget, handle)
         jobs = (self._cancellations, runtime.results)
         self._control = Control(
             broker, self._queues, self._reader, self._outbox, jobs, runtime.budgets
