@@ -14,9 +14,9 @@ from resay.core import jsontext
 from resay.core.errors import InputError
 from resay.engine.explain.causes import Question, cause_of
 from resay.engine.explain.steps import Neighbours
+from resay.gateway.run import recording
+from resay.gateway.run.recording import Exchange, recording_of
 from resay.protocol.ignore_rules import without_ignored
-from resay.running import recording
-from resay.running.recording import Exchange, recording_of
 from tests.support.bodies import CHAT, ask
 
 SCOPE = Scope(CHAT, "openai", "http://127.0.0.1/v1")

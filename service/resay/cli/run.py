@@ -16,11 +16,11 @@ from resay.core.settings import LOCAL_CACHE, Settings, load_settings
 from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping
 from resay.core.text import printable
+from resay.gateway.run import child, recording
+from resay.gateway.run import child as environment
+from resay.gateway.run.local import Session, Terms, new_run_id, open_entrance, with_rules
+from resay.gateway.run.remote import RemoteSession
 from resay.protocol.messages import Mode
-from resay.running import child, environment, recording
-from resay.running.entrance import open_entrance
-from resay.running.remote import RemoteSession
-from resay.running.session import Session, Terms, new_run_id, with_rules
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")

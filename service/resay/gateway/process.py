@@ -19,8 +19,8 @@ from resay.engine.channel import open_channel
 from resay.engine.channel.amqp import RequestChannel
 from resay.engine.engine import Runtime
 from resay.gateway.access import Access
-from resay.gateway.exchange import Exchange
-from resay.gateway.passing import PassThrough
+from resay.gateway.handler import Exchange
+from resay.gateway.pass_through import PassThrough
 from resay.gateway.processes import Siblings
 from resay.gateway.routes import Routes
 from resay.protocol import http

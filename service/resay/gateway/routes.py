@@ -1,5 +1,6 @@
 """Serves one HTTP request."""
 
+import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from urllib.parse import unquote
@@ -19,12 +20,10 @@ from resay.engine.channel import http_reply
 from resay.engine.channel.amqp import INTERACTIVE
 from resay.engine.channel.http_reply import HttpReply, Sent
 from resay.engine.engine import Runtime
-from resay.gateway import models
 from resay.gateway.access import EVERYTHING, Access, Denied
-from resay.gateway.bodies import Bodies
-from resay.gateway.exchange import Incoming, Source, Visit
-from resay.gateway.passing import Passed, PassThrough
-from resay.gateway.writing import Writer
+from resay.gateway.bodies import Bodies, Writer
+from resay.gateway.handler import Incoming, Source, Visit
+from resay.gateway.pass_through import Passed, PassThrough
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
 from resay.protocol.apis.base import Api
@@ -36,6 +35,8 @@ _RESULTS = "/v1/results/"
 _RETRY_AFTER = {"retry-after": "5"}
 _JSON = {"content-type": "application/json"}
 _NOT_OPEN = ". To pass other routes on, uncached, set providers.<name>.pass_through"
+
+ROUTE = re.compile(r"/v1(?:beta|alpha)?/models(?:/(.+))?")
 
 
 class Routes:
@@ -129,7 +130,7 @@ class Routes:
 
     async def _other_route(self, passed: Passed, members: Json, visit: Visit) -> HttpReply:
         request, target, api, namespace, _ = passed
-        about = models.ROUTE.fullmatch(target.route) if request.method == "GET" else None
+        about = ROUTE.fullmatch(target.route) if request.method == "GET" else None
         if self._access and request.method in ("GET", "HEAD") and not about:
             self._access.check_reader(request.headers)
         if request.method == "GET" and target.route.startswith(_RESULTS):
@@ -138,8 +139,8 @@ class Routes:
         passing = self._passing if may_call else None
         provider = passing.provider_for(api, members.get("provider")) if passing else None
         # Under `resay run`, a provider describes its own models unless the settings name some.
-        if about and (self._access or not provider or models.named_in(self._settings)):
-            body = jsontext.encode(models.describe(self._settings, api, about[1]))
+        if about and (self._access or not provider or named_in(self._settings)):
+            body = jsontext.encode(describe(self._settings, api, about[1]))
             return HttpReply(200, _JSON, body)
         if passing and provider:
             return await passing.send(passed, provider, visit.cleanup)
@@ -181,3 +182,24 @@ def _with_key_of_query(request: web.BaseRequest) -> Mapping[str, str]:
     headers = request.headers.copy()
     headers.setdefault("x-goog-api-key", key if key.isascii() and key.isprintable() else "")
     return headers
+
+
+def named_in(settings: Settings) -> dict[str, str]:
+    """The models that are named outright, with their providers."""
+    named = {
+        model: name
+        for name, provider in reversed(settings.providers.items())
+        for model in provider.models
+        if not any(mark in model for mark in "*?[")
+    }
+    return dict(sorted(named.items()))
+
+
+def describe(settings: Settings, api: Api, model: str | None) -> Json:
+    """All models, or one. Any model that would be sent to a provider is taken to exist."""
+    if model is None:
+        return api.model_list(named_in(settings))
+    model = unquote(model)
+    if owner := settings.provider_for(model, api.default_provider):
+        return api.model_info(model, owner)
+    raise Refused(Code.UNKNOWN_MODEL, f"No provider lists the model {model[:100]!r}")

@@ -18,9 +18,8 @@ from resay.core.settings import LOCAL_CACHE, Settings, load_settings
 from resay.core.settings.checks import check_rules
 from resay.core.text import printable
 from resay.engine.explain.causes import Rules
-from resay.running import environment, recording
-from resay.running.entrance import open_entrance
-from resay.running.session import Session, Terms, new_run_id, with_rules
+from resay.gateway.run import child, recording
+from resay.gateway.run.local import Session, Terms, new_run_id, open_entrance, with_rules
 
 _T = TypeVar("_T")
 
@@ -103,14 +102,14 @@ class MarkedTests:
 
     def _begin(self, item: pytest.Item, marker: _Marker) -> None:
         path = item.path.parent / (marker.file or _file_of(item))
-        environ = environment.for_resay(os.environ)
+        environ = child.for_resay(os.environ)
         settings = with_rules(self._settings(environ), marker.fields, marker.text)
         opened = AsyncExitStack()
         self._for_test.callback(lambda: self._wait(opened.aclose()))
         session = self._wait(self._open(settings, environ, path, item.nodeid, opened))
         self._present, self._passed = (session, path), False
         url, patch = self._entrance.url, self._for_test.enter_context(pytest.MonkeyPatch.context())
-        changes = environment.for_program(environ, url, settings, needs_keys=self._records)
+        changes = child.for_program(environ, url, settings, needs_keys=self._records)
         for name, value in changes.items():
             patch.setenv(name, value)
 

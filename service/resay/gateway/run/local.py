@@ -1,7 +1,8 @@
-"""One run on a gateway and a cache file: its settings, its requests, and what it came to."""
+"""One run on a private gateway and a cache file: its settings, its port and its summary."""
 
+import hmac
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from datetime import datetime
 from typing import NamedTuple
@@ -14,27 +15,62 @@ from resay.backends.store import journal, packing
 from resay.backends.store.records import Counts
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
-from resay.core.errors import CacheDown, ResayError
+from resay.core.errors import CacheDown, Code, ResayError
 from resay.core.settings import Settings
 from resay.core.settings.checks import check_rules
 from resay.core.tasks import Stopping, Tasks
+from resay.core.telemetry import health
 from resay.core.telemetry.traces import Tracer
 from resay.core.text import counted
-from resay.engine.channel import open_channel
+from resay.engine.channel import http_reply, open_channel
 from resay.engine.channel.withdrawing import Withdrawable
 from resay.engine.engine import Runtime
 from resay.engine.events import Settled
 from resay.engine.explain import steps, wording
 from resay.engine.explain.runs import RunReader
-from resay.gateway.exchange import Exchange, Source
-from resay.gateway.passing import PassThrough
+from resay.gateway.handler import Exchange, Source
+from resay.gateway.pass_through import PassThrough
+from resay.gateway.process import serving
 from resay.gateway.routes import Routes
+from resay.gateway.run.recording import Recorder, Recording
+from resay.gateway.run.replay import Replay, Unrecorded
 from resay.protocol import http
+from resay.protocol.apis import api_of_caller
 from resay.protocol.redaction import SECRET_FIELDS, redact_text
-from resay.running.entrance import Handler
-from resay.running.recorder import Recorder
-from resay.running.recording import Recording
-from resay.running.replay import Replay, Unrecorded
+
+Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
+
+
+class Entrance:
+    def __init__(self) -> None:
+        self.url = ""
+        self.handler: Handler | None = None
+        self.secret = secrets.token_hex(16)
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        offered, _, path = request.rel_url.raw_path[1:].partition("/")
+        if not hmac.compare_digest(offered.encode(errors="replace"), self.secret.encode()):
+            return refusal(request, Code.FORBIDDEN, "This port is for one program's own use")
+        if self.handler is None:
+            why = "This client was made in a test that is marked `resay`. Mark this test too"
+            return refusal(request, Code.FORBIDDEN, why)
+        return await self.handler(request, f"/{path}")
+
+
+def refusal(request: web.BaseRequest, code: Code, why: str) -> web.Response:
+    status, headers, body = http_reply.error_reply(
+        api_of_caller(request.headers), code, why, retry=code.retryable
+    )
+    return web.Response(status=status, headers=headers, body=body)
+
+
+@asynccontextmanager
+async def open_entrance() -> AsyncIterator[Entrance]:
+    entrance = Entrance()
+    async with serving(entrance.handle, drain_s=0.1) as runner:
+        port = await health.listen(runner, "127.0.0.1", 0, "the port")
+        entrance.url = f"http://127.0.0.1:{port}/{entrance.secret}"
+        yield entrance
 
 
 class Terms(NamedTuple):

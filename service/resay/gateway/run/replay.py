@@ -22,7 +22,8 @@ from resay.engine.explain.causes import Cause, Question, Rules, cause_of
 from resay.engine.explain.steps import Neighbours
 from resay.engine.journal import scope_of
 from resay.engine.plan import Plan, make_plan
-from resay.gateway.exchange import Incoming, Visit, reply_with
+from resay.gateway.handler import Incoming, Visit, reply_with
+from resay.gateway.run.recording import Exchange, Recording
 from resay.protocol.messages import Error, Outcome, check_size, decode_request
 from resay.protocol.redaction import (
     in_fields,
@@ -31,7 +32,6 @@ from resay.protocol.redaction import (
     replace_each,
     without_secret_fields,
 )
-from resay.running.recording import Exchange, Recording
 
 
 class Unrecorded(NamedTuple):

@@ -14,12 +14,11 @@ from resay.core.settings import check_url, shown_url
 from resay.engine.channel.http_reply import HttpReply
 from resay.engine.explain import wording
 from resay.gateway.access import ONE_KEY
-from resay.gateway.passing import blocks_of, passed_on
-from resay.gateway.writing import write_blocks
+from resay.gateway.bodies import write_blocks
+from resay.gateway.pass_through import blocks_of, passed_on
+from resay.gateway.run.local import Handler, Terms, refusal
 from resay.protocol import http
 from resay.protocol.messages import Usage
-from resay.running.entrance import Handler, refusal
-from resay.running.session import Terms
 
 _CONNECT_S = 10
 
