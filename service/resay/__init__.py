@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from resay.core import lazy
 
 if TYPE_CHECKING:
-    from resay.client.client import Client, Run, connect
-    from resay.client.stream import Stream
+    from resay.client.client import Client, Run, Stream, connect
+    from resay.client.sessions import Sessions
     from resay.client.sync import SyncClient, SyncRun, SyncStream, connect_sync
+    from resay.client.tools.outcomes import ToolOutcome
+    from resay.client.tools.toolbox import Toolbox
     from resay.core.errors import (
         BrokerDown,
         CacheDown,
@@ -39,15 +41,12 @@ if TYPE_CHECKING:
         ToolCall,
         Usage,
     )
-    from resay.sessions import Sessions
-    from resay.tools.outcomes import ToolOutcome
-    from resay.tools.toolbox import Toolbox
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
             "resay.client.client": "Client Run connect",
-            "resay.client.stream": "Stream",
+            "resay.client.client": "Stream",
             "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
             "resay.core.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
             "Refused ResayError ResultTimeout",
@@ -55,10 +54,10 @@ else:
             "Fetch "
             "PublishedToolCall Request RequestFailed Result RunRef "
             "StreamBroken ToolCall Usage",
-            "resay.sessions": "Sessions",
+            "resay.client.sessions": "Sessions",
             "resay.core.settings": "Settings load_settings",
-            "resay.tools.outcomes": "ToolOutcome",
-            "resay.tools.toolbox": "Toolbox",
+            "resay.client.tools.outcomes": "ToolOutcome",
+            "resay.client.tools.toolbox": "Toolbox",
         },
     )
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from resay.batch.items import JobOptions
-from resay.batch.job import Job, open_job, record_path
+from resay.client.batch.items import JobOptions
+from resay.client.batch.job import Job, open_job, record_path
 from resay.core.errors import InputError
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from msgspec import Meta
 
 from resay import Toolbox
-from resay.tools.tool import ToolError, describe
+from resay.client.tools.tool import ToolError, describe
 
 
 @dataclass

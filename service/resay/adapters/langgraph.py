@@ -29,9 +29,9 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import Struct, msgpack
 
+from resay.client.sessions import DEFAULT_TTL_S, Sessions, Thread
 from resay.core.errors import ClientClosed
 from resay.core.loop_thread import LoopThread, Reopening, result_of
-from resay.sessions import DEFAULT_TTL_S, Sessions, Thread
 
 __all__ = ["Checkpointer"]
 

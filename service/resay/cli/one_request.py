@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
-from resay.batch import formats
 from resay.cli.options import checked_name
+from resay.client.batch import formats
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused
 from resay.core.files import read_records

@@ -4,13 +4,12 @@ import asyncio
 import threading
 import uuid
 from collections import deque
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from datetime import datetime
 from functools import cached_property
 from typing import Any, TypedDict, Unpack, cast
 
-from resay.client.stream import Stream
 from resay.core import jsontext
 from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
 from resay.core.files import NameSet, names_on_disk
@@ -20,10 +19,11 @@ from resay.core.tasks import Stopping, cancel_all
 from resay.core.telemetry import traces
 from resay.engine.channel import open_channel
 from resay.engine.channel.amqp import BULK, INTERACTIVE, RequestChannel
-from resay.engine.channel.replies import Replies
+from resay.engine.channel.replies import ChunkReader, Replies
 from resay.engine.channel.withdrawing import Withdrawable
 from resay.engine.repeats import RunSamples, repeat_key
 from resay.protocol import apis
+from resay.protocol.apis.base import Api
 from resay.protocol.messages import (
     Fallbacks,
     Mode,
@@ -38,6 +38,38 @@ _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02
 _CONTROL_S = 10  # the least that a worker is given to answer a fetch
 READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
+
+
+class Stream:
+    """The events of a streamed answer. Iterate over it once; then `result` is there."""
+
+    def __init__(
+        self, api: Api, body: Json, send: Callable[[], AbstractAsyncContextManager[Replies]]
+    ) -> None:
+        self._reader: ChunkReader | None = None
+        self._events = self._run(api, body, send)
+
+    def __aiter__(self) -> AsyncIterator[Json]:
+        return self._events
+
+    @property
+    def result(self) -> Result:
+        if self._reader is None or self._reader.result is None:
+            raise RuntimeError("A stream has its result only when its events have all been read")
+        return self._reader.result
+
+    async def aclose(self) -> None:
+        """Stop reading. The call goes on, and its answer is stored."""
+        await self._events.aclose()
+
+    async def _run(
+        self, api: Api, body: Json, send: Callable[[], AbstractAsyncContextManager[Replies]]
+    ) -> AsyncGenerator[Json]:
+        async with send() as replies:
+            self._reader = ChunkReader(api, body, replies)
+            async for events in self._reader.batches():
+                for event in events:
+                    yield event
 
 
 class CommonOptions(TypedDict, total=False):

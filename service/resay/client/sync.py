@@ -17,9 +17,9 @@ from resay.client.client import (
     MapJob,
     Options,
     RunClient,
+    Stream,
     connect_with,
 )
-from resay.client.stream import Stream
 from resay.core.errors import ClientClosed
 from resay.core.jsontext import Json
 from resay.core.loop_thread import LoopThread, result_of

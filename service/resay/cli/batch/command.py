@@ -10,15 +10,15 @@ from typing import Any, NamedTuple, get_args
 
 import click
 
-from resay.batch.dry_run import count_fates
-from resay.batch.items import Item, JobOptions, Reader, still_due
-from resay.batch.job import Job, new_state, open_job, record_path
-from resay.batch.runner import BatchRunner, RunLimits
-from resay.batch.tally import Tally
 from resay.cli.batch import report
 from resay.cli.batch.progress import Progress
 from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.shell import print_json, run, set_on_signals, settings_here
+from resay.client.batch.dry_run import count_fates
+from resay.client.batch.items import Item, JobOptions, Reader, still_due
+from resay.client.batch.job import Job, new_state, open_job, record_path
+from resay.client.batch.runner import BatchRunner, RunLimits
+from resay.client.batch.tally import Tally
 from resay.client.client import connect_with
 from resay.core.errors import BrokerDown, ConfigError, InputError
 from resay.core.files import Record, names_on_disk, read_records, rereadable

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from resay.batch.tally import Tally
+from resay.client.batch.tally import Tally
 from resay.core.text import dollars, duration, percent, printable, share
 
 _DRAW_EVERY_S = 0.25

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from resay.batch.job import set_aside_path
-from resay.batch.runner import BatchRunner
-from resay.batch.tally import Tally
+from resay.client.batch.job import set_aside_path
+from resay.client.batch.runner import BatchRunner
+from resay.client.batch.tally import Tally
 from resay.core.jsontext import Json
 from resay.core.text import counted, dollars, percent, share
 

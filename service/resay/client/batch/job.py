@@ -24,8 +24,8 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
-from resay.batch.formats import name_in
-from resay.batch.items import JobOptions
+from resay.client.batch.formats import name_in
+from resay.client.batch.items import JobOptions
 from resay.core.errors import InputError, ResayError
 
 _APPLICATION_ID = 0x72736179

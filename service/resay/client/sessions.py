@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from resay.backends import make_session_store
 from resay.backends.store import packing
 from resay.backends.store.base import Address, Store
+from resay.client.shared_store import SharedResource
 from resay.core import jsontext
 from resay.core.errors import ResayError
 from resay.core.jsontext import Json
 from resay.core.settings import REDIS_SCHEMES, check_url, load_settings
 from resay.core.settings.schema import MAX_TTL_S
-from resay.opening import SharedResource
 
 DEFAULT_TTL_S = 30 * 86400
 _LONGEST_NAME = 1024

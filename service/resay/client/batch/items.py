@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from resay.batch import formats
-from resay.batch.tally import Tally
+from resay.client.batch import formats
+from resay.client.batch.tally import Tally
 from resay.core import jsontext
 from resay.core.errors import Refused, invalid
 from resay.core.files import NameSet, Record

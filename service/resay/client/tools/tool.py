@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct
 
+from resay.client.tools.code import describe_code
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings.schema import MAX_TTL_S
-from resay.tools.code import describe_code
 
 Function = Callable[..., Any]
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from resay.backends import open_store
-from resay.batch.items import Item
-from resay.batch.tally import Tally
+from resay.client.batch.items import Item
+from resay.client.batch.tally import Tally
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import Refused
 from resay.core.files import NameSet, names_on_disk

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from resay.batch.items import Item
-from resay.batch.job import Job
-from resay.batch.tally import Tally
+from resay.client.batch.items import Item
+from resay.client.batch.job import Job
+from resay.client.batch.tally import Tally
 from resay.core import jsontext
 from resay.core.errors import Code, Refused, ResultTimeout
 from resay.core.settings import Settings

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from prometheus_client import CollectorRegistry, Counter
 
 from resay.backends.store.base import Address, Store, Turn
+from resay.client.tools.cache import ToolCache
+from resay.client.tools.outcomes import CallRecord, ToolOutcome
+from resay.client.tools.tool import Function, Tool, ToolError, as_content
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, ResayError
 from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
 from resay.protocol.redaction import replace_tokens
-from resay.tools.cache import ToolCache
-from resay.tools.outcomes import CallRecord, ToolOutcome
-from resay.tools.tool import Function, Tool, ToolError, as_content
 
 log = Logger(__name__)
 

@@ -10,19 +10,19 @@ import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from resay.backends import make_store
+from resay.client.shared_store import SharedResource
+from resay.client.tools.outcomes import ToolOutcome
+from resay.client.tools.runner import PendingCall, ToolRunner, metrics_in
+from resay.client.tools.tool import Function, Tool, check_cache_s, describe
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import InputError, ResultTimeout
 from resay.core.jsontext import Json
 from resay.core.settings import REDIS_SCHEMES, check_url, load_settings
-from resay.opening import SharedResource
 from resay.protocol import apis
 from resay.protocol.apis.base import Api, ToolOutput
 from resay.protocol.messages import PublishedToolCall, RequestFailed, Result
 from resay.protocol.redaction import provider_secrets, tokens_of
-from resay.tools.outcomes import ToolOutcome
-from resay.tools.runner import PendingCall, ToolRunner, metrics_in
-from resay.tools.tool import Function, Tool, check_cache_s, describe
 
 _LONGEST_KEEP_S = 30 * 86400  # after that, a path id may be given to another call
 _NOT_OPEN = "the Toolbox is not open; use it inside `async with tools:`"
