@@ -12,7 +12,7 @@ import uvloop
 from benchmarks import capacity, chart, gateways, goodput, keying, local, queue_hit, table, workload
 from benchmarks.load import Bench
 from resay.cli.serve import allow_many_connections
-from resay.local import run_servers
+from resay.cli.servers import run_servers
 
 BENCHMARKS = {
     each.__name__: each

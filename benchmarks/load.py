@@ -18,9 +18,9 @@ from resay.backends.broker.rabbitmq.connection import AmqpConnection
 from resay.backends.broker.rabbitmq.consumer import Consumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.backends.broker.rabbitmq.window import Window
+from resay.cli.servers import Servers
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
-from resay.local import Servers
 from tests.support.lab import Lab
 
 GATEWAY_KEY = "sk-benchmark-only"

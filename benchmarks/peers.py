@@ -10,8 +10,8 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from benchmarks.load import GATEWAY_KEY, encoded
-from resay.local import free_port
-from resay.local.process import Process
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from tests.support.lab import Lab, Service, eventually
 
 _HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from redis.asyncio import from_url
 
-from resay.local import free_port, run_servers
+from resay.cli.servers import free_port, run_servers
 from resay.protocol.apis import APIS
 from resay.testing import ScriptedProvider
 from tests.support.bodies import ask, route_of

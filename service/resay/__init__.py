@@ -45,15 +45,13 @@ else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            "resay.client.client": "Client Run connect",
-            "resay.client.client": "Stream",
+            "resay.client.client": "Client Run Stream connect",
             "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
             "resay.core.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
             "Refused ResayError ResultTimeout",
             "resay.protocol.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo "
-            "Fetch "
-            "PublishedToolCall Request RequestFailed Result RunRef "
-            "StreamBroken ToolCall Usage",
+            "Fetch PublishedToolCall Request RequestFailed Result RunRef StreamBroken ToolCall "
+            "Usage",
             "resay.client.sessions": "Sessions",
             "resay.core.settings": "Settings load_settings",
             "resay.client.tools.outcomes": "ToolOutcome",

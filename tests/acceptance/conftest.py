@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from resay.local.install import install
+from resay.cli.servers.install import install
 from tests.support.lab import run_program
 
 # No framework may report to its maker.

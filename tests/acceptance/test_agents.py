@@ -9,8 +9,8 @@ from agents import OpenAIChatCompletionsModel
 from llama_index.llms.openai import OpenAIResponses
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 
+from resay.cli.servers import free_port
 from resay.client.transport import AsyncTransport
-from resay.local import free_port
 from resay.testing.model import random_id
 from tests.acceptance.agents import on_frameworks as frameworks
 from tests.acceptance.agents import on_sdks as sdks

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from llama_index.core.tools import FunctionTool
 
-from resay.local import free_port
+from resay.cli.servers import free_port
 from tests.support.lab import run_program
 
 DOCS = Path(__file__).parents[2] / "docs"

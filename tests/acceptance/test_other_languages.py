@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import resay
+from resay.cli.servers.process import Process
 from resay.core import jsontext
-from resay.local.process import Process
 from resay.testing import Say
 from tests.support.bodies import ask, tool
 from tests.support.lab import eventually, run_program

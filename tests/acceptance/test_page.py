@@ -6,7 +6,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from resay.local.install import install
+from resay.cli.servers.install import install
 from resay.testing import default_script
 
 MARKUP = '</pre><script>document.title = "ran"</script><img src=x><b id="mine">&amp; é 潮</b>'

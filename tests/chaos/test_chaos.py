@@ -18,10 +18,10 @@ from resay.backends.broker.rabbitmq.connection import AmqpConnection
 from resay.backends.broker.rabbitmq.consumer import Consumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.backends.broker.rabbitmq.window import Window
+from resay.cli.servers import RabbitMQ, find_programs
 from resay.core.errors import BrokerDown
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
-from resay.local import RabbitMQ, find_programs
 from resay.protocol.apis import APIS
 from resay.testing import Drop, Http, Say
 from tests.chaos.checker import Paid, Seen, Sent, judge

@@ -10,8 +10,8 @@ import aiohttp
 import trustme
 import yaml
 
-from resay.local import free_port
-from resay.local.process import Process
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from tests.deploy.crds import CRDS
 from tests.deploy.programs import program
 from tests.support.lab import eventually, run_program

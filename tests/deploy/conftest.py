@@ -1,6 +1,6 @@
 import pytest
 
-from resay.local import run_servers
+from resay.cli.servers import run_servers
 from tests.deploy.cluster import run_cluster
 from tests.deploy.compose import mounted_files, read_services
 from tests.deploy.image import build

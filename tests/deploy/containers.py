@@ -3,10 +3,10 @@
 import secrets
 from typing import NamedTuple
 
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from resay.core.settings import load_settings
 from resay.gateway.access import Access
-from resay.local import free_port
-from resay.local.process import Process
 from tests.support.bodies import ask
 from tests.support.lab import Service, eventually
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from resay.local.install import install
+from resay.cli.servers.install import install
 from tests.support.lab import run_program
 
 ROOT = Path(__file__).resolve().parents[2]

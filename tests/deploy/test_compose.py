@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from resay.cli.servers import find_programs, free_port
 from resay.core.settings import Settings
-from resay.local import find_programs, free_port
 from tests.deploy.compose import mounted_files, read_services
 from tests.deploy.containers import (
     Container,

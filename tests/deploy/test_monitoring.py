@@ -10,8 +10,8 @@ import aiohttp
 import pytest
 import yaml
 
-from resay.local import free_port
-from resay.local.process import Process
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from resay.testing import Http
 from tests.deploy.compose import mounted_files
 from tests.deploy.containers import chat, mapped

@@ -12,8 +12,8 @@ import pytest
 from aio_pika import Message
 
 import resay
-from resay.local import Programs, RabbitMQ, find_programs
-from resay.local.install import install
+from resay.cli.servers import Programs, RabbitMQ, find_programs
+from resay.cli.servers.install import install
 from resay.testing import Http
 from tests.support.bodies import ask, outcomes, with_tool
 from tests.support.lab import Lab, eventually, run_program

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
+from resay.cli.servers import free_port
 from resay.core import jsontext
 from resay.engine.limits.state import unpack
-from resay.local import free_port
 from resay.testing import Drop, Http, default_script
 from resay.testing.script import Events
 from tests.support.bodies import CHAT, EMBEDDINGS, ask, outcomes

@@ -7,8 +7,8 @@ import trustme
 from redis.asyncio import Redis as RedisClient
 
 import resay
-from resay.local import RabbitMQ, find_programs, free_port
-from resay.local.install import install
+from resay.cli.servers import RabbitMQ, find_programs, free_port
+from resay.cli.servers.install import install
 from tests.support.bodies import EMBEDDINGS, all_ids, ask, outcomes, with_tool
 from tests.support.lab import Lab, eventually, run_program
 

@@ -224,7 +224,7 @@ async def test_a_bug_costs_one_request_and_no_prompt_reaches_the_caller(lab, cli
         if body["messages"][0]["content"] == "SECRET":
             raise KeyError("SECRET")
 
-    monkeypatch.setattr("resay.apis.chat.Chat.bypass", broken)
+    monkeypatch.setattr("resay.protocol.apis.chat.Chat.bypass", broken)
     failed = await client.request(ask("SECRET"), check=False)
     assert failed.error.code == "internal"
     assert "KeyError" in failed.error.message

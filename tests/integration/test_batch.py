@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 from anthropic.types.messages import MessageBatchIndividualResponse
 
-from resay.local import free_port
+from resay.cli.servers import free_port
 from resay.testing import Http, Say, default_script
 from tests.support.bodies import EMBEDDINGS, MESSAGES, ask
 from tests.support.lab import RESAY, eventually

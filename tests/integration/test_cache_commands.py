@@ -12,8 +12,8 @@ import redis.asyncio
 
 from resay import Toolbox
 from resay.backends.store.records import MAX_ROWS, OTHER, Counts
+from resay.cli.servers import free_port
 from resay.engine.stats import StatsWriter
-from resay.local import free_port
 from tests.support.bodies import CHAT, CONVERSATIONAL, ask, outcomes, text_of, tool_loop, with_tool
 from tests.support.lab import RESAY, eventually
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from resay.cli.servers import free_port
 from resay.core.errors import ConfigError
-from resay.local import free_port
 from resay.testing import Drop, Http, Say, default_script
 from tests.support.bodies import (
     CONVERSATIONAL,

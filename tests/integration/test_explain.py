@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from resay.local import free_port
+from resay.cli.servers import free_port
 from tests.support.bodies import ask, tool
 from tests.support.keys import key_of
 from tests.support.lab import eventually

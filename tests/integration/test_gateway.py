@@ -6,8 +6,8 @@ import json
 
 import pytest
 
+from resay.cli.servers import free_port
 from resay.core.errors import ConfigError
-from resay.local import free_port
 from resay.testing import Events, Http
 from tests.support.bodies import (
     CHAT,

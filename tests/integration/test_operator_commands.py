@@ -3,9 +3,9 @@
 import asyncio
 import json
 
-from resay.admin.dead import Choice, DeadQueue
 from resay.backends.broker.queues import Queues
-from resay.local import free_port
+from resay.cli.dead import Choice, DeadQueue
+from resay.cli.servers import free_port
 from resay.testing import Http
 from tests.support.bodies import ask
 from tests.support.lab import eventually

@@ -9,7 +9,7 @@ import pytest
 
 import resay
 from resay import SyncRun
-from resay.local import free_port
+from resay.cli.servers import free_port
 from tests.support.bodies import ask, outcomes, with_tool
 
 

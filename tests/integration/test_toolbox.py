@@ -13,7 +13,7 @@ import redis.asyncio
 from prometheus_client import CollectorRegistry
 
 import resay
-from resay.local import free_port
+from resay.cli.servers import free_port
 from resay.protocol.apis import APIS
 from resay.testing import Http, Say
 from tests.support.bodies import CONVERSATIONAL, ask, completion, function_call, text_of, with_tool

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from resay.local import free_port
+from resay.cli.servers import free_port
 from resay.testing import Http
 from tests.deploy.collector import run_collector
 from tests.support.bodies import CHAT, EMBEDDINGS, MESSAGES, RESPONSES, ask, text_of, with_tool

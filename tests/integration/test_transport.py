@@ -13,8 +13,8 @@ import httpx2
 import openai
 import pytest
 
+from resay.cli.servers import free_port
 from resay.client.transport import AsyncTransport, Transport
-from resay.local import free_port
 from resay.testing import Events, Http
 from tests.support.bodies import EMBEDDINGS, MESSAGES, RESPONSES, ask
 from tests.support.lab import eventually, run_program

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import psutil
 
-from resay.local import free_port
-from resay.local.process import Process
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from tests.support.bodies import ask
 from tests.support.lab import RESAY, eventually
 

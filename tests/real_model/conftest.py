@@ -8,9 +8,9 @@ from pathlib import Path
 import aiohttp
 import pytest
 
-from resay.local import free_port
-from resay.local.install import install
-from resay.local.process import Process
+from resay.cli.servers import free_port
+from resay.cli.servers.install import install
+from resay.cli.servers.process import Process
 from tests.real_model.convert import convert
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -19,11 +19,11 @@ from prometheus_client.parser import text_string_to_metric_families
 import resay
 from resay.backends import make_broker, make_store
 from resay.backends.broker.queues import Queues
+from resay.cli.servers import Redis, find_programs, free_port
+from resay.cli.servers.process import Process
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.settings import load_settings
 from resay.gateway import Gateway
-from resay.local import Redis, find_programs, free_port
-from resay.local.process import Process
 from resay.testing import ScriptedProvider
 from resay.worker import Worker
 from tests.support.bodies import route_of

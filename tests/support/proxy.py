@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from resay.local import free_port
+from resay.cli.servers import free_port
 
 
 class Proxy:

@@ -10,11 +10,11 @@ from resay.core.errors import ResayError
 
 # Each command's module and function, and its line in `resay --help`, which imports none of them.
 _COMMANDS = {
-    "batch": ("batch.command:batch", "Answer a file of requests, at low priority."),
-    "cancel": ("jobs:cancel", "Cancel a request, or all requests of a run."),
+    "batch": ("batch:batch", "Answer a file of requests, at low priority."),
+    "cancel": ("requests:cancel", "Cancel a request, or all requests of a run."),
     "dead": ("dead:dead", "List, retry or drop dead letters."),
     "demo": ("demo:demo", "Show misses, hits and twins on temporary servers."),
-    "diff": ("diff:diff", "Name the differences between two requests."),
+    "diff": ("explain:diff", "Name the differences between two requests."),
     "doctor": ("doctor:doctor", "Check the broker, the queues, Redis and the providers."),
     "explain": ("explain:explain", "Say whether a request would hit and, if not, why."),
     "export": ("transfer:export", "Write a namespace's cache to a file."),
@@ -23,7 +23,7 @@ _COMMANDS = {
     "key": ("requests:key", "Print the cache key of each request in a file."),
     "log": ("runs:log", "List the runs in the journal, the latest first."),
     "purge": ("purge:purge", "Remove stored answers or tool results."),
-    "result": ("jobs:result", "Print a request's kept result."),
+    "result": ("requests:result", "Print a request's kept result."),
     "run": ("run:run", "Run a command, and cache its calls to providers."),
     "scripted-provider": ("serve:scripted_provider", "Serve scripted answers, with no model."),
     "send": ("requests:send", "Publish requests, and print their results."),

@@ -11,13 +11,13 @@ from pathlib import Path
 import click
 import msgspec
 
+from resay.cli.servers import run_servers
 from resay.cli.shell import run, stop_on_signal
 from resay.client.client import Client, connect
 from resay.core.jsontext import Json, as_object
 from resay.core.settings import Settings, check_url, load_settings, shown_url
 from resay.core.tasks import until_first
 from resay.core.text import printable
-from resay.local import run_servers
 from resay.protocol.messages import Result
 
 _QUESTION = {"role": "user", "content": "When is high tide in Brest? Use the tool."}

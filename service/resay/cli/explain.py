@@ -1,21 +1,80 @@
-"""`resay explain`: whether a request would hit, and if not, why."""
+"""`resay explain` and `resay diff`: why a request misses, and why two have different keys."""
 
+import itertools
+import operator
+import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import click
+import msgspec
+from msgspec import UNSET, convert
 
-from resay.cli.one_request import read_request, request_options
-from resay.cli.shell import print_json, run_on_store, say, settings_here
+from resay.cli.shell import checked_name, print_json, redacted, run_on_store, say, settings_here
+from resay.client.batch import formats
+from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
+from resay.core.errors import InputError, Refused
+from resay.core.files import read_records
 from resay.core.jsontext import Json
-from resay.core.text import duration
+from resay.core.settings import Settings, load_settings
+from resay.core.text import duration, printable
 from resay.engine.explain import keys as admin
 from resay.engine.explain import wording
-from resay.engine.plan import plan_with_parts
+from resay.engine.explain.differences import Comparison, Difference, compare, views_of
+from resay.engine.plan import make_plan, plan_with_parts
+from resay.protocol import apis
 from resay.protocol.keys import KEY
+from resay.protocol.messages import decode_request
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+NEW_ID = secrets.token_hex(8)  # for a request that has none, so that it matches no receipt
 
 _MOST_CHANGES_SHOWN = 20
+
+_WIDTH = 66
+_LEAD = 20  # characters shown before the place where two values part
+
+
+def request_options(command: _F) -> _F:
+    api = click.option(
+        "--api",
+        type=click.Choice([*apis.APIS, *apis.DIALECTS]),
+        default="openai.chat",
+        metavar="API",
+        help="The API of a file that holds only a body.  [default: openai.chat]",
+    )
+    namespace = click.option(
+        "--namespace", "-n", callback=checked_name, help="In place of the file's namespace."
+    )
+    return api(namespace(command))
+
+
+def read_request(file: str, api: str, namespace: str | None, settings: Settings) -> bytes:
+    """A message that can be planned. Raises InputError."""
+    records = list(itertools.islice(read_records(file), 2))
+    if len(records) != 1:
+        raise InputError(f"{file} holds {'more than one' if records else 'no'} request; give one")
+    line, raw = records[0]
+    try:
+        if _is_body(raw):
+            envelope = {"id": NEW_ID, "api": api, "body": msgspec.Raw(raw)}
+            request = decode_request(jsontext.encode(envelope))
+        else:
+            request = formats.parse(raw).request
+        request.namespace = namespace or request.namespace
+        return make_plan(jsontext.encode(request), settings).raw
+    except Refused as refusal:
+        raise InputError(f"{file}, line {line}: {refusal}") from None
+
+
+def _is_body(raw: bytes) -> bool:
+    with suppress(*jsontext.UNREADABLE):
+        members = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        return "model" in members and not members.keys() & {"body", "params"}
+    return False
 
 
 @click.command()
@@ -93,3 +152,54 @@ def _nearest_words(nearest: Json | None, namespace: str) -> Iterator[str]:
         yield f"  {change['how']:8} {change['part']}"
     if len(changes) > _MOST_CHANGES_SHOWN:
         yield f"  and {len(changes) - _MOST_CHANGES_SHOWN} more parts; --json lists them all"
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@request_options
+@click.option("--json", "as_json", is_flag=True, help="Report as JSON, with whole values.")
+def diff(a: str, b: str, api: str, namespace: str | None, as_json: bool) -> None:
+    """Name the differences between two requests, offline.
+
+    It lists those that change the key, and those that the key ignores. A and B each hold one
+    request message, one batch line, or one API body. The exit code is 0 for the same key, and 1
+    for different keys.
+
+    \b
+    Example:
+      resay diff monday.json tuesday.json
+    """
+    settings = load_settings()
+    requests = [read_request(file, api, namespace, settings) for file in (a, b)]
+    found = compare(*(views_of(each, settings) for each in requests))
+    found.ignored = [each for each in found.ignored if NEW_ID not in (each.a, each.b)]
+    found = convert(redacted(found, settings, *requests), Comparison)
+    if as_json:
+        print_json(found)
+    else:
+        click.echo("\n".join(map(printable, _diff_words(found))))
+    sys.exit(0 if found.same_key else 1)
+
+
+def _diff_words(found: Comparison) -> Iterator[str]:
+    yield f"Same key: {found.key_a}" if found.same_key else "Different keys."
+    for title, differences in (("In the key:", found.in_key), ("Ignored:", found.ignored)):
+        if differences:
+            yield from ("", title)
+        for each in differences:
+            yield f"  {each.path}" + (f": {each.reason}" if each.reason else "")
+            yield from _values(each)
+
+
+def _values(difference: Difference) -> Iterator[str]:
+    """Each side's value, cut down to where they part."""
+    texts = [
+        "(absent)" if value is UNSET else jsontext.encode(value).decode()
+        for value in (difference.a, difference.b)
+    ]
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *texts)))
+    start = max(same - _LEAD, 0) if max(map(len, texts)) > _WIDTH else 0
+    for side, text in zip("AB", texts, strict=True):
+        before, after = "..." * bool(start), "..." * (len(text) > start + _WIDTH)
+        yield f"    {side}: {before}{text[start : start + _WIDTH]}{after}"

@@ -1,15 +1,15 @@
-"""`resay purge`: count, ask, remove."""
+"""`resay purge`: removes stored answers."""
 
 from collections import Counter
 
 import click
 
-from resay.admin.purge import collect, remove
+from resay.backends.store import purging
+from resay.backends.store.base import Store
 from resay.backends.store.purging import Selection
-from resay.cli.options import checked_name
-from resay.cli.shell import complain, print_json, run_on_store, settings_here
+from resay.cli.shell import checked_name, complain, print_json, run_on_store, settings_here
 from resay.core.errors import ResayError
-from resay.core.files import names_on_disk
+from resay.core.files import NameSet, names_on_disk
 from resay.core.text import counted
 from resay.protocol.keys import KEY
 
@@ -24,6 +24,25 @@ _KINDS = {  # each kind's name in JSON, and in words
     "result": ("kept_results", "kept result"),
     "journal": ("journal_runs", "journal run"),
 }
+
+
+async def collect(
+    store: Store, selection: Selection, names: NameSet, *, record: bool
+) -> Counter[str]:
+    """Add the names of what is selected, and count the new ones by kind.
+
+    With `record`, no call that is under way will store what the selection matches.
+    """
+    if record:
+        await purging.record(store, selection)
+    found: Counter[str] = Counter()
+    async for batch in purging.find(store, selection):
+        found.update(address.kind for name, address in batch.items() if names.add(name))
+    return found
+
+
+async def remove(store: Store, names: NameSet) -> int:
+    return sum([await store.contents.remove(step) for step in names.in_steps()])
 
 
 @click.command()

@@ -10,8 +10,8 @@ import click
 from msgspec.structs import replace
 
 from resay.cli import shell
-from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
 from resay.cli.serve import allow_many_connections
+from resay.cli.shell import NumberOrAuto, checked_name, fallbacks_option
 from resay.core.settings import LOCAL_CACHE, Settings, load_settings
 from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping

@@ -7,8 +7,7 @@ import click
 from msgspec.structs import asdict
 
 from resay.backends.store.base import Store
-from resay.cli.options import checked_name
-from resay.cli.shell import complain, print_json, run_on_store, say, settings_here
+from resay.cli.shell import checked_name, complain, print_json, run_on_store, say, settings_here
 from resay.core.errors import InputError
 from resay.core.files import replacing, write_errors
 from resay.core.jsontext import Json

@@ -1,25 +1,78 @@
-"""The commands that run a server until they are told to stop."""
+"""The commands that serve: `worker`, `gateway` and `scripted-provider`."""
 
 import asyncio
 import gc
+import multiprocessing
+import os
 import resource
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec.structs import replace
 
-from resay.cli.forking import run_forked
-from resay.cli.shell import run, settings_here, stop_on_signal
+from resay.cli.shell import complain, report, run, settings_here, stop_on_signal
+from resay.core.errors import ResayError
 from resay.core.settings import Settings, load_settings
+from resay.core.tasks import until_first
 from resay.core.telemetry import logs, traces
+
+Serve = Callable[[asyncio.Event], Coroutine[Any, Any, None]]  # until the event is set
 
 if TYPE_CHECKING:
     from resay.gateway import Gateway
     from resay.worker import Worker
+
+
+def run_forked(servers: Sequence[Serve]) -> int:
+    """Give the exit code. If one process ends, all drain, and whatever runs resay restarts it."""
+    fork = multiprocessing.get_context("fork")
+    children = [fork.Process(target=_child, args=(serve,)) for serve in servers]
+    for child in children:
+        child.start()
+    run(_supervise(children))
+    codes = [child.exitcode for child in children if child.exitcode != -signal.SIGTERM]
+    failed = next(filter(None, codes), 0)
+    if failed < 0:
+        complain(f"Error: one of the processes was ended by {signal.Signals(-failed).name}")
+    return 1 if failed < 0 else failed
+
+
+async def _supervise(children: Sequence[BaseProcess]) -> None:
+    await until_first(stop_on_signal().wait(), *map(_end_of, children))
+    for child in children:
+        child.terminate()
+    for child in children:
+        await _end_of(child)
+        child.join()
+
+
+async def _end_of(process: BaseProcess) -> None:
+    ended, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_reader(process.sentinel, ended.set)
+    try:
+        await ended.wait()
+    finally:
+        loop.remove_reader(process.sentinel)
+
+
+def _child(serve: Serve) -> None:
+    async def serve_while_parent_lives() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)
+        # Ctrl-C reaches it twice, from the terminal and from its parent.
+        await serve(stop_on_signal(second_kills=False))
+
+    try:
+        run(serve_while_parent_lives())
+    except ResayError as error:
+        sys.exit(report(error))
 
 
 def tune_collector() -> None:

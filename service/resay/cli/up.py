@@ -8,12 +8,12 @@ import click
 import msgspec
 
 from resay.cli.serve import allow_many_connections, tune_collector
+from resay.cli.servers.servers import Servers, require_free, run_servers
 from resay.cli.shell import run, stop_on_signal
 from resay.core.errors import ResayError
 from resay.core.settings import Settings, load_settings, missing_key, require_servers
 from resay.core.tasks import until_first
 from resay.core.telemetry import logs, traces
-from resay.local.servers import Servers, require_free, run_servers
 
 _PORT = click.IntRange(1, 65535)
 _REDIS_OPTIONS = ("appendonly yes", "maxmemory 2gb", "maxmemory-policy allkeys-lru")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from typing import get_args
 
 from resay.backends.broker.base import Broker
 from resay.backends.broker.queues import Queue, Queues
@@ -15,6 +16,7 @@ from resay.core.clock import Clock
 from resay.core.memory import Budget
 from resay.core.settings import Settings, endpoints_of
 from resay.core.tasks import Interruptible, until_first
+from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.engine.affinity import Placer
 from resay.engine.call import Admission, Caller, Trier
@@ -26,6 +28,7 @@ from resay.engine.limits import ledger, state
 from resay.engine.limits.admission import Throttle
 from resay.engine.limits.quota import Quotas
 from resay.engine.limits.shared import SharedState
+from resay.engine.limits.views import EndpointProblem, EndpointView
 from resay.engine.lookup import OutagePolicy
 from resay.engine.miss import Chain, Dispatcher, NewInputsCaller
 from resay.engine.write_behind import Keeper
@@ -35,7 +38,6 @@ from resay.worker.consume import Handle, Misses, MissParts, Reader, Stage
 from resay.worker.control import Control
 from resay.worker.outbox import Outbox
 from resay.worker.poison import PoisonDetector
-from resay.worker.process import export_endpoints
 
 
 class Stages:
@@ -236,3 +238,24 @@ class Stages:
             tracer=self._tracer,
             clock=self._clock,
         )
+
+
+def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> None:
+    metrics.learned_limit.clear()  # so that a model that is forgotten leaves no series
+    for provider, throttle in throttles.items():
+        views = throttle.views()
+        held = [({*view.paused_models, *view.models_left_out}, view.problem) for view in views]
+        waits = [models for models, problem in held if models or not problem]
+        one_model_waits = bool(waits and set.intersection(*waits))
+        metrics.paused.labels(provider).set(throttle.outlook.paused or one_model_waits)
+        for view in views:
+            _export(metrics, view)
+
+
+def _export(metrics: Metrics, view: EndpointView) -> None:
+    at = (view.provider, view.endpoint)
+    metrics.endpoint_up.labels(*at).set(view.problem is None)
+    for cause in get_args(EndpointProblem):
+        metrics.endpoint_problem.labels(*at, cause).set(view.problem == cause)
+    for each in view.limits:
+        metrics.learned_limit.labels(*at, each.model, each.kind, each.source).set(each.per_minute)

@@ -4,7 +4,7 @@ from typing import Any
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.ai_sdk.request import EXTRA_CONTENT
+from resay.protocol.apis.ai_sdk.shapes import EXTRA_CONTENT
 
 _FINISH_REASONS = {
     "stop": "stop",

@@ -4,12 +4,11 @@ from typing import Any, assert_never
 
 from resay.core import jsontext
 from resay.core.jsontext import Json
-from resay.protocol.apis.ai_sdk import request as options
 from resay.protocol.apis.ai_sdk import shapes
-from resay.protocol.apis.ai_sdk.shapes import untranslatable
+from resay.protocol.apis.ai_sdk.shapes import EXTRA_CONTENT, options_of, untranslatable
 
 _OF_MESSAGE = {"openai.name": "name"}
-_OF_CALL = {options.EXTRA_CONTENT: "extra_content"}
+_OF_CALL = {EXTRA_CONTENT: "extra_content"}
 _OF_IMAGE = {"openai.imageDetail": "detail"}
 _AUDIO_FORMATS = {"audio/wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
 
@@ -27,15 +26,15 @@ def _as_messages(message: shapes.Message) -> list[Json]:
         case shapes.Assistant():
             made = _assistant(message.content)
         case shapes.ToolMessage():
-            options.of(message)
+            options_of(message)
             return [_result(part) for part in message.content]
         case other:
             assert_never(other)
-    return [made | options.of(message, _OF_MESSAGE)]
+    return [made | options_of(message, _OF_MESSAGE)]
 
 
 def _text(part: shapes.Text | shapes.Reasoning) -> str:
-    options.of(part)
+    options_of(part)
     return part.text
 
 
@@ -65,9 +64,9 @@ def _file(part: shapes.File, index: int) -> Json:
         data = shapes.UrlData(data, part.original_url) if is_url else shapes.InlineData(data)
     is_image = part.media_type.partition("/")[0] == "image"
     if is_image and isinstance(data, shapes.UrlData | shapes.InlineData):
-        image = {"url": _image_url(part.media_type, data), **options.of(part, _OF_IMAGE)}
+        image = {"url": _image_url(part.media_type, data), **options_of(part, _OF_IMAGE)}
         return {"type": "image_url", "image_url": image}
-    options.of(part)
+    options_of(part)
     match data:
         case shapes.TextData():
             return _text_part(data.text)
@@ -114,7 +113,7 @@ def _call(part: shapes.ToolCall) -> Json:
         raise untranslatable("tool call with providerExecuted")
     function = {"name": part.tool_name, "arguments": _arguments(part.input)}
     call = {"id": part.tool_call_id, "type": "function", "function": function}
-    return call | options.of(part, _OF_CALL)
+    return call | options_of(part, _OF_CALL)
 
 
 def _arguments(given: Any) -> str:
@@ -123,8 +122,8 @@ def _arguments(given: Any) -> str:
 
 
 def _result(part: shapes.ToolResult) -> Json:
-    options.of(part, _OF_CALL)  # the SDK copies a call's options to its result
-    options.of(part.output)
+    options_of(part, _OF_CALL)  # the SDK copies a call's options to its result
+    options_of(part.output)
     return {"role": "tool", "tool_call_id": part.tool_call_id, "content": _output(part.output)}
 
 

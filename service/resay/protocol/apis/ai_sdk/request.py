@@ -1,12 +1,11 @@
 """A language model's call options as a chat request. No option is dropped unseen."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from resay.core.errors import invalid
 from resay.core.jsontext import Json
 from resay.protocol.apis.ai_sdk import prompt, shapes
-from resay.protocol.apis.ai_sdk.shapes import WithOptions, untranslatable
+from resay.protocol.apis.ai_sdk.shapes import untranslatable
 
 _OF_CALL = {
     "openai.logitBias": "logit_bias",
@@ -28,21 +27,12 @@ _AS_WRITTEN = "openaiCompatible."  # options for a server's own members, such as
 _UNDER_EITHER = ("reasoningEffort", "strictJsonSchema", "textVerbosity")
 _NOT_AS_WRITTEN = ("stream", "stream_options", "n")  # a generate result is one whole answer
 
-# Gemini signs its tool calls in `extra_content`, and wants that back in the history.
-EXTRA_CONTENT = "resay.extraContent"
-
-CHANGE_NO_ANSWER = {
-    "openai.itemId": "it names a Responses item, whose content is in the prompt as well",
-    "openai.promptCacheBreakpoint": "a hint for the provider's prompt cache",
-    "anthropic.cacheControl": "a hint for the provider's prompt cache",
-}
-
 
 def chat_request(body: Json) -> Json:
     """Raises Refused, naming the option, for what chat cannot say."""
     call = shapes.read(body)
     _check_headers(call.headers or {})
-    options = _with_openai_names(flat(call))
+    options = _with_openai_names(shapes.flat_options(call))
     system_role = _one_of(options, "openai.systemMessageMode", "system", "developer")
     strict = _one_of(options, "openai.strictJsonSchema", True, False)
     chat = _without_nulls(
@@ -66,7 +56,7 @@ def chat_request(body: Json) -> Json:
             message["role"] = system_role
     _add(chat, _logprobs(options.pop("openai.logprobs", False)))
     _add(chat, _take_as_written(options))
-    _add(chat, members(options, _OF_CALL))
+    _add(chat, shapes.option_fields(options, _OF_CALL))
     return chat
 
 
@@ -121,7 +111,7 @@ def _take_as_written(options: Json) -> Json:
 
 
 def _tool(tool: shapes.Tool) -> Json:
-    of(tool)
+    shapes.options_of(tool)
     if tool.input_examples:
         way_out = "put them in the description, as addToolInputExamplesMiddleware does"
         raise untranslatable("inputExamples", way_out)
@@ -165,25 +155,3 @@ def _response_format(
         strict=strict,
     )
     return {"type": "json_schema", "json_schema": described}
-
-
-def flat(holder: WithOptions) -> Json:
-    """The options that count, each as `provider.name`."""
-    return {
-        path: value
-        for provider, options in (holder.provider_options or {}).items()
-        for name, value in options.items()
-        if value is not None and (path := f"{provider}.{name}") not in CHANGE_NO_ANSWER
-    }
-
-
-def members(options: Json, known: Mapping[str, str]) -> Json:
-    """Options under their chat names. One that is not `known` is refused."""
-    for path in options:
-        if path not in known:
-            raise untranslatable(f"providerOptions.{path}")
-    return {known[path]: value for path, value in options.items()}
-
-
-def of(holder: WithOptions, known: Mapping[str, str] = {}) -> Json:
-    return members(flat(holder), known) if holder.provider_options else {}

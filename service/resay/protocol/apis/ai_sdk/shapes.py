@@ -1,5 +1,6 @@
 """The call options that have a form in chat. Any other member or `type` is refused by name."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -170,3 +171,35 @@ def untranslatable(what: str, way_out: str = "leave it out") -> Refused:
 
 
 _decode_plain = msgspec.json.Decoder(float_hook=jsontext.plain_number).decode
+
+
+# Gemini signs its tool calls in `extra_content`, and wants that back in the history.
+EXTRA_CONTENT = "resay.extraContent"
+
+CHANGE_NO_ANSWER = {
+    "openai.itemId": "it names a Responses item, whose content is in the prompt as well",
+    "openai.promptCacheBreakpoint": "a hint for the provider's prompt cache",
+    "anthropic.cacheControl": "a hint for the provider's prompt cache",
+}
+
+
+def flat_options(holder: WithOptions) -> Json:
+    """The options that count, each as `provider.name`."""
+    return {
+        path: value
+        for provider, options in (holder.provider_options or {}).items()
+        for name, value in options.items()
+        if value is not None and (path := f"{provider}.{name}") not in CHANGE_NO_ANSWER
+    }
+
+
+def option_fields(options: Json, known: Mapping[str, str]) -> Json:
+    """Options under their chat names. One that is not `known` is refused."""
+    for path in options:
+        if path not in known:
+            raise untranslatable(f"providerOptions.{path}")
+    return {known[path]: value for path, value in options.items()}
+
+
+def options_of(holder: WithOptions, known: Mapping[str, str] = {}) -> Json:
+    return option_fields(flat_options(holder), known) if holder.provider_options else {}

@@ -1,22 +1,34 @@
-"""The command line of `resay batch`."""
+"""`resay batch`: a file of requests in, a file of results out."""
 
 import asyncio
 import math
 import sys
+import time
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import click
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
 
-from resay.cli.batch import report
-from resay.cli.batch.progress import Progress
-from resay.cli.options import NumberOrAuto, checked_name, fallbacks_option
-from resay.cli.shell import print_json, run, set_on_signals, settings_here
+from resay.cli.shell import (
+    NumberOrAuto,
+    checked_name,
+    fallbacks_option,
+    print_json,
+    run,
+    set_on_signals,
+    settings_here,
+)
 from resay.client.batch.dry_run import count_fates
 from resay.client.batch.items import Item, JobOptions, Reader, still_due
-from resay.client.batch.job import Job, new_state, open_job, record_path
+from resay.client.batch.job import Job, new_state, open_job, record_path, set_aside_path
 from resay.client.batch.runner import BatchRunner, RunLimits
 from resay.client.batch.tally import Tally
 from resay.client.client import connect_with
@@ -25,8 +37,143 @@ from resay.core.files import Record, names_on_disk, read_records, rereadable
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, until_first
-from resay.core.text import printable
+from resay.core.text import counted, dollars, duration, percent, printable, share
 from resay.protocol.messages import Mode
+
+_DRAW_EVERY_S = 0.25
+_LINE_EVERY_S = 10
+_RATE_SAMPLES = 120  # half a minute
+
+_FATES = {
+    "cached": "cached",
+    "would_call": "would be called",
+    "twins": "would share the call of an identical request",
+    "would_fail": "would fail without a call (mode `only`, a past deadline, or not supported)",
+    "earlier": "in the output already",
+}
+_STOPS = {
+    "interrupted": "Interrupted. Run the same command to go on.",
+    "timeout": "Stopped, since a result did not come in time. Run the same command to go on.",
+    "max_cost": "Stopped at --max-cost. Run it with a higher one to go on.",
+    "unknown_price": "Stopped: --max-cost cannot be kept, since a model's price is unknown. "
+    "Set it under [providers.<name>.prices] for the workers, or leave --max-cost out.",
+}
+
+
+class Progress:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True)
+        self._live = Live(console=self._console, auto_refresh=False, transient=True)
+        self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_SAMPLES)
+
+    def say(self, message: str) -> None:
+        """Write a message above the bar."""
+        if self._live.is_started:
+            self._console.print(Text(printable(message)), soft_wrap=True)
+        else:
+            click.echo(printable(message), err=True)
+
+    async def show(self, tally: Tally) -> None:
+        """Runs until it is cancelled."""
+        if not self._console.is_terminal:
+            while True:
+                self._status(tally)
+                await asyncio.sleep(_LINE_EVERY_S)
+                self.say(self._status(tally))
+        with self._live:
+            self._console.show_cursor()  # a kill must not leave the terminal without one
+            while True:
+                row = Table.grid(padding=(0, 1))
+                bar = ProgressBar(tally.total, tally.total - tally.left, width=12)
+                row.add_row(bar, Text(self._status(tally)))
+                self._live.update(row, refresh=True)
+                await asyncio.sleep(_DRAW_EVERY_S)
+
+    def _status(self, tally: Tally) -> str:
+        now, results = time.monotonic(), tally.answered + tally.failed
+        self._history.append((now, results))
+        then, before = self._history[0]
+        return status(tally, (results - before) / (now - then) if now > then else 0)
+
+
+def status(tally: Tally, rate: float) -> str:
+    parts = [f"{tally.total - tally.left:,}/{tally.total:,}"]
+    if rate:
+        parts += [f"{rate:,.{int(rate < 10)}f}/s", f"{duration(tally.left / rate)} left"]
+    if tally.answered:
+        parts.append(f"{percent(share(tally.hits, tally.answered))} hits")
+    parts.append(f"{dollars(tally.spent)} spent")
+    if tally.failed:
+        parts.append(f"{tally.failed:,} failed")
+    return ", ".join(parts)
+
+
+def _input_facts(tally: Tally) -> Json:
+    counts = {"requests": tally.total, "earlier": tally.earlier, "bad_lines": tally.bad_lines}
+    return counts | {"identical_lines": tally.repeats, "problems": tally.problems}
+
+
+def dry_facts(tally: Tally, fates: Counter[str]) -> Json:
+    return {name: fates[name] for name in _FATES} | _input_facts(tally)
+
+
+def dry_words(facts: Json) -> Iterator[str]:
+    yield f"{counted(facts['requests'], 'request')}:"
+    for name, words in _FATES.items():
+        if facts[name] or name in ("cached", "would_call"):
+            yield f"  {facts[name]:,} {words}"
+    if facts["bad_lines"]:
+        yield f"  {counted(facts['bad_lines'], 'bad line')}"
+
+
+def run_facts(tally: Tally, runner: BatchRunner, replaced: int, unfit: dict[str, int]) -> Json:
+    return {
+        "answered": tally.answered,
+        "hits": tally.hits,
+        "failed": tally.failed,
+        "fallbacks": tally.fallbacks,
+        "left": tally.left,
+        "stopped": runner.stopped,
+        "not_in_input": replaced,
+        "unfit": unfit,
+        "dollars_spent": tally.spent,
+        "dollars_saved": tally.saved,
+        "dollars_spent_by_job": runner.spent,
+        "unpriced": tally.unpriced,
+    } | _input_facts(tally)
+
+
+def run_words(facts: Json, output: Path) -> Iterator[str]:
+    done, earlier = facts["answered"] + facts["earlier"], facts["earlier"]
+    before = f", {earlier:,} of them by earlier runs" if earlier else ""
+    yield f"{done:,} of {counted(facts['requests'], 'request')} answered in {output}{before}."
+    if unfit := facts["unfit"]:
+        reasons = ", ".join(f"{count:,} {flaw}" for flaw, count in unfit.items())
+        yield f"{sum(unfit.values()):,} of the answers may be unfit to use: {reasons}."
+        yield (
+            "Those are not cached. To ask for them again, mend their lines, or run the command "
+            "with a new output file. Cached answers then cost nothing."
+        )
+    if facts["answered"]:
+        hits = percent(share(facts["hits"], facts["answered"]))
+        spent, saved = dollars(facts["dollars_spent"]), dollars(facts["dollars_saved"])
+        yield f"This run: {hits} hits, {spent} spent, {saved} saved."
+    if count := facts["unpriced"]:
+        yield f"That leaves out {counted(count, 'answer')} of unknown price."
+    if count := facts["fallbacks"]:
+        yield f"{counted(count, 'answer')} came from a fallback."
+    if count := facts["failed"]:
+        yield f"{count:,} failed: see the end of the output. The same command tries them again."
+    if count := facts["bad_lines"]:
+        yield f"{counted(count, 'bad line')} skipped."
+    if count := facts["not_in_input"]:
+        moved = f"Moved {counted(count, 'result')} of changed or removed lines"
+        yield f"{moved} to {set_aside_path(output)}."
+    if count := facts["identical_lines"]:
+        repeats = counted(count, "identical line")
+        yield f"{repeats} got separate answers. To share one, give --sample 0."
+    if facts["stopped"]:
+        yield _STOPS[facts["stopped"]]
 
 
 class _Input(NamedTuple):
@@ -120,10 +267,10 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
             raise InputError(f"{file} holds no request")
         if output and not dry_run:
             facts = run(_run(source, output, tally, limits, progress))
-            words = report.run_words(facts, output)
+            words = run_words(facts, output)
         else:
             facts = _dry_run(source, output, tally)
-            words = report.dry_words(facts)
+            words = dry_words(facts)
     if as_json:
         print_json(facts)
     else:
@@ -156,7 +303,7 @@ def _dry_run(source: _Input, output: Path | None, tally: Tally) -> Json:
             job = stack.enter_context(open_job(output, source.shared, write=False))
         items = stack.enter_context(_items(source, job, tally))
         items = still_due(items, job.answered, tally) if job else items
-        return report.dry_facts(tally, run(count_fates(source.settings, items, tally)))
+        return dry_facts(tally, run(count_fates(source.settings, items, tally)))
 
 
 async def _run(
@@ -179,7 +326,7 @@ async def _run(
         set_on_signals(stopping.asked, stopping.now)
         await until_first(runner.run(items, stopping), progress.show(tally))
         job.end()
-        return report.run_facts(tally, runner, replaced, job.unfit())
+        return run_facts(tally, runner, replaced, job.unfit())
 
 
 async def _set_stale_results_aside(source: _Input, job: Job) -> int:

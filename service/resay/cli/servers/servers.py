@@ -9,9 +9,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from resay.cli.servers.install import Programs, find_programs
+from resay.cli.servers.process import Process, free_port, is_free
 from resay.core.errors import ConfigError
-from resay.local.install import Programs, find_programs
-from resay.local.process import Process, free_port, is_free
 
 MAX_MESSAGE_BYTES = 256 << 20  # above max_result_bytes
 

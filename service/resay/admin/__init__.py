@@ -1,1 +1,0 @@
-"""The logic of the commands that examine and change the cache, the queues and the set-up."""

@@ -1,1 +1,0 @@
-"""`resay batch`: a file of requests in, a file of results out."""

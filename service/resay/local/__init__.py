@@ -1,7 +1,0 @@
-"""Real RabbitMQ and Redis on this machine, with no Docker and no root."""
-
-from resay.local.install import Programs, find_programs
-from resay.local.process import free_port
-from resay.local.servers import RabbitMQ, Redis, Servers, run_servers
-
-__all__ = ["Programs", "RabbitMQ", "Redis", "Servers", "find_programs", "free_port", "run_servers"]
