@@ -15,7 +15,7 @@ import psutil
 from resay.backends.broker.base import Outgoing
 from resay.backends.broker.queues import Queues
 from resay.backends.broker.rabbitmq.connection import AmqpConnection
-from resay.backends.broker.rabbitmq.consumer import Consumer
+from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.backends.broker.rabbitmq.window import Window
 from resay.cli.servers import Servers
@@ -144,7 +144,7 @@ class Amqp:
     def __init__(self, url: str, prefix: str) -> None:
         self._connections = [AmqpConnection(url, "benchmark") for _ in range(2)]
         self._publisher = Publisher(self._connections[0])
-        self._consumer = Consumer(
+        self._consumer = RabbitConsumer(
             self._connections[1],
             Queues(prefix).new_replies(),
             Window(512, unlimited()),

@@ -71,4 +71,4 @@ async def _fill(lab: Bench, file: Path, count: int) -> None:
     for start in range(0, count, 20_000):
         numbers = range(start, min(start + 20_000, count))
         keys = ("v1:" + hashlib.sha256(b"%d" % number).hexdigest() for number in numbers)
-        await store.answers.put_many({Address("answer", "default", k): value for k in keys}, 86400)
+        await store.values.put_many({Address("answer", "default", k): value for k in keys}, 86400)

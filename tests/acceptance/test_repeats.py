@@ -24,7 +24,7 @@ THREE = ["answer 0", "answer 1", "answer 2"]
 
 
 async def run_twice(project, command, answers, **env):
-    """`answers` reads what the tool itself says that it got."""
+    """`values` reads what the tool itself says that it got."""
     homes = dict.fromkeys(("XDG_DATA_HOME", "DSPY_CACHEDIR"), str(project.folder))
     for hits in (0, 3):
         ran = await project.resay("run", "--", *command, **QUIET, **homes, **env)

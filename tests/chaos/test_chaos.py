@@ -15,7 +15,7 @@ import pytest
 from resay.backends.broker.base import Outgoing
 from resay.backends.broker.queues import Queues
 from resay.backends.broker.rabbitmq.connection import AmqpConnection
-from resay.backends.broker.rabbitmq.consumer import Consumer
+from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.backends.broker.rabbitmq.window import Window
 from resay.cli.servers import RabbitMQ, find_programs
@@ -120,7 +120,7 @@ class Run:
         # The publisher and the consumer stay on the last node. The first is the one to be lost.
         url, queues = self.nodes[-1].url, Queues(self.lab.prefix)
         connections, replies = [AmqpConnection(url, "chaos") for _ in "12"], queues.new_replies()
-        consumer = Consumer(connections[0], replies, Window(500, unlimited()), self.receive)
+        consumer = RabbitConsumer(connections[0], replies, Window(500, unlimited()), self.receive)
         consuming = asyncio.create_task(consumer.run())
         await consumer.attached.wait()
         try:

@@ -6,7 +6,7 @@ import pytest
 
 from resay.backends.broker.base import NotTaken, Outgoing, QueueState, as_it_came
 from resay.backends.broker.queues import Queues
-from resay.core.memory import Budget, unlimited
+from resay.core.memory import BytePool, unlimited
 from resay.core.tasks import cancel_all
 from tests.support.lab import eventually
 
@@ -84,7 +84,7 @@ async def test_a_queue_exists_from_its_first_message_until_it_is_deleted(broker,
     assert not await broker.may_have_queue(queue.name)
 
 
-@pytest.mark.parametrize("size", [0, 10, 2 << 20])
+@pytest.etag.parametrize("size", [0, 10, 2 << 20])
 async def test_a_message_arrives_as_it_was_put(broker, queue, consume, size):
     message = Outgoing(b"x" * size, "é", "replies", 5)
     await broker.put(queue, message._replace(headers={"text": "é", "number": 7}))
@@ -94,7 +94,7 @@ async def test_a_message_arrives_as_it_was_put(broker, queue, consume, size):
     assert delivery.redeliveries == 0
 
 
-@pytest.mark.parametrize("signed", [True, False])
+@pytest.etag.parametrize("signed", [True, False])
 async def test_a_submitted_message_names_its_user_if_it_is_signed(broker, queues, consume, signed):
     await broker.bind(queues.inbox, queues.requests)
     await broker.submit(queues.inbox, queues.requests, PLAIN._replace(signed=signed))
@@ -166,7 +166,7 @@ async def test_a_consumer_takes_as_many_as_it_wants_and_keeps_what_it_has(broker
 
 
 async def test_what_a_consumer_has_no_room_for_goes_to_another(broker, queue, consume):
-    budget = Budget(1000)
+    budget = BytePool(1000)
     for _ in range(5):
         await broker.put(queue, Outgoing(bytes(2000)))
     held = await (await consume(budget=budget)).next()
@@ -179,7 +179,10 @@ async def test_what_a_consumer_has_no_room_for_goes_to_another(broker, queue, co
 
 
 async def test_the_only_consumer_gets_small_messages_with_no_room(broker, queue, consume):
-    large, consumer = Outgoing(bytes(1 << 20)), await consume(10, Budget(1000), only_consumer=True)
+    large, consumer = (
+        Outgoing(bytes(1 << 20)),
+        await consume(10, BytePool(1000), only_consumer=True),
+    )
     for message in (large, large, PLAIN):
         await broker.put(queue, message)
     first = await consumer.next()
@@ -188,7 +191,7 @@ async def test_the_only_consumer_gets_small_messages_with_no_room(broker, queue,
     assert (await consumer.next()).body == large.body
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@pytest.etag.parametrize("wait", [True, False])
 async def test_a_reply_goes_only_to_a_queue_that_exists(broker, queues, consume, wait):
     replies = queues.new_replies()
     with pytest.raises(NotTaken):

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from resay.backends.store.base import Address, Turn, Write
-from resay.backends.store.entries import mark_of
+from resay.backends.store.entries import etag_of
 from resay.backends.store.records import DIGESTS_KEPT, MAX_ROWS, OTHER, Counts, Digest, ToolCounts
-from resay.core.memory import SMALL, Budget, Hold
+from resay.core.memory import SMALL, BytePool, ByteReservation
 from resay.protocol.messages import RunRef
 from tests.support.lab import eventually
 
@@ -31,7 +31,7 @@ def store(request, lab):
 
 
 async def get(store, address):
-    return (await store.answers.get_many([address]))[0]
+    return (await store.values.get_many([address]))[0]
 
 
 async def until_gone(store, address):
@@ -50,42 +50,42 @@ async def test_a_new_store_is_usable_and_passes_its_checks(store):
 
 async def test_values_come_back_in_order_and_each_address_has_its_own(store):
     addresses = [ANSWER, RECEIPT, OUTPUT, CALL, ANSWER._replace(namespace="a")]
-    await store.answers.put_many({each: repr(each).encode() for each in addresses}, LONG)
+    await store.values.put_many({each: repr(each).encode() for each in addresses}, LONG)
     absent = RECEIPT._replace(detail="a")
-    found = await store.answers.get_many([absent, *addresses])
+    found = await store.values.get_many([absent, *addresses])
     assert found == [None, *(repr(each).encode() for each in addresses)]
 
 
-@pytest.mark.parametrize(("replace", "stored"), [(True, SECOND), (False, FIRST)])
+@pytest.etag.parametrize(("replace", "stored"), [(True, SECOND), (False, FIRST)])
 async def test_a_value_is_replaced_only_on_request(store, replace, stored):
-    await store.answers.put_many({ANSWER: FIRST}, LONG)
-    await store.answers.put_many({ANSWER: SECOND}, LONG, replace=replace)
+    await store.values.put_many({ANSWER: FIRST}, LONG)
+    await store.values.put_many({ANSWER: SECOND}, LONG, replace=replace)
     assert await get(store, ANSWER) == stored
 
 
 async def test_a_value_expires(store):
-    await store.answers.put_many({ANSWER: FIRST}, BRIEF)
+    await store.values.put_many({ANSWER: FIRST}, BRIEF)
     await until_gone(store, ANSWER)
 
 
 async def test_a_large_value_is_read_within_a_hold(store):
     large = bytes(4 * SMALL)
-    await store.answers.put_many({ANSWER: large}, LONG)
-    with Hold(Budget(1 << 30)) as hold:
-        assert await store.answers.get_many([ANSWER], hold) == [large]
+    await store.values.put_many({ANSWER: large}, LONG)
+    with ByteReservation(BytePool(1 << 30)) as hold:
+        assert await store.values.get_many([ANSWER], hold) == [large]
         assert hold.size == len(large)
 
 
 async def test_discard_removes_only_the_value_with_its_mark(store):
-    await store.answers.put_many({ANSWER: FIRST, RECEIPT: SECOND}, LONG)
-    assert await store.answers.discard(mark_of(FIRST), [ANSWER, RECEIPT]) == 1
-    assert await store.answers.get_many([ANSWER, RECEIPT]) == [None, SECOND]
+    await store.values.put_many({ANSWER: FIRST, RECEIPT: SECOND}, LONG)
+    assert await store.values.discard(etag_of(FIRST), [ANSWER, RECEIPT]) == 1
+    assert await store.values.get_many([ANSWER, RECEIPT]) == [None, SECOND]
 
 
 async def test_of_many_twins_one_takes_the_lease(store):
     holders = await asyncio.gather(*(store.leases.take(LEASE, f"t{n}", LONG) for n in range(50)))
     assert len(set(holders)) == 1
-    assert await store.leases.poll(LEASE, holders[0], Hold()) == (True, None)
+    assert await store.leases.poll(LEASE, holders[0], ByteReservation()) == (True, None)
 
 
 async def test_a_lease_of_one_request_is_not_that_of_its_key(store):
@@ -94,14 +94,14 @@ async def test_a_lease_of_one_request_is_not_that_of_its_key(store):
 
 
 async def test_a_lease_is_not_taken_where_a_value_has_come(store):
-    await store.answers.put_many({ANSWER: FIRST}, LONG)
+    await store.values.put_many({ANSWER: FIRST}, LONG)
     assert await store.leases.take(LEASE, "first", LONG, [RECEIPT, ANSWER]) == ""
     assert await store.leases.take(LEASE, "second", LONG, [RECEIPT]) == "second"
 
 
 async def lose_lease(store, holder):
     async def lost():
-        return not (await store.leases.poll(LEASE, holder, Hold()))[0]
+        return not (await store.leases.poll(LEASE, holder, ByteReservation()))[0]
 
     await eventually(lost)
 
@@ -119,17 +119,17 @@ async def test_only_the_holder_renews_a_lease_even_one_that_ran_out(store):
     await lose_lease(store, "first")
     await store.leases.renew(LEASE, "first", LONG)
     await store.leases.renew(LEASE, "second", LONG)
-    assert await store.leases.poll(LEASE, "first", Hold()) == (True, None)
+    assert await store.leases.poll(LEASE, "first", ByteReservation()) == (True, None)
 
 
-@pytest.mark.parametrize(("share", "handed"), [(True, FIRST), (False, None)])
+@pytest.etag.parametrize(("share", "handed"), [(True, FIRST), (False, None)])
 async def test_finishing_writes_shares_and_lets_go(store, share, handed):
     await store.leases.take(LEASE, "first", LONG)
     await store.leases.take(LEASE, "twin", LONG)
     writes = [Write(RECEIPT, LONG), Write(ANSWER, 0)]
     assert await store.leases.finish(LEASE, "first", FIRST, writes, share=share)
-    assert await store.answers.get_many([RECEIPT, ANSWER]) == [FIRST, None]
-    assert await store.leases.poll(LEASE, "first", Hold()) == (False, handed)
+    assert await store.values.get_many([RECEIPT, ANSWER]) == [FIRST, None]
+    assert await store.leases.poll(LEASE, "first", ByteReservation()) == (False, handed)
     assert await store.leases.take(LEASE, "twin", LONG) == "twin"
 
 
@@ -138,21 +138,21 @@ async def test_a_shared_outcome_can_be_withdrawn(store):
     await store.leases.take(LEASE, "twin", LONG)
     await store.leases.finish(LEASE, "first", FIRST, [], share=True)
     await store.leases.withdraw(LEASE, "first")
-    assert await store.leases.poll(LEASE, "first", Hold()) == (False, None)
+    assert await store.leases.poll(LEASE, "first", ByteReservation()) == (False, None)
 
 
 async def test_finishing_does_nothing_over_a_value_that_was_not_seen(store):
     await store.leases.take(LEASE, "first", LONG)
-    await store.answers.put_many({ANSWER: SECOND}, LONG)
+    await store.values.put_many({ANSWER: SECOND}, LONG)
     blind = [Write(RECEIPT, LONG), Write(ANSWER, LONG)]
     assert not await store.leases.finish(LEASE, "first", FIRST, blind, share=True)
-    assert await store.answers.get_many([RECEIPT, ANSWER]) == [None, SECOND]
-    assert await store.leases.poll(LEASE, "first", Hold()) == (True, None)
+    assert await store.values.get_many([RECEIPT, ANSWER]) == [None, SECOND]
+    assert await store.leases.poll(LEASE, "first", ByteReservation()) == (True, None)
 
 
 async def test_finishing_replaces_what_was_seen_and_can_be_repeated(store):
-    await store.answers.put_many({ANSWER: SECOND}, LONG)
-    writes = [Write(ANSWER, LONG, mark_of(SECOND))]
+    await store.values.put_many({ANSWER: SECOND}, LONG)
+    writes = [Write(ANSWER, LONG, etag_of(SECOND))]
     assert await store.leases.finish(LEASE, "first", FIRST, writes, share=True)
     assert await store.leases.finish(LEASE, "first", FIRST, writes, share=True)
     assert await get(store, ANSWER) == FIRST
@@ -161,7 +161,7 @@ async def test_finishing_replaces_what_was_seen_and_can_be_repeated(store):
 async def test_finishing_leaves_the_lease_of_another_holder(store):
     await store.leases.take(LEASE, "second", LONG)
     assert await store.leases.finish(LEASE, "first", FIRST, [], share=True)
-    assert await store.leases.poll(LEASE, "second", Hold()) == (True, None)
+    assert await store.leases.poll(LEASE, "second", ByteReservation()) == (True, None)
 
 
 async def test_an_attempt_belongs_to_its_first_claimant(store):
@@ -246,7 +246,7 @@ async def test_of_many_swaps_from_one_version_one_applies(store):
     assert (await store.limits.read("other")).state == b""
 
 
-@pytest.mark.parametrize("state", [b"", b"1"])
+@pytest.etag.parametrize("state", [b"", b"1"])
 async def test_a_swap_replaces_the_whole_state(store, state):
     seen = await store.limits.read("openai")
     assert seen.version
@@ -340,9 +340,9 @@ async def test_the_latest_purges_are_found_for_as_long_as_is_asked(store):
     await eventually(too_old)
 
 
-@pytest.mark.parametrize("namespace", [ODD, None])
+@pytest.etag.parametrize("namespace", [ODD, None])
 async def test_a_scan_finds_each_address_by_the_name_that_removes_it(store, namespace):
-    await store.answers.put_many(dict.fromkeys((ANSWER, RECEIPT, OUTPUT, CALL), FIRST), LONG)
+    await store.values.put_many(dict.fromkeys((ANSWER, RECEIPT, OUTPUT, CALL), FIRST), LONG)
     await store.digests.remember(ODD, [Digest(KEY, 1, {})], LONG)
     found = {
         name: at async for batch in store.contents.scan(namespace) for name, at in batch.items()
@@ -387,7 +387,7 @@ async def test_a_read_sets_the_lifetime_of_a_whole_thread(store):
     await store.threads.read(kept, ["a"], LONG)
     await store.threads.write(THREAD, {"a": FIRST, "b": FIRST}, LONG)
     await store.threads.read(THREAD, ["a"], 1)
-    await store.answers.put_many({ANSWER: FIRST}, 1.1)
+    await store.values.put_many({ANSWER: FIRST}, 1.1)
     await until_gone(store, ANSWER)
     await store.threads.write(THREAD, {"c": FIRST}, LONG)
     assert await store.threads.names(THREAD, "", LONG) == ["c"]

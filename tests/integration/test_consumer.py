@@ -4,7 +4,7 @@ import asyncio
 
 from resay.backends.broker.queues import Queues
 from resay.backends.broker.rabbitmq.connection import AmqpConnection
-from resay.backends.broker.rabbitmq.consumer import Consumer, browse
+from resay.backends.broker.rabbitmq.consumer import RabbitConsumer, browse
 from resay.backends.broker.rabbitmq.window import Window
 from resay.core.memory import unlimited
 from resay.core.tasks import cancel_all
@@ -16,7 +16,7 @@ async def test_an_ack_that_comes_while_its_channel_closes_does_not_end_the_conne
     amqp, held = AmqpConnection(lab.env["RESAY_AMQP_URL"], "test"), asyncio.Queue()
     lab.stack.push_async_callback(amqp.close)
     connection, queue = await amqp.connect(), Queues(lab.prefix).requests
-    consumer = Consumer(amqp, queue, Window(100, unlimited()), held.put_nowait)
+    consumer = RabbitConsumer(amqp, queue, Window(100, unlimited()), held.put_nowait)
     consuming = asyncio.create_task(consumer.run())
     deliveries = [await held.get() for _ in range(100)]
     await consumer.attached.wait()

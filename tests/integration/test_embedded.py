@@ -170,7 +170,7 @@ async def test_kills_damage_nothing_and_lose_no_stored_answer(embedded, provider
 
 async def test_what_has_expired_is_removed_and_its_room_given_back(embedded):
     store, addresses = embedded.store(), [Address("answer", "a", str(n)) for n in range(500)]
-    await store.answers.put_many(dict.fromkeys(addresses, bytes(20_000)), 0.3)
+    await store.values.put_many(dict.fromkeys(addresses, bytes(20_000)), 0.3)
     await store.close()
     assert embedded.cache_file.stat().st_size > 10e6
     await eventually(lambda: _all_gone(store, addresses))
@@ -180,7 +180,7 @@ async def test_what_has_expired_is_removed_and_its_room_given_back(embedded):
 
 
 async def _all_gone(store, addresses):
-    return await store.answers.get_many(addresses[-1:]) == [None]
+    return await store.values.get_many(addresses[-1:]) == [None]
 
 
 async def test_a_lock_that_comes_later_is_an_outage_that_ends(embedded, monkeypatch):
@@ -197,7 +197,7 @@ async def test_a_lock_that_comes_later_is_an_outage_that_ends(embedded, monkeypa
     held = Address("answer", "default", during[1].cache.key)
 
     async def stored():
-        return await store.answers.get_many([held]) != [None]
+        return await store.values.get_many([held]) != [None]
 
     await eventually(stored)
 

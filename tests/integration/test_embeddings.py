@@ -121,7 +121,7 @@ async def test_an_answer_that_lacks_an_embedding_is_never_joined(client, provide
 async def test_a_stored_whole_list_hits_until_it_is_refreshed(lab, client, provider):
     key = (await embed(client, ["a", "b"], "only")).cache.key
     whole = Entry("old", EMBEDDINGS, "m", json.dumps(listing([1.5], [2.5]).body).encode(), 1, 1)
-    await lab.store().answers.put_many({Address("answer", "default", key): pack(whole)}, 600)
+    await lab.store().values.put_many({Address("answer", "default", key): pack(whole)}, 600)
     assert vectors(await embed(client, ["a", "b"])) == [[1.5], [2.5]]
     fresh = await embed(client, ["a", "b"], "refresh")
     assert vectors(await embed(client, ["a", "b"])) == vectors(fresh) != [[1.5], [2.5]]

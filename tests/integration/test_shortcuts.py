@@ -5,7 +5,7 @@ import json
 import pytest
 
 from resay.backends.broker.headers import GATEWAY, KEYED, ON_BEHALF_OF
-from resay.engine.plan import plan_with_parts, with_checksums
+from resay.engine.plan import make_keyed_plan, with_checksums
 from resay.testing import Http
 from tests.support.bodies import ask
 from tests.support.lab import eventually
@@ -70,7 +70,7 @@ async def test_a_key_is_taken_only_from_a_gateway_with_the_same_settings(
     lab, worker, user, gateways_settings, taken
 ):
     other = json.dumps({"id": "1", "body": ask("another")}).encode()
-    handed = with_checksums(*plan_with_parts(other, lab.settings(**gateways_settings))).handover()
+    handed = with_checksums(*make_keyed_plan(other, lab.settings(**gateways_settings))).handover()
     headers = {KEYED: handed.as_header(), ON_BEHALF_OF: GATEWAY}
     await lab.publish({"id": "1", "body": ask()}, "dispatch.openai", headers=headers, user_id=user)
     assert ((await lab.result())["cache"]["key"] == handed.key) == taken

@@ -75,7 +75,7 @@ def contents(messages):
 async def test_outcomes_become_the_next_requests_history(api, client, toolbox):
     tools = await toolbox()
     body = ask(api=api, tools=tools.definitions(api))
-    body[APIS[api].history_member] += await tools.run(await client.request(body, api=api))
+    body[APIS[api].history_field] += await tools.run(await client.request(body, api=api))
     assert text_of(await client.request(body, api=api)) == "The tool says: example #1"
 
 

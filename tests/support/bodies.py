@@ -77,7 +77,7 @@ def continued(body, result, output=lambda call: "14:10", reverse=False):
     api = APIS[result.api]
     outputs = [ToolOutput(id, output(call)) for id, call in result.tool_calls.items()]
     added = api.follow_up(result.body, outputs[::-1] if reverse else outputs)
-    return body | {api.history_member: body[api.history_member] + added}
+    return body | {api.history_field: body[api.history_field] + added}
 
 
 async def tool_loop(sender, body, api=CHAT, **how):

@@ -6,13 +6,13 @@ import random
 from typing import NamedTuple
 
 from resay.backends.providers.allowances import stated_in
-from resay.engine.limits.learning import Ramp, Recent, Report, settle
-from resay.engine.limits.schedule import Line, Room, schedule
+from resay.engine.limits.learning import Ramp, Recent, TryReport, settle
+from resay.engine.limits.schedule import Room, WaitQueueKey, schedule
 from resay.engine.limits.state import pack, unpack
-from resay.engine.limits.tickets import Target, Tokens
+from resay.engine.limits.tickets import EndpointRef, Tokens
 
 START = 1.8e9
-LINE, TARGETS = Line("m", frozenset("1")), {"1": Target("1")}
+LINE, TARGETS = WaitQueueKey("m", frozenset("1")), {"1": EndpointRef("1")}
 
 
 class Waiter(NamedTuple):
@@ -90,5 +90,5 @@ class Simulation:
         self._left += reply.refused
         worker.recent.ended(ticket, self._now, answered=not reply.refused)
         verdict, used = ("limited", Tokens()) if reply.refused else ("answered", self._used)
-        report = Report(verdict, used, stated_in(reply.headers), reply.retry_after_s)
+        report = TryReport(verdict, used, stated_in(reply.headers), reply.retry_after_s)
         self._turn(worker, ticket, report)

@@ -7,7 +7,7 @@ import pytest
 
 from resay.backends.store.records import Digest
 from resay.engine.explain.differences import compare, views_of
-from resay.engine.plan import plan_with_parts
+from resay.engine.plan import make_keyed_plan
 from resay.protocol.checksums import changes, checksums_of, nearest
 from tests.support.bodies import MESSAGES, ask, tool
 from tests.support.keys import DEFAULTS
@@ -25,8 +25,8 @@ def paths(a, b):
 
 
 def checksums(raw):
-    plan, encoded = plan_with_parts(raw, DEFAULTS)
-    return checksums_of(encoded, plan.api.history_member)
+    plan, encoded = make_keyed_plan(raw, DEFAULTS)
+    return checksums_of(encoded, plan.api.history_field)
 
 
 def schema(*names):

@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from resay.backends.store.journal import Pieces, Scope, parts_of
+from resay.backends.store.journal import JournalScope, Pieces, parts_of
 from resay.core import jsontext
 from resay.core.errors import InputError
 from resay.engine.explain.causes import Question, cause_of
 from resay.engine.explain.steps import Neighbours
 from resay.gateway.run import recording
-from resay.gateway.run.recording import Exchange, recording_of
+from resay.gateway.run.recording import RecordedStep, recording_of
 from resay.protocol.ignore_rules import without_ignored
 from tests.support.bodies import CHAT, ask
 
-SCOPE = Scope(CHAT, "openai", "http://127.0.0.1/v1")
+SCOPE = JournalScope(CHAT, "openai", "http://127.0.0.1/v1")
 TEXT = st.text('ab1 \n\r"é', max_size=6)
 VALUES = st.recursive(
     st.none() | st.integers(0, 3) | TEXT,
@@ -49,7 +49,7 @@ def test_a_pattern_merges_only_texts_that_are_the_same_around_its_matches(a, b):
 @given(st.lists(st.tuples(TURNS, VALUES, VALUES), max_size=5))
 def test_a_recording_reads_back_as_it_was_made(tmp_path_factory, steps):
     made = recording_of(
-        Exchange(api=CHAT, request=ask(messages=turns, more=more), answer={"text": text})
+        RecordedStep(api=CHAT, request=ask(messages=turns, more=more), answer={"text": text})
         for turns, more, text in steps
     )
     (file := tmp_path_factory.getbasetemp() / "made.json").write_bytes(recording.encode(made))

@@ -18,7 +18,7 @@ from openai.types.chat import completion_create_params
 from openai.types.responses import response_create_params
 
 from resay.core.errors import Refused
-from resay.engine.plan import make_plan, plan_with_parts, with_checksums
+from resay.engine.plan import make_keyed_plan, make_plan, with_checksums
 from resay.protocol import keys
 from resay.protocol.apis import APIS
 from resay.protocol.apis.chat import request as chat_request
@@ -254,9 +254,9 @@ def test_a_worker_that_is_handed_a_key_plans_what_it_would_have_planned(body, ap
     said = data.draw(st.sampled_from(["14:10", ids[0], "call_1"]))
     for asked in ({"api": api, "body": body}, {"body": body | history(ids, said)}):
         raw = json.dumps({"id": "1", **asked}).encode()
-        own = with_checksums(*plan_with_parts(raw, DEFAULTS))
+        own = with_checksums(*make_keyed_plan(raw, DEFAULTS))
         handed = read_handover(handover.as_header()) if (handover := own.handover()) else None
-        taken = with_checksums(*plan_with_parts(raw, DEFAULTS, handed=handed))
+        taken = with_checksums(*make_keyed_plan(raw, DEFAULTS, handed=handed))
         assert replace(taken, refusal=None) == replace(own, refusal=None)
 
 

@@ -8,16 +8,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from resay.backends.providers.allowances import Allowance, stated_in
-from resay.engine.limits.learning import FIRST_FEW, Lately, Report, settle
-from resay.engine.limits.schedule import MOST_LANES, Line, lane_of
-from resay.engine.limits.state import MOST_PACES, Cause, State, pack, unpack
-from resay.engine.limits.tickets import Target, Tokens, cause_at, take, wait_at
+from resay.engine.limits.learning import FIRST_FEW, RecentTraffic, TryReport, settle
+from resay.engine.limits.schedule import MOST_LANES, WaitQueueKey, lane_of
+from resay.engine.limits.state import MOST_PACES, AccountError, ProviderState, pack, unpack
+from resay.engine.limits.tickets import EndpointRef, Tokens, cause_at, take, wait_at
 from resay.engine.limits.views import views_of
 from resay.protocol.messages import Error
 
 NOW = 1.8e9
-ONE = Target("1", "key")
-REFUSED = Cause("key_refused", Error("provider_rejected", "Bad key", False, 401), b"null")
+ONE = EndpointRef("1", "key")
+REFUSED = AccountError("key_refused", Error("provider_rejected", "Bad key", False, 401), b"null")
 
 
 def admit(state, now, target=ONE, tokens=0, model="m"):
@@ -31,13 +31,15 @@ def goes(*asked, **more):
 
 
 def end(state, now, verdict, ticket=None, used=None, allowances=None, **more):
-    ticket = ticket or take(State(), now, ONE, "m", Tokens)
-    return settle(state, now, ticket, Report(verdict, used, allowances or {}, **more), Lately())
+    ticket = ticket or take(ProviderState(), now, ONE, "m", Tokens)
+    return settle(
+        state, now, ticket, TryReport(verdict, used, allowances or {}, **more), RecentTraffic()
+    )
 
 
 @given(st.integers(12, 60_000), st.lists(st.floats(0, 0.5), max_size=200))
 def test_calls_never_get_more_than_a_second_ahead_of_a_configured_limit(per_minute, gaps):
-    state, now, admitted = State(), NOW, 0
+    state, now, admitted = ProviderState(), NOW, 0
     for gap in gaps:
         now += gap
         admitted += goes(state, now, ONE._replace(requests_per_minute=per_minute))
@@ -46,7 +48,7 @@ def test_calls_never_get_more_than_a_second_ahead_of_a_configured_limit(per_minu
 
 @pytest.mark.parametrize("limit", [{"requests_per_minute": 20}, {"tokens_per_minute": 2000}])
 def test_a_call_may_start_when_its_wait_is_over(limit):
-    state, target = State(), ONE._replace(**limit)
+    state, target = ProviderState(), ONE._replace(**limit)
     assert goes(state, NOW, target, 100)
     wait = admit(state, NOW, target, 100)
     assert wait == (pytest.approx(2, abs=0.01), "ceiling")
@@ -54,37 +56,37 @@ def test_a_call_may_start_when_its_wait_is_over(limit):
 
 
 def test_tokens_that_were_not_used_come_back():
-    state, target = State(), ONE._replace(tokens_per_minute=60_000)
+    state, target = ProviderState(), ONE._replace(tokens_per_minute=60_000)
     end(state, NOW, "answered", admit(state, NOW, target, 60_000), Tokens(500))
     assert goes(state, NOW, target, 60_000)
 
 
 def test_a_configured_limit_is_a_ceiling_on_a_stated_one():
-    state, target = State(), ONE._replace(requests_per_minute=60)
+    state, target = ProviderState(), ONE._replace(requests_per_minute=60)
     end(state, NOW, "answered", allowances={"requests": Allowance(6000, 5999)})
     assert [goes(state, NOW, target) for _ in range(2)] == [True, False]
 
 
 def test_a_burst_that_the_provider_has_room_for_does_not_wait():
-    state = State()
+    state = ProviderState()
     end(state, NOW, "answered", allowances={"tokens": Allowance(30_000, 29_000)})
     assert [goes(state, NOW, tokens=4000) for _ in range(8)] == [True] * 7 + [False]
 
 
 def test_with_no_limit_and_no_failure_there_is_nothing_to_store():
-    end(state := State(), NOW, "answered", admit(state, NOW))
+    end(state := ProviderState(), NOW, "answered", admit(state, NOW))
     assert pack(state) == b""
 
 
 def test_a_pause_is_for_one_model_and_a_shorter_one_does_not_end_it():
-    end(state := State(), NOW, "limited", pause_s=5)
+    end(state := ProviderState(), NOW, "limited", pause_s=5)
     end(state, NOW, "limited", pause_s=1)
     assert admit(state, NOW + 1) == (4, "pace")
     assert goes(state, NOW + 1, model="another")
 
 
 def in_an_outage():
-    state = State()
+    state = ProviderState()
     for _ in range(8):
         assert goes(state, NOW)
         end(state, NOW, "failing")
@@ -108,7 +110,7 @@ def test_one_call_probes_an_open_breaker_and_its_success_closes_it():
 
 
 def test_a_refused_key_stops_only_the_workers_that_have_it():
-    state = State()
+    state = ProviderState()
     standings = [end(state, NOW, "refused", cause=REFUSED) for _ in range(5)]
     assert sum(each.among_first_few for each in standings) == FIRST_FEW
     assert cause_at(state, ONE) == REFUSED
@@ -119,7 +121,7 @@ def test_a_refused_key_stops_only_the_workers_that_have_it():
 
 
 def test_a_call_that_began_before_a_key_was_revoked_does_not_end_the_outage():
-    long_call = admit(state := State(), NOW - 30)
+    long_call = admit(state := ProviderState(), NOW - 30)
     for _ in range(FIRST_FEW):
         end(state, NOW, "refused", cause=REFUSED)
     end(state, NOW, "answered", long_call)
@@ -127,18 +129,18 @@ def test_a_call_that_began_before_a_key_was_revoked_does_not_end_the_outage():
 
 
 def test_the_state_stays_small_whatever_models_are_asked_for():
-    state = State()
+    state = ProviderState()
     for n in range(1000):
-        line = Line.of(f"{'m' * 10_000}{n}", "1")
+        line = WaitQueueKey.of(f"{'m' * 10_000}{n}", "1")
         end(state, NOW + n / 100, "limited", admit(state, NOW, model=line.model))
         assert 1 <= lane_of(state, NOW, line) <= MOST_LANES
     assert len(state.paces) == MOST_PACES
     assert len(pack(state)) < 40_000
-    assert unpack(pack(state), NOW + 4000) == State(lanes_made=MOST_LANES)
+    assert unpack(pack(state), NOW + 4000) == ProviderState(lanes_made=MOST_LANES)
 
 
 def test_lines_have_lanes_of_their_own_while_there_are_enough():
-    state, lines = State(), [Line.of(str(n), "1") for n in range(MOST_LANES)]
+    state, lines = ProviderState(), [WaitQueueKey.of(str(n), "1") for n in range(MOST_LANES)]
     assert [lane_of(state, NOW, line) for line in lines * 2] == [*range(1, MOST_LANES + 1)] * 2
 
 
@@ -156,7 +158,7 @@ def test_a_state_of_format_1_opens():
         "m: 600 requests a minute",
         "m: about 600 requests a minute",
     ]
-    assert lane_of(state, NOW, Line.of("other", "1")) == 2
+    assert lane_of(state, NOW, WaitQueueKey.of("other", "1")) == 2
 
 
 def openai(limit, remaining, reset, kind="requests"):
@@ -197,7 +199,7 @@ REPLY = st.tuples(COUNT, COUNT, ODD, st.sampled_from(["answered", "limited"]))
 @example([(1, "", "", "answered")] * 2, 10)
 @example([(100, 0, "", "answered"), (100, "", "", "answered"), ("", "", "", "answered")], 5000)
 def test_no_header_makes_a_call_wait_for_long(replies, used):
-    state, now = State(), NOW
+    state, now = ProviderState(), NOW
     for *said, verdict in replies:
         while hasattr(ticket := admit(state, now, tokens=10), "reason"):
             assert math.isfinite(ticket.seconds) and ticket.seconds <= 130

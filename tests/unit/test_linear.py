@@ -15,7 +15,7 @@ import pytest
 from resay.core import files
 from resay.core.errors import InputError
 from resay.engine.explain.differences import compare, views_of
-from resay.engine.plan import make_plan, plan_with_parts
+from resay.engine.plan import make_keyed_plan, make_plan
 from resay.protocol.apis import APIS, sse
 from resay.protocol.checksums import checksums_of
 from tests.support.bodies import CHAT, MESSAGES, RESPONSES, ask, function_call, tool
@@ -83,7 +83,7 @@ def history(api, ids, batch):
             uses = [{"type": "tool_use", "id": id, "name": "f", "input": {}} for id in turn]
             results = [{"type": "tool_result", "tool_use_id": id} for id in turn[::-1]]
             items += [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]
-    return ask(api=api) | {APIS[api].history_member: items}
+    return ask(api=api) | {APIS[api].history_field: items}
 
 
 def message(body, api=CHAT):
@@ -134,7 +134,7 @@ def test_explaining_and_comparing_requests(kind):
     def prepare(size, rng):
         a, b = (message(BODIES[kind](size, rng)) for _ in "ab")
         return lambda: (
-            checksums_of(plan_with_parts(a, DEFAULTS)[1], "messages"),
+            checksums_of(make_keyed_plan(a, DEFAULTS)[1], "messages"),
             compare(views_of(a, DEFAULTS), views_of(b, DEFAULTS)),
         )
 

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from resay.core.memory import SMALL, Budget, Hold, NoRoom
+from resay.core.memory import SMALL, BytePool, ByteReservation, NoRoom
 
 UNIT = SMALL + 1
 
@@ -14,22 +14,22 @@ async def started(work):
 
 
 async def test_one_hold_may_pass_the_limit_and_the_next_waits_for_it():
-    budget = Budget(2 * UNIT)
-    first, second = Hold(budget), Hold(budget)
+    budget = BytePool(2 * UNIT)
+    first, second = ByteReservation(budget), ByteReservation(budget)
     await first.cover(5 * UNIT)
     waiting = await started(second.cover(5 * UNIT))
     assert not waiting.done()
-    await Hold(budget).cover(2 * UNIT)  # what fits goes on meanwhile
+    await ByteReservation(budget).cover(2 * UNIT)  # what fits goes on meanwhile
     first.release()
     await waiting
     assert budget.held() == 7 * UNIT
 
 
 async def test_holds_that_grow_side_by_side_all_finish_within_the_limit_and_one_more():
-    budget, peaks = Budget(4 * UNIT), []
+    budget, peaks = BytePool(4 * UNIT), []
 
     async def grow():
-        with Hold(budget) as hold:
+        with ByteReservation(budget) as hold:
             for size in range(1, 11):
                 await hold.cover(size * UNIT)
                 peaks.append(budget.held())
@@ -41,11 +41,11 @@ async def test_holds_that_grow_side_by_side_all_finish_within_the_limit_and_one_
 
 
 async def test_a_hold_that_gives_up_does_not_block_those_behind_it():
-    budget = Budget(UNIT)
-    with Hold(budget) as first:
+    budget = BytePool(UNIT)
+    with ByteReservation(budget) as first:
         await first.cover(2 * UNIT)
         with pytest.raises(NoRoom):
-            await Hold(budget, patience_s=0).cover(2 * UNIT)
-        waiting = await started(Hold(budget).cover(3 * UNIT))
+            await ByteReservation(budget, patience_s=0).cover(2 * UNIT)
+        waiting = await started(ByteReservation(budget).cover(3 * UNIT))
     await waiting
     assert budget.held() == 3 * UNIT

@@ -11,7 +11,7 @@ from resay.backends.providers.failures import (
     retry_after_s,
 )
 from resay.core.errors import Code
-from resay.engine.retries import Tries
+from resay.engine.retries import RetryState
 
 SPEND_LIMIT = {"details": {"error_code": "enforced_spend_limit_reached"}}
 
@@ -98,7 +98,7 @@ LIMITED = FailedTry(Code.RATE_LIMITED, "", "free")
 
 def waits(*failures, endpoints="1", jitter=0, others_get_through=False):
     """What follows each failure, if each try goes to the next endpoint."""
-    tries, facts = Tries(endpoints, 5), {"any_up": bool, "left_s": 900, "jitter": jitter}
+    tries, facts = RetryState(endpoints, 5), {"any_up": bool, "left_s": 900, "jitter": jitter}
     return [
         tries.after(failure, at, others_get_through=others_get_through, **facts)
         for failure, at in zip(failures, itertools.cycle(endpoints))

@@ -1,5 +1,5 @@
 from resay.backends.broker.rabbitmq.window import Window
-from resay.core.memory import Budget
+from resay.core.memory import BytePool
 
 
 def prefetches(window):
@@ -7,7 +7,7 @@ def prefetches(window):
 
 
 def filled(size=400):
-    window = Window(256, Budget(1000))
+    window = Window(256, BytePool(1000))
     while window.admits(size):
         pass
     return window

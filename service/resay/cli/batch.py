@@ -27,7 +27,7 @@ from resay.cli.shell import (
     settings_here,
 )
 from resay.client.batch.dry_run import count_fates
-from resay.client.batch.items import Item, JobOptions, Reader, still_due
+from resay.client.batch.items import Item, ItemReader, JobOptions, still_due
 from resay.client.batch.job import Job, new_state, open_job, record_path, set_aside_path
 from resay.client.batch.runner import BatchRunner, RunLimits
 from resay.client.batch.tally import Tally
@@ -292,7 +292,7 @@ def _records(path: str) -> Iterator[Record]:
 def _items(source: _Input, job: Job | None, tally: Tally) -> Iterator[Iterator[Item | None]]:
     job_id = (job.state if job else new_state(source.shared)).id
     with names_on_disk() as seen, names_on_disk() as asked:
-        reader = Reader(job_id, source.shared, source.mode, source.settings, asked)
+        reader = ItemReader(job_id, source.shared, source.mode, source.settings, asked)
         yield reader.items(_records(source.path), seen, tally)
 
 

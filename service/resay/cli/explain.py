@@ -24,7 +24,7 @@ from resay.core.text import duration, printable
 from resay.engine.explain import keys as admin
 from resay.engine.explain import wording
 from resay.engine.explain.differences import Comparison, Difference, compare, views_of
-from resay.engine.plan import make_plan, plan_with_parts
+from resay.engine.plan import make_keyed_plan, make_plan
 from resay.protocol import apis
 from resay.protocol.keys import KEY
 from resay.protocol.messages import decode_request
@@ -99,7 +99,7 @@ def explain(file: str, api: str, namespace: str | None, as_json: bool) -> None:
         told = run_on_store(settings, lambda s: admin.explain_key(s, SYSTEM_CLOCK, file, namespace))
         print_json(told) if as_json else say(_key_words(told))
         sys.exit(0 if told.hit else 1)
-    plan, encoded = plan_with_parts(read_request(file, api, namespace, settings), settings)
+    plan, encoded = make_keyed_plan(read_request(file, api, namespace, settings), settings)
     facts = run_on_store(settings, lambda store: admin.explain(store, SYSTEM_CLOCK, plan, encoded))
     if as_json:
         print_json(facts)

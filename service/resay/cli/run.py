@@ -18,8 +18,8 @@ from resay.core.tasks import Stopping
 from resay.core.text import printable
 from resay.gateway.run import child, recording
 from resay.gateway.run import child as environment
-from resay.gateway.run.local import Session, Terms, new_run_id, open_entrance, with_rules
-from resay.gateway.run.remote import RemoteSession
+from resay.gateway.run.local import LocalRun, RunDefaults, new_run_id, open_listener, with_rules
+from resay.gateway.run.remote import RemoteRun
 from resay.protocol.messages import Mode
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -91,9 +91,9 @@ async def _run(
     stopping = Stopping(lambda message: shell.complain(f"resay: {message}"))
     session = _session(settings, environ, given, stopping)
     needs_keys = not (given["replay"] or given["gateway"])
-    async with session.serving(child.label_of(command)) as handler, open_entrance() as entrance:
-        entrance.handler = handler
-        changes = environment.for_program(environ, entrance.url, settings, needs_keys=needs_keys)
+    async with session.serving(child.label_of(command)) as handler, open_listener() as listener:
+        listener.handler = handler
+        changes = environment.for_program(environ, listener.url, settings, needs_keys=needs_keys)
         hooks = (allow_many_connections, stopping.asked.set)
         code = await child.run_child(command, os.environ | changes, *hooks)
         shell.set_on_signals(stopping.now)
@@ -102,23 +102,23 @@ async def _run(
         rest.append("If it calls a model, it may set a base URL of its own.")
     for line in (f"resay: {first}", *rest):
         shell.complain(printable(line))
-    return _finish(session, given["record"], code) if isinstance(session, Session) else code
+    return _finish(session, given["record"], code) if isinstance(session, LocalRun) else code
 
 
 def _session(
     settings: Settings, environ: dict[str, str], given: dict[str, Any], stopping: Stopping
-) -> Session | RemoteSession:
+) -> LocalRun | RemoteRun:
     fallbacks = {None: "same_model", True: "on", False: "off"}[given["fallbacks"]]
-    terms = Terms(new_run_id(), given["namespace"], given["mode"], given["sample"], fallbacks)
+    terms = RunDefaults(new_run_id(), given["namespace"], given["mode"], given["sample"], fallbacks)
     if given["gateway"] is not None:
-        return RemoteSession(given["gateway"], environ, terms)
+        return RemoteRun(given["gateway"], environ, terms)
     replays = given["replay"] and recording.read(given["replay"])
-    return Session(
+    return LocalRun(
         settings, environ, terms, records=bool(given["record"]), replays=replays, stopping=stopping
     )
 
 
-def _finish(session: Session, record: Path | None, code: int) -> int:
+def _finish(session: LocalRun, record: Path | None, code: int) -> int:
     if record and record.exists() and (code or not session.recorder):
         why = "the command failed" if code else "there is nothing to record"
         shell.complain(f"{record} is left as it was, since {why}.")

@@ -10,7 +10,16 @@ from typing import IO
 import click
 
 from resay.backends.store import archive, purging
-from resay.backends.store.archive import Answer, End, Header, Item, Parts, ToolResult, Unfit, Vector
+from resay.backends.store.archive import (
+    ArchivedAnswer,
+    ArchivedToolResult,
+    End,
+    Header,
+    Item,
+    Parts,
+    Unfit,
+    Vector,
+)
 from resay.backends.store.base import Address, Store
 from resay.backends.store.entries import as_entry, pack
 from resay.backends.store.records import Digest
@@ -73,11 +82,11 @@ async def _items(store: Store, namespace: str, say: Callable[[str], None]) -> As
     digests = {each.key: each for each in reversed(await store.digests.recall(namespace))}
     async for address, value in _values_in_order(store, namespace):
         if address.kind == "tool":
-            yield ToolResult(address.key, address.detail, value)
+            yield ArchivedToolResult(address.key, address.detail, value)
         elif address.kind == "vector" and as_entry(value):
             yield Vector(address.key, value)
         elif entry := as_entry(value):
-            yield (Unfit if address.kind == "unfit" else Answer).of(
+            yield (Unfit if address.kind == "unfit" else ArchivedAnswer).of(
                 address.key, address.detail, entry
             )
             if digest := digests.get(address.key):
@@ -101,7 +110,7 @@ async def _values_in_order(store: Store, namespace: str) -> AsyncIterator[tuple[
 
 async def load(store: Store, namespace: str, items: Iterable[Item], life_s: float) -> None:
     for values, digests in _steps(namespace, items):
-        await store.answers.put_many(values, life_s)
+        await store.values.put_many(values, life_s)
         if digests and not await store.digests.remember(namespace, digests, life_s):
             raise CacheDown(f"The store at {store.address} did not take all of the file")
 
@@ -124,10 +133,12 @@ def _steps(
     yield values, digests
 
 
-def _as_stored(namespace: str, item: Answer | Vector | ToolResult) -> tuple[Address, bytes]:
+def _as_stored(
+    namespace: str, item: ArchivedAnswer | Vector | ArchivedToolResult
+) -> tuple[Address, bytes]:
     if isinstance(item, Vector):
         return Address("vector", namespace, item.key), item.value
-    if isinstance(item, Answer):
+    if isinstance(item, ArchivedAnswer):
         kind = "unfit" if isinstance(item, Unfit) else "answer"
         return Address(kind, namespace, item.key, item.end_user), pack(item.entry())
     return Address("tool", namespace, item.tool, item.fingerprint), item.value
@@ -200,7 +211,10 @@ def import_(file: str, ttl: int | None, as_json: bool) -> None:
 def _report(
     verb: str, namespace: str, counts: Counter[type], as_json: bool, *, err: bool = False
 ) -> None:
-    answers, tools = counts[Answer] + counts[Unfit] + counts[Vector], counts[ToolResult]
+    answers, tools = (
+        counts[ArchivedAnswer] + counts[Unfit] + counts[Vector],
+        counts[ArchivedToolResult],
+    )
     if as_json:
         print_json({"namespace": namespace, "answers": answers, "tool_results": tools})
         return

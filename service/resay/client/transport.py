@@ -99,7 +99,7 @@ class _Relay:
                 members["id"] = self._unanswered.take(digest)
             message = http.to_message(api, members, content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
-            channel, body = await connection.resource(), http.small_members(content)
+            channel, body = await connection.resource(), http.small_fields(content)
             sent = await http_reply.send(channel, api, body, message, timeout_s, cleanup, priority)
             reply = sent if isinstance(sent, HttpReply) else await http_reply.reply_to(sent)
             return reply

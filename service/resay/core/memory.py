@@ -12,15 +12,15 @@ class NoRoom(Exception):
     """A hold has waited as long as it may."""
 
 
-class Budget:
+class BytePool:
     """Bytes that are shared out. One hold at a time may pass the limit, so that any size fits."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit
         self.used = 0  # without the overdraft
         self.on_room: set[Callable[[], None]] = set()  # each is called when bytes come back
-        self._overdraft: Hold | None = None
-        self._waiting: deque[tuple[Hold, int, asyncio.Future[None]]] = deque()
+        self._overdraft: ByteReservation | None = None
+        self._waiting: deque[tuple[ByteReservation, int, asyncio.Future[None]]] = deque()
 
     @property
     def has_room(self) -> bool:
@@ -36,54 +36,54 @@ class Budget:
     def give_back(self, size: int) -> None:
         self.used -= size
         while self._waiting:
-            hold, wanted, turn = self._waiting[0]
+            memory, wanted, turn = self._waiting[0]
             if not turn.done():
-                if not self._grant(hold, wanted):
+                if not self._grant(memory, wanted):
                     break
                 turn.set_result(None)
             self._waiting.popleft()
         for listener in list(self.on_room):
             listener()
 
-    async def grow(self, hold: "Hold", size: int, patience_s: float | None) -> None:
-        if not self._grant(hold, size):
+    async def grow(self, memory: "ByteReservation", size: int, patience_s: float | None) -> None:
+        if not self._grant(memory, size):
             turn = asyncio.get_running_loop().create_future()
-            self._waiting.append((hold, size, turn))
+            self._waiting.append((memory, size, turn))
             try:
                 async with asyncio.timeout(patience_s):
                     await turn
             except TimeoutError:
                 raise NoRoom("resay holds all that max_held_bytes allows") from None
 
-    def release(self, hold: "Hold") -> None:
-        counted, hold.size = hold.size, 0
-        if hold is self._overdraft:
+    def release(self, memory: "ByteReservation") -> None:
+        counted, memory.size = memory.size, 0
+        if memory is self._overdraft:
             counted, self._overdraft = 0, None
         self.give_back(counted)
 
-    def _grant(self, hold: "Hold", size: int) -> bool:
-        if hold is not self._overdraft:
-            if self.used + size - hold.size <= self.limit:
-                self.used += size - hold.size
+    def _grant(self, memory: "ByteReservation", size: int) -> bool:
+        if memory is not self._overdraft:
+            if self.used + size - memory.size <= self.limit:
+                self.used += size - memory.size
             elif self._overdraft is None:
-                self.used -= hold.size
-                self._overdraft = hold
+                self.used -= memory.size
+                self._overdraft = memory
             else:
                 return False
-        hold.size = size
+        memory.size = size
         return True
 
 
-def unlimited() -> Budget:
-    return Budget(float("inf"))
+def unlimited() -> BytePool:
+    return BytePool(float("inf"))
 
 
-class Hold:
+class ByteReservation:
     """One request's part of a budget. It is given back when its `with` block ends."""
 
     __slots__ = ("_budget", "_patience_s", "size")
 
-    def __init__(self, budget: Budget | None = None, patience_s: float | None = None) -> None:
+    def __init__(self, budget: BytePool | None = None, patience_s: float | None = None) -> None:
         """Without a budget it never waits."""
         self.size = 0
         self._budget = budget
@@ -105,14 +105,14 @@ class Hold:
             self._budget.release(self)
 
 
-class Budgets(NamedTuple):
+class BytePools(NamedTuple):
     """The parts of `max_held_bytes`. They are separate so that a hit never waits for a miss."""
 
-    arriving: Budget  # requests that are being read and looked up
-    misses: Budget  # requests that wait for a provider
-    answers: Budget  # from Redis or from a provider, on their way to the caller
-    backlog: Budget  # what a slow peer has yet to take: answers for Redis, events for a reader
+    arriving: BytePool  # requests that are being read and looked up
+    misses: BytePool  # requests that wait for a provider
+    answers: BytePool  # from Redis or from a provider, on their way to the caller
+    backlog: BytePool  # what a slow peer has yet to take: answers for Redis, events for a reader
 
     @classmethod
     def of(cls, total: int) -> Self:
-        return cls(*(Budget(total * eighths // 8) for eighths in (1, 5, 1, 1)))
+        return cls(*(BytePool(total * eighths // 8) for eighths in (1, 5, 1, 1)))

@@ -46,7 +46,7 @@ class Placer:
         if len(self._accounts) == 1:
             return Placement(list(self._accounts))
         body = plan.upstream_body()
-        turns = turns_of(body.get(plan.api.history_member))
+        turns = turns_of(body.get(plan.api.history_field))
         allowed = self._of_account(plan, await holder_of(plan, body, self._pins))
         # Rendezvous hashing: an endpoint that comes or goes moves only its own conversations.
         allowed.sort(key=lambda name: hashlib.sha256(turns.opening + name.encode()).digest())

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from resay.backends.store.base import Address, Answers
+from resay.backends.store.base import Address, ValueStore
 from resay.backends.store.entries import Entry, as_entry, pack
 from resay.core import jsontext
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.engine.plan import Plan
 from resay.protocol.apis.splitting import Part, shared_out
 from resay.protocol.messages import Usage
@@ -36,7 +36,9 @@ class Split(NamedTuple):
         return vectors | {listed: pack(replace(whole, body=b""))}
 
 
-async def read(values: Answers, plan: Plan, keys: Iterable[str], hold: Hold) -> dict[str, Entry]:
+async def read(
+    values: ValueStore, plan: Plan, keys: Iterable[str], memory: ByteReservation
+) -> dict[str, Entry]:
     """The entries that are stored, by their keys. Raises CacheDown."""
     wanted, found, size = list(dict.fromkeys(keys)), {}, 0
     for start in range(0, len(wanted), _READ_STEP):
@@ -45,7 +47,7 @@ async def read(values: Answers, plan: Plan, keys: Iterable[str], hold: Hold) -> 
         for key, raw in zip(step, stored, strict=True):
             if raw and (entry := as_entry(raw)):
                 found[key], size = entry, size + len(entry.body)
-        await hold.cover(size * _GROWTH)
+        await memory.cover(size * _GROWTH)
     return found
 
 

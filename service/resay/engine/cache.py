@@ -18,15 +18,22 @@ from resay.backends.store.entries import (
     Entry,
     FailedCall,
     UnknownFormat,
-    mark_of,
+    etag_of,
     pack,
     unpack_within,
 )
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.engine import by_input
-from resay.engine.decide import NOTHING, Found, Seen, is_for_another, is_personal, usable_entry
+from resay.engine.decide import (
+    NOTHING,
+    CacheLookup,
+    StoredValue,
+    is_for_another,
+    is_personal,
+    usable_entry,
+)
 from resay.engine.lease import Lease
 from resay.engine.plan import Plan
 
@@ -35,7 +42,7 @@ RECEIPT_S = 3600
 _NEVER_REPLAYED = ("incomplete", "provider_state", "provider_tools")
 
 
-class Finished(NamedTuple):
+class FinishedCall(NamedTuple):
     """A call that has ended."""
 
     plan: Plan
@@ -47,7 +54,7 @@ class Finished(NamedTuple):
     split: by_input.Split | None = None
 
 
-class Kept(NamedTuple):
+class WriteOutcome(NamedTuple):
     given: Entry | FailedCall  # what the caller gets
     not_stored: str | None = None  # why an answer that was fit for the cache is not in it
 
@@ -67,110 +74,118 @@ class AnswerCache:
         self._clock = clock
         self._on_corrupt = on_corrupt
 
-    async def read(self, plan: Plan, hold: Hold, *, with_receipt: bool = True) -> Seen:
+    async def read(
+        self, plan: Plan, memory: ByteReservation, *, with_receipt: bool = True
+    ) -> CacheLookup:
         """What is stored for a request. It changes nothing."""
         if plan.refusal:
-            return Seen()
-        seen = await self._read_whole(plan, hold, with_receipt)
+            return CacheLookup()
+        seen = await self._read_whole(plan, memory, with_receipt)
         takes_any_age = not plan.refreshes and plan.max_age_s is None
         if not plan.input_keys or seen.receipt.entry or (seen.answer.entry and takes_any_age):
             return seen
-        found = await by_input.read(self._store.answers, plan, plan.input_keys, hold)
+        found = await by_input.read(self._store.values, plan, plan.input_keys, memory)
         if len(by_input.of_one_size(plan, found)) < len(set(plan.input_keys)):
             return seen
         return replace(seen, joined=by_input.join(plan, found, list(found)))
 
-    async def _read_whole(self, plan: Plan, hold: Hold, with_receipt: bool) -> Seen:
+    async def _read_whole(
+        self, plan: Plan, memory: ByteReservation, with_receipt: bool
+    ) -> CacheLookup:
         if not (with_receipt or plan.end_user or plan.sample is not None):
-            [answer] = await self._store.answers.get_many([_answer_of(plan)], hold)
-            return Seen(NOTHING, await _open(answer, hold))
+            [answer] = await self._store.values.get_many([_answer_of(plan)], memory)
+            return CacheLookup(NOTHING, await _open(answer, memory))
         places, found = places_of(plan), dict[str, Any]()
-        values = await self._store.answers.get_many(list(places.values()), hold)
+        values = await self._store.values.get_many(list(places.values()), memory)
         for place, value in zip(places, values, strict=True):
-            found[place] = await _open(value, hold)
+            found[place] = await _open(value, memory)
             if found["receipt"].entry:
                 break
         if with_receipt and not found["receipt"].entry:
             for entry in (each.entry for each in found.values()):
                 if entry and entry.payer == plan.id and self._receipt_left_s(entry) > 0:
-                    return Seen(replace(found["receipt"], entry=entry))
-        return Seen(**found)
+                    return CacheLookup(replace(found["receipt"], entry=entry))
+        return CacheLookup(**found)
 
     def _receipt_left_s(self, entry: Entry) -> float:
         return entry.stored_at + RECEIPT_S - self._clock.now()
 
-    async def remove_corrupt(self, plan: Plan, seen: Seen) -> None:
+    async def remove_corrupt(self, plan: Plan, seen: CacheLookup) -> None:
         """Remove what is damaged, so that it is counted only once. It raises nothing."""
         for address, found in _found_at(plan, seen):
             if found.unreadable == "corrupt":
                 with suppress(CacheDown):
-                    self._on_corrupt(await self._store.answers.discard(found.mark, [address]))
+                    self._on_corrupt(await self._store.values.discard(found.etag, [address]))
 
-    async def write(self, call: Finished, hold: Hold) -> Kept:
+    async def write(self, call: FinishedCall, memory: ByteReservation) -> WriteOutcome:
         """Store a call's outcome, hand it to the twins, and let go of the lease."""
         if call.split and isinstance(call.outcome, Entry):
             return await self._write_by_input(call, call.split, call.outcome)
-        seen, copies = Seen(), list[Address]()  # as it nearly always is
+        seen, copies = CacheLookup(), list[Address]()  # as it nearly always is
         while True:
             kept = what_to_keep(call, seen, self._clock.now())
             packed, writes = pack(kept.given), _writes(call.plan, kept, seen)
             copies += await self._copy_to_receipts(call.plan, seen, writes)
             if await call.lease.finish(packed, writes, share=kept.for_twins is not None):
                 break
-            seen = await self.read(call.plan, hold)
+            seen = await self.read(call.plan, memory)
         if isinstance(kept.given, FailedCall) or not await self._purged(call):
             return kept
         await call.lease.withdraw()
         if written := [write.address for write in writes if write.life_s]:
-            await self._store.answers.discard(mark_of(packed), written)
+            await self._store.values.discard(etag_of(packed), written)
         if copies:
             await self._store.contents.remove(list(map(self._store.contents.name_of, copies)))
-        return Kept(kept.given, kept.not_stored or "purged")
+        return WriteOutcome(kept.given, kept.not_stored or "purged")
 
-    async def _copy_to_receipts(self, plan: Plan, seen: Seen, writes: list[Write]) -> list[Address]:
+    async def _copy_to_receipts(
+        self, plan: Plan, seen: CacheLookup, writes: list[Write]
+    ) -> list[Address]:
         """Keep each entry that is about to be replaced for its payer, and say where."""
         replaced, copies = {write.address for write in writes if write.life_s}, []
         for entry in (was.entry for at, was in _found_at(plan, seen) if at in replaced):
             if entry and entry.payer and (left_s := self._receipt_left_s(entry)) > 0:
                 copies.append(at := Address("receipt", plan.namespace, plan.key, entry.payer))
-                await self._store.answers.put_many({at: pack(entry)}, left_s, replace=False)
+                await self._store.values.put_many({at: pack(entry)}, left_s, replace=False)
         return copies
 
-    async def _write_by_input(self, call: Finished, split: by_input.Split, whole: Entry) -> Kept:
+    async def _write_by_input(
+        self, call: FinishedCall, split: by_input.Split, whole: Entry
+    ) -> WriteOutcome:
         """A redelivery finds the inputs, so only a refresh needs a receipt."""
         plan, contents, values = call.plan, self._store.contents, split.values(call.plan, whole)
-        await self._store.answers.put_many(values, plan.ttl_s)
+        await self._store.values.put_many(values, plan.ttl_s)
         if plan.refreshes:
             await contents.remove([contents.name_of(_answer_of(plan))])  # it would be found first
             await self.write_receipt(plan, whole)
         await call.lease.finish(pack(whole), (), share=True)
         if not (split.paid and await self._purged(call)):
-            return Kept(whole)
+            return WriteOutcome(whole)
         await call.lease.withdraw()
         await contents.remove(list(map(contents.name_of, (*values, places_of(plan)["receipt"]))))
-        return Kept(whole, "purged")
+        return WriteOutcome(whole, "purged")
 
     async def write_receipt(self, plan: Plan, entry: Entry) -> None:
         receipt = {places_of(plan)["receipt"]: pack(entry)}
-        await self._store.answers.put_many(receipt, RECEIPT_S, replace=False)
+        await self._store.values.put_many(receipt, RECEIPT_S, replace=False)
 
-    async def _purged(self, call: Finished) -> bool:
+    async def _purged(self, call: FinishedCall) -> bool:
         plan, running_s = call.plan, self._clock.monotonic() - call.begun
         return await purging.purged(self._store, _answer_of(plan), plan.model, within_s=running_s)
 
 
-def what_to_keep(call: Finished, seen: Seen, now: float) -> Kept:
+def what_to_keep(call: FinishedCall, seen: CacheLookup, now: float) -> WriteOutcome:
     """Only an answer that the request itself would not take may be replaced."""
     plan, own = call.plan, call.outcome
     found = seen.receipt.entry or usable_entry(plan, seen, call.arrived_at, now)
     if isinstance(found, str):
-        return Kept(own, found if found == "unknown_format" else None)
+        return WriteOutcome(own, found if found == "unknown_format" else None)
     if isinstance(own, Entry) and own.answer_id == found.answer_id:
-        return Kept(own)
-    return Kept(own if call.told else found, "already_stored")
+        return WriteOutcome(own)
+    return WriteOutcome(own if call.told else found, "already_stored")
 
 
-def _writes(plan: Plan, kept: Kept, seen: Seen) -> list[Write]:
+def _writes(plan: Plan, kept: WriteOutcome, seen: CacheLookup) -> list[Write]:
     """Every address that was looked at is compared, and those of the answer are written."""
     (receipt, paid), *answers = _found_at(plan, seen)
     entry = kept.given if isinstance(kept.given, Entry) else None
@@ -180,19 +195,19 @@ def _writes(plan: Plan, kept: Kept, seen: Seen) -> list[Write]:
     homes = [places[each] for each in _homes(entry, plan, seen)] if entry and stored else []
     needs_receipt = vacant and entry and not (homes and plan.ttl_s >= RECEIPT_S)
     return [
-        Write(receipt, RECEIPT_S if needs_receipt else 0, paid.mark),
-        *(Write(at, plan.ttl_s if at in homes else 0, was.mark) for at, was in answers),
+        Write(receipt, RECEIPT_S if needs_receipt else 0, paid.etag),
+        *(Write(at, plan.ttl_s if at in homes else 0, was.etag) for at, was in answers),
     ]
 
 
-def _homes(entry: Entry, plan: Plan, seen: Seen) -> list[str]:
+def _homes(entry: Entry, plan: Plan, seen: CacheLookup) -> list[str]:
     """A fit answer also replaces an unfit one that its request would not take."""
     if entry.flaw:
         return ["unfit"] if plan.sample is not None and entry.flaw not in _NEVER_REPLAYED else []
     return [_home_of(entry, plan, seen), *(["unfit"] if seen.unfit.entry else [])]
 
 
-def _home_of(entry: Entry, plan: Plan, seen: Seen) -> str:
+def _home_of(entry: Entry, plan: Plan, seen: CacheLookup) -> str:
     """An answer is shared unless it is personal, or replaces or would displace one that is."""
     shared = seen.answer.entry
     personal = plan.end_user and (
@@ -206,7 +221,7 @@ def _answer_of(plan: Plan) -> Address:
 
 
 def places_of(plan: Plan) -> dict[str, Address]:
-    """Where a request looks, by the members of `Seen`. Its receipt comes first."""
+    """Where a request looks, by the members of `CacheLookup`. Its receipt comes first."""
     answer = _answer_of(plan)
     places = {"receipt": Address("receipt", plan.namespace, plan.key, plan.id), "answer": answer}
     if plan.end_user:
@@ -216,7 +231,7 @@ def places_of(plan: Plan) -> dict[str, Address]:
     return places
 
 
-def _found_at(plan: Plan, seen: Seen) -> list[tuple[Address, Found]]:
+def _found_at(plan: Plan, seen: CacheLookup) -> list[tuple[Address, StoredValue]]:
     return [(address, getattr(seen, place)) for place, address in places_of(plan).items()]
 
 
@@ -229,14 +244,14 @@ def lease_of(plan: Plan, *, personal: bool = False) -> Address:
     return Address("lease", plan.namespace, plan.key, among)
 
 
-async def _open(raw: bytes | None, hold: Hold) -> Found:
+async def _open(raw: bytes | None, memory: ByteReservation) -> StoredValue:
     if raw is None:
         return NOTHING
     try:
-        if isinstance(entry := await unpack_within(hold, raw), Entry):
-            return Found(entry, mark_of(raw))
+        if isinstance(entry := await unpack_within(memory, raw), Entry):
+            return StoredValue(entry, etag_of(raw))
     except UnknownFormat:
-        return Found(None, mark_of(raw), "unknown_format")
+        return StoredValue(None, etag_of(raw), "unknown_format")
     except Corrupt:
         pass
-    return Found(None, mark_of(raw), "corrupt")
+    return StoredValue(None, etag_of(raw), "corrupt")

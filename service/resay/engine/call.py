@@ -16,7 +16,7 @@ from resay.backends.providers.auth import Keyring
 from resay.backends.providers.failures import FailedTry
 from resay.backends.providers.http import ProviderClient, Reply, Try
 from resay.backends.providers.prices import Prices
-from resay.backends.providers.streams import Listener
+from resay.backends.providers.streams import StreamListener
 from resay.backends.store.entries import Entry, FailedCall
 from resay.core import jsontext
 from resay.core.clock import Clock
@@ -31,15 +31,15 @@ from resay.engine import retries as rules
 from resay.engine.affinity import Placement, Placer
 from resay.engine.hangs import Hangs, Watch
 from resay.engine.lease import Twins
-from resay.engine.limits.admission import Ask, Throttle, Unavailable
-from resay.engine.limits.ledger import Need, Outcome, Reservation
+from resay.engine.limits.admission import AdmissionRequest, Throttle, Unavailable
+from resay.engine.limits.ledger import Need, Reservation, Settlement
 from resay.engine.limits.quota import Denied, Quota, Quotas
-from resay.engine.limits.schedule import Line
+from resay.engine.limits.schedule import WaitQueueKey
 from resay.engine.limits.tickets import Estimate, Ticket, Tokens
 from resay.engine.pending import PendingRequest
 from resay.engine.plan import Plan
 from resay.engine.results import echo_of
-from resay.engine.retries import Tries
+from resay.engine.retries import RetryState
 from resay.protocol import redaction
 from resay.protocol.apis.base import PROVIDER_TOOLS
 from resay.protocol.messages import Error, Usage
@@ -109,7 +109,7 @@ class Trier:
         call: Prepared,
         endpoint: str,
         left_s: float,
-        listener: Listener,
+        listener: StreamListener,
         *,
         again: bool,
     ) -> Answer | FailedTry:
@@ -142,14 +142,14 @@ class Trier:
         call: Prepared,
         endpoint: str,
         left_s: float,
-        listener: Listener,
+        listener: StreamListener,
     ) -> Answer | FailedTry:
         plan, api, prices = request.plan, request.plan.api, self._prices.load()
         secrets = self._secrets(request, endpoint)
         self._known.learn(secrets.values)  # a key file may have changed
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
         sent = (plan.headers | self._tracer.headers(), call.encoded, plan.parameters)
-        attempt = Try(api, secrets, *sent, assembler, listener, request.hold)
+        attempt = Try(api, secrets, *sent, assembler, listener, request.memory)
         with self._in_flight.track_inprogress(), self._seconds.time():
             reply = await self._clients[endpoint].call(attempt, left_s)
         if isinstance(reply, FailedTry):
@@ -218,7 +218,7 @@ def _span_attributes(plan: Plan, outcome: Answer | FailedTry) -> Json:
 
 class _Call:
     def __init__(
-        self, request: PendingRequest, placement: Placement, tries: Tries, number: int
+        self, request: PendingRequest, placement: Placement, tries: RetryState, number: int
     ) -> None:
         self.request = request
         self.placement = placement
@@ -227,19 +227,19 @@ class _Call:
         self.rank = (-request.requester.priority, request.requester.arrived_at, number)
         self.estimate: Estimate = functools.cache(functools.partial(_estimate, request.plan))
 
-    def ask(self) -> Ask:
+    def ask(self) -> AdmissionRequest:
         request, tries = self.request, self.tries
-        line = Line.of(request.plan.limited_as, tries.allowed, request.plan.team)
-        return Ask(
+        line = WaitQueueKey.of(request.plan.limited_as, tries.allowed, request.plan.team)
+        return AdmissionRequest(
             line._replace(home=self.placement.home, failed=tries.failed),
             self.rank,
             tries.allowed,
             self.estimate,
             may_leave=tries.only_limited,
             may_move=not tries.billed,
-            in_the_way=request.requester.in_the_way,
-            has_way_out=request.terms.has_way_out,
-            impatient=request.requester.impatient,
+            blocks_queue=request.requester.blocks_queue,
+            has_fallback=request.terms.has_fallback,
+            no_wait=request.requester.no_wait,
         )
 
 
@@ -280,7 +280,7 @@ class Caller:
         if not allowed:
             why = self._missing_keys[placement.preference[0]]
             return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
-        tries = Tries(allowed, self._provider.max_tries)
+        tries = RetryState(allowed, self._provider.max_tries)
         call = _Call(request, placement, tries, next(self._numbers))
         quotas, job = self._quotas, request.requester.job
         if request.plan.team in quotas.teams or (job and job.max_cost is not None):
@@ -365,7 +365,7 @@ class Caller:
         call.trying = False
         outcome = outcome or self._trier.left_hanging(endpoint, self._monotonic() - began)
         if isinstance(outcome, FailedTry):
-            request.hold.release()
+            request.memory.release()
             return rules.judged_by_size(outcome, call.estimate)
         request.requester.cancellation.after_answer()
         report = rules.report_of_answer(
@@ -399,7 +399,7 @@ class Caller:
         )
         if not failure.relayed:
             request.requester.cancellation.after_failure()
-        if to_fallback and request.terms.has_way_out:
+        if to_fallback and request.terms.has_fallback:
             raise Unavailable(None, hung=True)
         if wait_s is None:
             if report.cause and not (standing.among_first_few or failure.relayed):
@@ -418,14 +418,16 @@ class Caller:
                 return None
 
 
-def _settled(reservation: Reservation, call: _Call, outcome: Entry | FailedCall | None) -> Outcome:
+def _settled(
+    reservation: Reservation, call: _Call, outcome: Entry | FailedCall | None
+) -> Settlement:
     billed = call.tries.billed + call.trying  # one that was cut short
     if not isinstance(outcome, Entry):
         tried = bool(billed or not call.tries.only_limited)
-        return Outcome(reservation, tried, None if billed else 0, billed_tries=billed)
+        return Settlement(reservation, tried, None if billed else 0, billed_tries=billed)
     usage = outcome.usage or Usage()
     tokens = usage.input_tokens + usage.output_tokens or None
-    return Outcome(reservation, True, tokens, usage.cost_usd, answered=True, billed_tries=billed)
+    return Settlement(reservation, True, tokens, usage.cost_usd, answered=True, billed_tries=billed)
 
 
 def _estimate(plan: Plan, *, metered: bool = True) -> Tokens:

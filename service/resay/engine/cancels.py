@@ -7,7 +7,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from resay.backends.store.base import Address
-from resay.backends.store.jobs import CANCELLED_S, Cancels, is_of_run, mark_of_request, mark_of_run
+from resay.backends.store.jobs import (
+    CANCELLED_S,
+    Cancels,
+    cancel_of_request,
+    cancel_of_run,
+    is_of_run,
+)
 from resay.core.errors import CacheDown, Code, Refused
 from resay.engine.plan import Plan
 from resay.protocol.messages import JobTerms
@@ -35,7 +41,7 @@ class Cancellation:
         self.begun_at: float | None = None
         self.cancelled = False
         self._state: Literal["waiting", "calling", "answered"] = "waiting"
-        self._marks: set[bytes | None] = set()
+        self._flags: set[bytes | None] = set()
         self._scope = scope
         self._refresh = refresh
 
@@ -43,10 +49,10 @@ class Cancellation:
     def calling(self) -> bool:
         return self._state == "calling"
 
-    def note(self, marks: Iterable[bytes | None] = ()) -> None:
-        self._marks.update(marks)
-        ends_wait = self._state == "waiting" and any(self._marks)
-        ends_try = self.calling and b"calling" in self._marks
+    def note(self, flags: Iterable[bytes | None] = ()) -> None:
+        self._flags.update(flags)
+        ends_wait = self._state == "waiting" and any(self._flags)
+        ends_try = self.calling and b"calling" in self._flags
         if (ends_wait or ends_try) and not self.cancelled:
             self.cancelled = True
             self._scope.reschedule(0)
@@ -147,13 +153,13 @@ class Cancellations:
 
     async def _look_at(self, requests: Sequence[Cancellation]) -> None:
         addresses: set[Address] = {address for each in requests for address in each.addresses}
-        marks = await self._cancels.marks(list(addresses)) if addresses else {}
-        for address, mark in marks.items():
-            if mark and is_of_run(address):  # a single request has now had its cancel
+        flags = await self._cancels.flags(list(addresses)) if addresses else {}
+        for address, flag in flags.items():
+            if flag and is_of_run(address):  # a single request has now had its cancel
                 self._remember(address)
         for each in requests:
             if each in self._watched:
-                each.note([marks[address] for address in each.addresses])
+                each.note([flags[address] for address in each.addresses])
 
     def _remember(self, address: Address) -> None:
         if not self._remembers(address):
@@ -167,5 +173,5 @@ class Cancellations:
 
 def _addresses(plan: Plan, job: JobTerms | None) -> list[Address]:
     runs = filter(None, (plan.run and plan.run.id, job and job.run))
-    marks = [mark_of_run(plan.namespace, str(run)) for run in runs]
-    return [mark_of_request(plan.namespace, plan.id), *marks]
+    flags = [cancel_of_run(plan.namespace, str(run)) for run in runs]
+    return [cancel_of_request(plan.namespace, plan.id), *flags]

@@ -11,24 +11,24 @@ from resay.core.errors import Code, Refused
 from resay.engine.plan import Plan, end_user_in
 
 
-class Found(Struct, frozen=True):
+class StoredValue(Struct, frozen=True):
     """What one address held."""
 
     entry: Entry | None = None
-    mark: bytes = b""
+    etag: bytes = b""
     unreadable: Literal["corrupt", "unknown_format"] | None = None
 
 
-NOTHING = Found()
+NOTHING = StoredValue()
 
 
-class Seen(Struct, frozen=True):
+class CacheLookup(Struct, frozen=True):
     """All that a request has found."""
 
-    receipt: Found = NOTHING  # what this very request was given within the hour
-    answer: Found = NOTHING  # not opened if there is a receipt
-    personal: Found = NOTHING  # the answer that is kept for its end user alone
-    unfit: Found = NOTHING  # the answer that is kept for numbered requests alone
+    receipt: StoredValue = NOTHING  # what this very request was given within the hour
+    answer: StoredValue = NOTHING  # not opened if there is a receipt
+    personal: StoredValue = NOTHING  # the answer that is kept for its end user alone
+    unfit: StoredValue = NOTHING  # the answer that is kept for numbered requests alone
     joined: Entry | None = None  # from the entries of its inputs, if it has them all
     twin: Entry | FailedCall | None = None  # the outcome of a call that it waited for
     outage: str | None = None  # why the store could not be read
@@ -48,18 +48,18 @@ class Miss(Struct, frozen=True):
     reason: str
 
 
-class Refusal(Struct, frozen=True):
+class Rejected(Struct, frozen=True):
     reason: str
     error: Refused
 
 
-Decision = Hit | Miss | Refusal
+Decision = Hit | Miss | Rejected
 
 
-def decide(plan: Plan, seen: Seen, arrived_at: float, now: float) -> Decision:
+def decide(plan: Plan, seen: CacheLookup, arrived_at: float, now: float) -> Decision:
     """`arrived_at` is when resay first saw the request."""
     if plan.refusal:
-        return Refusal("refused", plan.refusal)
+        return Rejected("refused", plan.refusal)
     if seen.receipt.entry:
         return Hit(seen.receipt.entry, repeat=True)
     if seen.twin:
@@ -71,21 +71,21 @@ def decide(plan: Plan, seen: Seen, arrived_at: float, now: float) -> Decision:
     return Hit(found) if isinstance(found, Entry) else _without_answer(plan, found, seen.outage)
 
 
-def _without_answer(plan: Plan, reason: str, outage: str | None) -> Miss | Refusal:
+def _without_answer(plan: Plan, reason: str, outage: str | None) -> Miss | Rejected:
     if plan.policy.mode != "only":
         return Miss(reason)
     if outage:
-        return Refusal("cache_down", Refused(Code.CACHE_DOWN, outage))
+        return Rejected("cache_down", Refused(Code.CACHE_DOWN, outage))
     why = f"No stored answer fits ({reason}), and cache mode `only` never calls the provider"
-    return Refusal(reason, Refused(Code.NOT_CACHED, why))
+    return Rejected(reason, Refused(Code.NOT_CACHED, why))
 
 
-def expired() -> Refusal:
+def expired() -> Rejected:
     why = "The request's deadline passed before it could be answered"
-    return Refusal("expired", Refused(Code.EXPIRED, why))
+    return Rejected("expired", Refused(Code.EXPIRED, why))
 
 
-def usable_entry(plan: Plan, seen: Seen, arrived_at: float, now: float) -> Entry | str:
+def usable_entry(plan: Plan, seen: CacheLookup, arrived_at: float, now: float) -> Entry | str:
     """The cache's entry that a request may be given, or else the reason why it has none."""
     if plan.bypass:
         return plan.bypass
@@ -94,14 +94,14 @@ def usable_entry(plan: Plan, seen: Seen, arrived_at: float, now: float) -> Entry
         return unfit
     shared = _judge(seen.answer, plan, arrived_at, now)
     if seen.joined and not isinstance(shared, Entry):
-        return _judge(Found(seen.joined), plan, arrived_at, now)
+        return _judge(StoredValue(seen.joined), plan, arrived_at, now)
     if seen.personal is NOTHING:
         return shared
     personal = _judge(seen.personal, plan, arrived_at, now)
     return shared if isinstance(shared, Entry) and not isinstance(personal, Entry) else personal
 
 
-def _judge(found: Found, plan: Plan, arrived_at: float, now: float) -> Entry | str:
+def _judge(found: StoredValue, plan: Plan, arrived_at: float, now: float) -> Entry | str:
     if (entry := found.entry) is None:
         return "unknown_format" if found.unreadable == "unknown_format" else "absent"
     if is_for_another(entry, plan):
@@ -126,7 +126,7 @@ def _twin_miss_reason(outcome: Entry | FailedCall, plan: Plan, arrived_at: float
 
 def is_for_another(entry: Entry, plan: Plan) -> bool:
     """Whether an answer is bound to an end user other than the one that a request names."""
-    if not plan.api.end_user_member:
+    if not plan.api.end_user_field:
         return False
     first_caller = jsontext.decode(entry.echo) if entry.echo else {}
     return end_user_in(first_caller, plan.api) != plan.end_user and is_personal(entry, plan)

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Self, get_args
 
 from resay.backends import make_store
-from resay.backends.store.base import Problem
+from resay.backends.store.base import StoreProblem
 from resay.backends.store.jobs import Cancels, KeptResults
 from resay.core.clock import Clock
-from resay.core.memory import Budgets
+from resay.core.memory import BytePools
 from resay.core.settings import Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
@@ -30,13 +30,13 @@ class Runtime:
     ) -> None:
         self.secrets = KnownSecrets(settings, environ)
         self.metrics = metrics = Metrics()
-        self.budgets = Budgets.of(settings.max_held_bytes)
+        self.pools = BytePools.of(settings.max_held_bytes)
         self.store = store = make_store(settings)
         self.cache = AnswerCache(store, clock, metrics.corrupt_entries.inc)
         nearest, on_conflict = Nearest(settings, store.digests), metrics.attempt_conflicts.inc
         self.answerer = Answerer(self.cache, store.claims, nearest, clock, on_conflict)
-        self.results = KeptResults(store.answers)
-        self.cancels = Cancels(store.answers)
+        self.results = KeptResults(store.values)
+        self.cancels = Cancels(store.values)
         self.samples = Samples(settings, store.claims)
         self._writers: dict[str, StatsFlusher | JournalWriter] = {
             "stats": StatsFlusher(settings, store, clock)
@@ -44,7 +44,7 @@ class Runtime:
         if any(each.journal for each in settings.namespaces.values()):
             self._writers["the journal"] = JournalWriter(settings, store, self.secrets, clock)
         self._flushing: list[Flushing] = []
-        self.listeners: list[events.Listener] = [
+        self.listeners: list[events.EventListener] = [
             events.Counters(metrics, settings.providers, settings.teams).count,
             events.write_log,
             *([events.noting_in(tracer)] if tracer.on else []),
@@ -76,7 +76,7 @@ class Runtime:
             for fallback in provider.fallbacks:
                 metrics.fallbacks.labels(name, fallback.provider)
         metrics.cache_up.set_function(lambda: not health.problems)
-        metrics.watch(metrics.cache_problem, get_args(Problem), lambda: health.problems)
+        metrics.watch(metrics.cache_problem, get_args(StoreProblem), lambda: health.problems)
         health.on_command_error = metrics.cache_command_errors.inc
-        for part, budget in self.budgets._asdict().items():
+        for part, budget in self.pools._asdict().items():
             metrics.held_bytes.labels(part).set_function(budget.held)

@@ -74,7 +74,7 @@ class Settled(Struct, frozen=True):
         return bool(self.paid and self.outcome == "miss" and cache and not cache.reason)
 
 
-Listener = Callable[[Settled], None]  # it must not block
+EventListener = Callable[[Settled], None]  # it must not block
 
 
 class _Account(NamedTuple):
@@ -162,7 +162,7 @@ def write_log(event: Settled) -> None:
         log.log(level, "result", **_facts(event), seconds=round(event.seconds, 4))
 
 
-def noting_in(tracer: Tracer) -> Listener:
+def noting_in(tracer: Tracer) -> EventListener:
     def note(event: Settled) -> None:
         facts = {f"resay.{name}": value for name, value in _facts(event).items()}
         tracer.note(facts | {"error.type": facts.pop("resay.error")})

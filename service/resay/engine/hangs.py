@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from resay.core import jsontext
 from resay.core.tasks import Tasks, cancel_all
 from resay.engine.limits.admission import Throttle
-from resay.engine.limits.learning import Report
+from resay.engine.limits.learning import TryReport
 from resay.engine.limits.tickets import Ticket
 from resay.engine.pending import LiveStream
 from resay.engine.plan import Plan
@@ -145,7 +145,7 @@ class Hangs:
             habit.has_open_try = False
         self._note(watch, ticket)
         if watch.answers:  # so it was only slow
-            self._throttle.report(ticket, Report("rejected", None, {}))
+            self._throttle.report(ticket, TryReport("rejected", None, {}))
 
     def _note(self, watch: Watch, ticket: Ticket) -> None:
         if watch.answers:

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 
 from resay.backends.store import journal, packing, purging
 from resay.backends.store.base import Address, RunSize, Store
-from resay.backends.store.journal import Got, Pieces, Scope, Step
+from resay.backends.store.journal import JournalAnswer, JournalScope, JournalStep, Pieces
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
@@ -30,7 +30,7 @@ _WAITING_STEPS = 20_000
 _TRIM_EVERY_S = 5
 _SLICE_S = 0.001  # of cutting requests into pieces, before others have their turn
 
-_Noted = tuple[Step, Settled | None]  # with its event, if there is room for its text
+_Noted = tuple[JournalStep, Settled | None]  # with its event, if there is room for its text
 
 
 class JournalWriter:
@@ -98,7 +98,7 @@ class JournalWriter:
                     scope_of(plan, self._settings),
                     without_secret_fields(plan.upstream_body()),
                 )
-                step.request = pieces.outline(scope, body, plan.api.history_member)
+                step.request = pieces.outline(scope, body, plan.api.history_field)
                 step.got = pieces.add(_got(plan, event))
             if self._monotonic() > pause_at:
                 await asyncio.sleep(0)
@@ -126,9 +126,9 @@ def run_of(plan: Plan, arrived_at: float) -> Address:
     return journal.run_at(plan.namespace, plan.run.id if plan.run else hour)
 
 
-def step_of(plan: Plan, event: Settled) -> Step:
+def step_of(plan: Plan, event: Settled) -> JournalStep:
     cache, error = event.result.cache, event.result.error
-    return Step(
+    return JournalStep(
         *(plan.id, plan.key, plan.model[:200], event.arrived_at, event.seconds, event.outcome),
         paid=event.paid,
         reason=cache.reason if cache else None,
@@ -139,10 +139,10 @@ def step_of(plan: Plan, event: Settled) -> Step:
     )
 
 
-def scope_of(plan: Plan, settings: Settings) -> Scope:
+def scope_of(plan: Plan, settings: Settings) -> JournalScope:
     provider, rules = settings.providers[plan.provider], settings.namespace(plan.namespace)
     extras = (provider.base_url.partition("?")[2], provider.query, provider.headers)
-    return Scope(
+    return JournalScope(
         *(plan.api.name, plan.provider, shown_url(provider.base_url), provider.account),
         provider_checksum=zlib.crc32(jsontext.encode_sorted(extras)) if any(extras) else 0,
         headers=plan.headers,
@@ -151,9 +151,9 @@ def scope_of(plan: Plan, settings: Settings) -> Scope:
     )
 
 
-def _got(plan: Plan, event: Settled) -> Got:
+def _got(plan: Plan, event: Settled) -> JournalAnswer:
     if event.entry is None:
-        return Got(event.result.error.message if event.result.error else "")
+        return JournalAnswer(event.result.error.message if event.result.error else "")
     answer = jsontext.decode(event.entry.body)
     calls = [(call.name, call.arguments) for call in plan.api.calls(answer)]
-    return Got(plan.api.text(answer), calls)
+    return JournalAnswer(plan.api.text(answer), calls)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from resay.backends.store.base import Address, Store, Write
 from resay.backends.store.entries import Entry, FailedCall, Unreadable, unpack_within
 from resay.core.errors import CacheDown
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.tasks import Interruptible
 
 # What twins wait for. None tells them to look again, and to call if they must.
@@ -55,16 +55,16 @@ class Lease:
                     await self._leases.renew(*terms)
             await asyncio.sleep(self._life_s / 2)
 
-    async def outcome_of(self, holder: str, hold: Hold) -> Entry | FailedCall | None:
+    async def outcome_of(self, holder: str, memory: ByteReservation) -> Entry | FailedCall | None:
         """Wait for the holder's outcome. None means that it let go, or died, without one."""
         # Polling works alike on Cluster and Sentinel, and shares round trips with other reads.
         pause = 0.005
         while True:
             await asyncio.sleep(pause := min(pause * 1.3, 0.2))
-            held, outcome = await self._leases.poll(self.address, holder, hold)
+            held, outcome = await self._leases.poll(self.address, holder, memory)
             if outcome is not None:
                 with suppress(Unreadable):
-                    return await unpack_within(hold, outcome)
+                    return await unpack_within(memory, outcome)
             if not held:
                 return None
 

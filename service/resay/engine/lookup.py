@@ -13,13 +13,13 @@ from resay.backends.store.records import Digest
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown, Refused
 from resay.core.jsontext import Json
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import Settings
 from resay.core.tasks import Interruptible
 from resay.engine import results
 from resay.engine.cache import AnswerCache
-from resay.engine.decide import Hit, Miss, Refusal, Seen, decide
-from resay.engine.plan import Plan, make_plan, plan_with_parts
+from resay.engine.decide import CacheLookup, Hit, Miss, Rejected, decide
+from resay.engine.plan import Plan, make_keyed_plan, make_plan
 from resay.engine.results import Answered, IdMaker, Paid
 from resay.protocol import checksums
 from resay.protocol.messages import Outcome, Result, ToolCall, Usage
@@ -67,8 +67,8 @@ class Nearest:
 
     async def words_for(self, plan: Plan) -> str:
         """A sentence that names parts and quotes no text, or nothing. It raises nothing."""
-        keyed = plan_with_parts(plan.raw, self._settings, plan.provider, plan.sample)[1]
-        asked = checksums.checksums_of(keyed, plan.api.history_member)
+        keyed = make_keyed_plan(plan.raw, self._settings, plan.provider, plan.sample)[1]
+        asked = checksums.checksums_of(keyed, plan.api.history_field)
         if (digest := checksums.nearest(asked, await self._recall(plan.namespace))) is None:
             return ""
         if digest.key == plan.key:
@@ -110,26 +110,26 @@ class Answerer:
         self._on_conflict = on_conflict
 
     async def try_cache(
-        self, plan: Plan, arrived_at: float, hold: Hold, *, new_id: bool = False
+        self, plan: Plan, arrived_at: float, memory: ByteReservation, *, new_id: bool = False
     ) -> Answered | None:
         """The result of a request that needs no call, or None if it needs one. Raises CacheDown.
 
         `new_id` says that its id has just been made, so that it can have no receipt.
         """
-        seen = await self._cache.read(plan, hold, with_receipt=not new_id)
+        seen = await self._cache.read(plan, memory, with_receipt=not new_id)
         if seen.any_unreadable:
             await self._cache.remove_corrupt(plan, seen)
         match decide(plan, seen, arrived_at, self._clock.now()):
             case Hit() as hit:
                 outcome: Outcome = "bypass" if plan.bypass else "hit"
                 return await self.give(plan, hit.given, outcome, arrived_at)
-            case Refusal("absent", error):
+            case Rejected("absent", error):
                 told = Refused(error.code, f"{error}{await self._nearest.words_for(plan)}")
                 return results.refused(plan, told, arrived_at)
-            case Refusal(_, error):
+            case Rejected(_, error):
                 return results.refused(plan, error, arrived_at)
             case Miss():
-                hold.release()
+                memory.release()
                 return None
             case other:
                 assert_never(other)
@@ -214,19 +214,19 @@ class OutagePolicy:
                     return replace(plan, bypass="cache_down", needs_sample=False)
 
     async def try_cache(
-        self, plan: Plan, hold: Hold, arrived_at: float, give_up_at: float
+        self, plan: Plan, memory: ByteReservation, arrived_at: float, give_up_at: float
     ) -> Answered | None:
         """The result of a request that needs no call, or None if it needs one."""
         while True:
             try:
-                return await self._answerer.try_cache(plan, arrived_at, hold)
+                return await self._answerer.try_cache(plan, arrived_at, memory)
             except CacheDown as down:
-                hold.release()
+                memory.release()
                 now = self._clock.now()
                 if now < plan.deadline and await self.waited(down, give_up_at):
                     continue
-                match decide(plan, Seen(outage=str(down)), arrived_at, now):
-                    case Refusal(_, error):
+                match decide(plan, CacheLookup(outage=str(down)), arrived_at, now):
+                    case Rejected(_, error):
                         return results.refused(plan, error, arrived_at)
                 return None
 

@@ -7,27 +7,27 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from resay.backends.store.base import Address, Answers
+from resay.backends.store.base import Address, ValueStore
 from resay.backends.store.entries import Entry, FailedCall
 from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown, Code
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import BUILT_IN, Fallback, Settings, matches
 from resay.core.tasks import Interrupted
 from resay.engine import by_input, results
 from resay.engine.affinity import holder_of
-from resay.engine.cache import Finished, Kept, lease_of, places_of
+from resay.engine.cache import FinishedCall, WriteOutcome, lease_of, places_of
 from resay.engine.call import Caller
-from resay.engine.decide import Found, Hit, Miss, Seen, decide, expired, usable_entry
+from resay.engine.decide import CacheLookup, Hit, Miss, StoredValue, decide, expired, usable_entry
 from resay.engine.lease import Lease, TwinOutcome, Twins
 from resay.engine.limits.admission import Throttle, Unavailable
 from resay.engine.lookup import Answerer, OutagePolicy
 from resay.engine.pending import Deadline, PendingRequest, Requester, Terms
-from resay.engine.plan import Plan, plan_with_parts, with_checksums
+from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered, Paid
-from resay.engine.write_behind import LONGEST_OUTAGE_S, Keeper
+from resay.engine.write_behind import LONGEST_OUTAGE_S, WriteBehind
 from resay.protocol.messages import Chunk, Error, FallbackInfo
 
 _CANNOT_ANSWER = (
@@ -37,7 +37,7 @@ _CANNOT_ANSWER = (
 
 
 class NewInputsCaller:
-    def __init__(self, caller: Caller, values: Answers, clock: Clock) -> None:
+    def __init__(self, caller: Caller, values: ValueStore, clock: Clock) -> None:
         self._caller = caller
         self._values = values
         self._now = clock.now
@@ -50,7 +50,7 @@ class NewInputsCaller:
         # What is stored is not held through the call but read again, and some of it may be gone.
         while wanted := _new(plan.input_keys, found := await self._usable(request, paid)):
             del found
-            request.hold.release()
+            request.memory.release()
             request.plan = asked = replace(plan, wanted=wanted)
             try:
                 outcome = await self._caller.call(request)
@@ -78,11 +78,11 @@ class NewInputsCaller:
         plan, times = request.plan, (request.requester.arrived_at, self._now())
         with suppress(CacheDown):
             rest = (key for key in plan.input_keys if key not in paid)
-            found = await by_input.read(self._values, plan, rest, request.hold)
+            found = await by_input.read(self._values, plan, rest, request.memory)
             return {
                 key: entry
                 for key, entry in found.items()
-                if usable_entry(plan, Seen(answer=Found(entry)), *times) is entry
+                if usable_entry(plan, CacheLookup(answer=StoredValue(entry)), *times) is entry
             }
         return {}
 
@@ -110,7 +110,7 @@ class Dispatcher:
         twins: Twins,
         new_lease: Callable[[Address], Lease],
         caller: NewInputsCaller,
-        keeper: Keeper,
+        keeper: WriteBehind,
         clock: Clock,
     ) -> None:
         self._answerer = answerer
@@ -121,11 +121,13 @@ class Dispatcher:
         self._keeper = keeper
         self._now = clock.now
 
-    async def answer(self, plan: Plan, requester: Requester, terms: Terms, hold: Hold) -> Answered:
+    async def answer(
+        self, plan: Plan, requester: Requester, terms: Terms, memory: ByteReservation
+    ) -> Answered:
         """Raises Interrupted if the request is to be taken up again later, here or elsewhere."""
         try:
             return await self._answer(
-                PendingRequest(plan, requester, terms, hold, self._answerer.id_maker)
+                PendingRequest(plan, requester, terms, memory, self._answerer.id_maker)
             )
         except Interrupted:
             if plan.deadline - self._now() > 0.01:
@@ -157,11 +159,11 @@ class Dispatcher:
             return False
         if self._keeper.held_for(request.lease, plan, arrived_at):
             return False
-        return isinstance(decide(plan, Seen(), arrived_at, self._now()), Miss)
+        return isinstance(decide(plan, CacheLookup(), arrived_at, self._now()), Miss)
 
     async def _from_cache(self, request: PendingRequest) -> Answered | None:
         times = (request.requester.arrived_at, request.requester.begin_by)
-        return await self._outages.try_cache(request.plan, request.hold, *times)
+        return await self._outages.try_cache(request.plan, request.memory, *times)
 
     async def _lead(
         self, request: PendingRequest, lease: Lease, vacant: Sequence[Address] = ()
@@ -177,10 +179,10 @@ class Dispatcher:
                 if (holder := await lease.take(vacant)) == "":
                     return None
                 if holder:
-                    for_twins = await self._wait(request, lease.outcome_of(holder, request.hold))
+                    for_twins = await self._wait(request, lease.outcome_of(holder, request.memory))
                     return await self._share(request, for_twins)
             except CacheDown as down:
-                request.hold.release()
+                request.memory.release()
                 if await self._outages.waited(down, request.requester.begin_by):
                     return None
                 request.degraded = True
@@ -197,19 +199,21 @@ class Dispatcher:
             self._twins.end(lease.address, for_twins)
             await lease.release()
 
-    async def _keep(self, request: PendingRequest, lease: Lease, own: Entry | FailedCall) -> Kept:
+    async def _keep(
+        self, request: PendingRequest, lease: Lease, own: Entry | FailedCall
+    ) -> WriteOutcome:
         """Store this request's own outcome, before anything of it is final for the caller."""
         times = (request.requester.arrived_at, request.begun)
-        call = Finished(request.plan, own, lease, *times, request.stream.told, request.split)
+        call = FinishedCall(request.plan, own, lease, *times, request.stream.told, request.split)
         try:
             kept = await self._keeper.keep(
-                call, request.hold, self._patience_to_keep_s(request, own)
+                call, request.memory, self._patience_to_keep_s(request, own)
             )
         except CacheDown as down:
             request.degraded = True
             if not isinstance(down, CacheCommandError) and self._keeper.keep_later(call):
                 lease.hand_over()
-            return Kept(own, "cache_down")
+            return WriteOutcome(own, "cache_down")
         request.degraded = False
         return kept
 
@@ -220,7 +224,7 @@ class Dispatcher:
         return min(LONGEST_OUTAGE_S, left_s)
 
     async def _give_own(
-        self, request: PendingRequest, own: Entry | FailedCall, kept: Kept
+        self, request: PendingRequest, own: Entry | FailedCall, kept: WriteOutcome
     ) -> Answered:
         give, plan, given = self._answerer.give, request.plan, kept.given
         arrived_at = request.requester.arrived_at
@@ -229,7 +233,7 @@ class Dispatcher:
             return await give(plan, given, request.own_outcome, arrived_at)
         if isinstance(own, FailedCall):  # its own call failed, but another's answer was there
             return await give(plan, given, request.twin_outcome, arrived_at)
-        await request.hold.cover(len(given.body))
+        await request.memory.cover(len(given.body))
         paid, ids = Paid(own, kept.not_stored, request.split), request.ids if given is own else None
         answered = await give(plan, given, request.own_outcome, arrived_at, paid, ids)
         answered.streamed = streamed
@@ -243,13 +247,13 @@ class Dispatcher:
     async def _share(self, request: PendingRequest, outcome: TwinOutcome) -> Answered | None:
         """Answer with a twin's outcome, if there is one that this request may have."""
         plan, arrived_at = request.plan, request.requester.arrived_at
-        hit = decide(plan, Seen(twin=outcome), arrived_at, self._now())
+        hit = decide(plan, CacheLookup(twin=outcome), arrived_at, self._now())
         if hit == Miss("other_end_user"):  # so each end user needs a call, and none need wait
             request.lease = lease_of(plan, personal=True)
         if not isinstance(hit, Hit):
             return None
         if isinstance(hit.given, Entry):
-            await request.hold.cover(len(hit.given.body))
+            await request.memory.cover(len(hit.given.body))
             await self._keeper.keep_shared(plan, hit.given)
         return await self._answerer.give(plan, hit.given, request.twin_outcome, arrived_at)
 
@@ -269,21 +273,21 @@ class Chain:
         self._pins = pins
         self._now, self._monotonic = clock
 
-    async def answer(self, plan: Plan, requester: Requester, hold: Hold) -> Answered:
+    async def answer(self, plan: Plan, requester: Requester, memory: ByteReservation) -> Answered:
         """Raises Interrupted."""
         provider, first = self._settings.providers[plan.provider], self._dispatchers[plan.provider]
         patient = Terms(Deadline(provider.deadline_s))
         if not (fallbacks := fallbacks_for(plan, provider.fallbacks, self._settings)):
-            return await first.answer(plan, requester, patient, hold)
+            return await first.answer(plan, requester, patient, memory)
         watched = _Watched(requester)
         if holder := await holder_of(plan, plan.upstream_body(), self._pins):
             fallbacks = [each for each in fallbacks if each.provider == holder.provider]
             if fallbacks and holder.provider != plan.provider:
-                return await self._ask(fallbacks[0], plan, watched, patient, hold, "history")
+                return await self._ask(fallbacks[0], plan, watched, patient, memory, "history")
         hasty = Terms(patient.deadline, bool(fallbacks), partial(self._any_up, fallbacks, plan))
         failed = None
         try:
-            failed = await first.answer(plan, watched, hasty, hold)
+            failed = await first.answer(plan, watched, hasty, memory)
             if watched.told or not (cause := _cause_of(failed)):
                 return failed
         except Unavailable as out:
@@ -292,8 +296,8 @@ class Chain:
             cause = (
                 out.cause.fault if out.cause else Code.PROVIDER_TIMEOUT if out.hung else "paused"
             )
-        instead = await self._first_to_answer(fallbacks, plan, watched, hasty, hold, cause)
-        return instead or failed or await first.answer(plan, requester, patient, hold)
+        instead = await self._first_to_answer(fallbacks, plan, watched, hasty, memory, cause)
+        return instead or failed or await first.answer(plan, requester, patient, memory)
 
     def _any_up(self, fallbacks: list[Fallback], plan: Plan) -> bool:
         asked = ((self._throttles[each.provider], each.model or plan.model) for each in fallbacks)
@@ -305,7 +309,7 @@ class Chain:
         plan: Plan,
         watched: "_Watched",
         terms: Terms,
-        hold: Hold,
+        memory: ByteReservation,
         cause: str,
     ) -> Answered | None:
         for place, fallback in enumerate(fallbacks, 1):
@@ -315,7 +319,7 @@ class Chain:
             if left_s < math.inf:  # it has begun
                 watched.begin_by = self._now() + left_s
             try:
-                answered = await self._ask(fallback, plan, watched, terms, hold, cause)
+                answered = await self._ask(fallback, plan, watched, terms, memory, cause)
             except Unavailable:
                 continue
             except Interrupted:
@@ -332,21 +336,21 @@ class Chain:
         plan: Plan,
         watched: "_Watched",
         terms: Terms,
-        hold: Hold,
+        memory: ByteReservation,
         cause: str,
     ) -> Answered:
         message = jsontext.decode(jsontext.without_bom(plan.raw))
         if fallback.model:
             message["body"]["model"] = fallback.model
         terms_of_plan = (self._settings, fallback.provider, plan.sample)
-        instead = with_checksums(*plan_with_parts(jsontext.encode(message), *terms_of_plan))
+        instead = with_checksums(*make_keyed_plan(jsontext.encode(message), *terms_of_plan))
         if instead.needs_sample:  # as the first provider's plan, which the store could not number
             instead = replace(instead, bypass=plan.bypass, needs_sample=False)
         del message
         info = FallbackInfo(instead.provider, instead.model, plan.provider, cause)
-        watched.fallback, watched.in_the_way = info, False  # a lane is its own provider's
-        hold.release()
-        answered = await self._dispatchers[instead.provider].answer(instead, watched, terms, hold)
+        watched.fallback, watched.blocks_queue = info, False  # a lane is its own provider's
+        memory.release()
+        answered = await self._dispatchers[instead.provider].answer(instead, watched, terms, memory)
         answered.result.fallback = info
         return answered
 
@@ -394,7 +398,7 @@ class _Watched:
         self.fallback: FallbackInfo | None = None
         self.priority, self.arrived_at = requester.priority, requester.arrived_at
         self.begin_by, self.finish_by = requester.begin_by, requester.finish_by
-        self.impatient, self.in_the_way = requester.impatient, requester.in_the_way
+        self.no_wait, self.blocks_queue = requester.no_wait, requester.blocks_queue
         self.hears_chunks = requester.hears_chunks
         self.wants_keep_alives = requester.wants_keep_alives
         self.credentials, self.cancellation = requester.credentials, requester.cancellation

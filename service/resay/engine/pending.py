@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from resay.core.jsontext import Json
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.engine.by_input import Split
 from resay.engine.cache import lease_of
 from resay.engine.cancels import Cancellation
@@ -30,8 +30,8 @@ class Requester(Protocol):
     arrived_at: float  # when resay first saw the request
     begin_by: float  # if its call has not begun by then, the request is Interrupted
     finish_by: float  # after this, the requester can no longer be given a result
-    impatient: bool  # whether it would sooner be told of a refused account than wait
-    in_the_way: bool  # whether it holds a place that other models' requests need
+    no_wait: bool  # whether it would sooner be told of a refused account than wait
+    blocks_queue: bool  # whether it holds a place that other models' requests need
     cancellation: Cancellation
     job: JobTerms | None
     credentials: dict[str, str]  # the headers with its own key, under `resay run`
@@ -65,7 +65,7 @@ class Terms(NamedTuple):
     """On which one provider is asked."""
 
     deadline: Deadline
-    has_way_out: bool = False  # if so, the request does not wait for an outage to end
+    has_fallback: bool = False  # if so, the request does not wait for an outage to end
     fallback_is_up: Callable[[], bool] = lambda: False  # if so, it leaves a try that hangs
 
 
@@ -191,13 +191,13 @@ class PendingRequest:
         plan: Plan,
         requester: Requester,
         terms: Terms,
-        hold: Hold,
+        memory: ByteReservation,
         id_maker: Callable[[Plan, str], IdMaker],
     ) -> None:
         self.plan = plan
         self.requester = requester
         self.terms = terms
-        self.hold = hold  # for its answer
+        self.memory = memory  # for its answer
         # Chosen before the call, so that a stream has its tool call ids from the first chunk.
         self.answer_id = secrets.token_hex(12)
         self.ids = id_maker(plan, self.answer_id)

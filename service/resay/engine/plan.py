@@ -119,17 +119,17 @@ def make_plan(
     raw: bytes, settings: Settings, provider: str | None = None, sample: int | None = None
 ) -> Plan:
     """Raises Refused for a message that is no request. `provider` overrides the routing."""
-    return plan_with_parts(raw, settings, provider, sample)[0]
+    return make_keyed_plan(raw, settings, provider, sample)[0]
 
 
 def with_checksums(plan: Plan, keyed: bytes) -> Plan:
-    """The plan of a miss, from what `plan_with_parts` gives. The keyed JSON can then be let go."""
+    """The plan of a miss, from what `make_keyed_plan` gives. The keyed JSON can then be let go."""
     if plan.bypass or plan.refusal or plan.checksums:
         return plan
-    return replace(plan, checksums=checksums_of(keyed, plan.api.history_member))
+    return replace(plan, checksums=checksums_of(keyed, plan.api.history_field))
 
 
-def plan_with_parts(
+def make_keyed_plan(
     raw: bytes,
     settings: Settings,
     provider: str | None = None,
@@ -148,7 +148,7 @@ def plan_with_parts(
     refusal = _forbidden_model(body, rules) or api.refusal(body, cached=policy.mode != "off")
     bypass, max_age_s = _bypass(policy, body, api, raw)
 
-    parameters = {name: value for name, value in body.items() if name != api.history_member}
+    parameters = {name: value for name, value in body.items() if name != api.history_field}
     in_run = request.run is not None and not isinstance(policy.sample, int)
     numbered = in_run and not (bypass or refusal) and api.samples(parameters)
     sample = sample if numbered else None
@@ -221,7 +221,7 @@ def _keyed_sample(policy: CachePolicy, given: int | None) -> int:
 
 
 def end_user_in(members: Json, api: Api) -> str:
-    named = members.get(api.end_user_member) if api.end_user_member else None
+    named = members.get(api.end_user_field) if api.end_user_field else None
     return "" if named is None else hashlib.sha256(jsontext.encode_sorted(named)).hexdigest()[:32]
 
 

@@ -38,14 +38,14 @@ class Answered(Struct):
     begun_at: float | None = None  # when its first try began, if it made one
     salvaged_keep_s: float | None = None  # the `keep_result_s` of a message that has no plan
     saved: Usage | None = None  # by the inputs that hit, if it paid for others
-    turned_away: bool = False  # whether it was told of a known outage, and so need not be kept
+    failed_fast: bool = False  # whether it was told of a known outage, and so need not be kept
 
     @property
     def dead_letter(self) -> bool:
         """Whether its request is kept for an operator."""
         error = self.result.error
         kept = error is not None and (self.account_refused or Code.of(error.code).dead_letter)
-        return kept and not self.turned_away
+        return kept and not self.failed_fast
 
     @property
     def keep_s(self) -> float | None:
@@ -102,11 +102,11 @@ def _address(result: Result, plan: Plan) -> None:
     result.metadata = plan.metadata
 
 
-def turned_away(plan: Plan, error: Error, body: bytes, arrived_at: float) -> Answered:
+def failed_fast(plan: Plan, error: Error, body: bytes, arrived_at: float) -> Answered:
     """The result of a request that does not wait for its provider to accept its account again."""
     failure = FailedCall(error, arrived_at, body)
     answered = failed(plan, failure, "bypass" if plan.bypass else "miss", arrived_at)
-    answered.turned_away = True
+    answered.failed_fast = True
     return answered
 
 
@@ -213,7 +213,7 @@ class IdMaker:
             self.warnings.append(_TAGGED_INSTEAD + why)
 
 
-async def keep(answered: Answered, results: KeptResults) -> bool:
+async def save_result(answered: Answered, results: KeptResults) -> bool:
     """If it cannot be kept, the result says so."""
     plan, result = answered.plan, answered.result
     if not (answered.keep_s and result.namespace):

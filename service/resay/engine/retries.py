@@ -10,8 +10,8 @@ from resay.backends.providers.failures import FailedTry
 from resay.backends.store.entries import FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code
-from resay.engine.limits.learning import Report, Standing, Verdict
-from resay.engine.limits.state import Cause
+from resay.engine.limits.learning import TryFeedback, TryReport, Verdict
+from resay.engine.limits.state import AccountError
 from resay.engine.limits.tickets import Estimate, Tokens, reserved
 from resay.protocol.messages import Error, Usage
 
@@ -23,7 +23,7 @@ _SAYS_SOMETHING = 2  # failures of one request that are held against its model
 _NOT_HERE = (403, 404)  # another key or region may have the model
 
 
-class Tries:
+class RetryState:
     def __init__(self, allowed: Iterable[str], max_tries: int) -> None:
         self.allowed = list(allowed)  # less those that have refused this request for good
         self.failed: frozenset[str] = frozenset()
@@ -99,7 +99,7 @@ class Tries:
         return FailedCall(error, begun_at, body, last.request_id, last.stalled, refused)
 
 
-def others_get_through(standing: Standing, waited_s: float) -> bool:
+def others_get_through(standing: TryFeedback, waited_s: float) -> bool:
     """Whether a call has been answered lately, and since this request arrived."""
     return standing.answered_ago_s < min(waited_s, _WINDOW_S)
 
@@ -115,29 +115,29 @@ def judged_by_size(failure: FailedTry, estimate: Estimate) -> FailedTry:
 
 def report_of_answer(
     usage: Usage | None, unmetered: int, allowances: dict[str, Allowance]
-) -> Report:
+) -> TryReport:
     used = (
         Tokens(max(usage.input_tokens - unmetered, 0), usage.output_tokens) if usage else Tokens()
     )
-    return Report("answered", used if any(used) else None, allowances)
+    return TryReport("answered", used if any(used) else None, allowances)
 
 
-def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) -> Report:
+def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) -> TryReport:
     verdict = _verdict(failure)
     # A provider that turned the request away counted none of its tokens.
-    turned_away = failure.retry == "free" or verdict in ("rejected", "refused")
-    pause_s, used = failures.pause_s(failure, deadline_s), Tokens() if turned_away else None
+    failed_fast = failure.retry == "free" or verdict in ("rejected", "refused")
+    pause_s, used = failures.pause_s(failure, deadline_s), Tokens() if failed_fast else None
     blame = (cause_of(failure), repeated and verdict == "failing", failure.left_after_s)
-    return Report(verdict, used, failure.allowances, pause_s, *blame)
+    return TryReport(verdict, used, failure.allowances, pause_s, *blame)
 
 
-def cause_of(failure: FailedTry) -> Cause | None:
+def cause_of(failure: FailedTry) -> AccountError | None:
     if failure.account_fault is None:
         return None
     error, body = Error.of(failure.code, failure.message, failure.http_status), failure.body
     encoded = jsontext.encode(body)
     kept = encoded if len(encoded) < _LONGEST_CAUSE else b"null"
-    return Cause(failure.account_fault, error, kept, failure.one_model)
+    return AccountError(failure.account_fault, error, kept, failure.one_model)
 
 
 def _verdict(failed: FailedTry) -> Verdict:

@@ -7,12 +7,12 @@ from resay.backends.store.base import Address, Health
 from resay.backends.store.entries import Entry
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown
-from resay.core.memory import Budgets, Hold
+from resay.core.memory import BytePools, ByteReservation
 from resay.core.tasks import Tasks
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.core.telemetry.metrics import Metrics
-from resay.engine.cache import AnswerCache, Finished, Kept
-from resay.engine.decide import NOTHING, Found, Hit, Seen, decide
+from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome
+from resay.engine.decide import NOTHING, CacheLookup, Hit, StoredValue, decide
 from resay.engine.plan import Plan
 
 log = Logger(__name__)
@@ -21,33 +21,35 @@ LONGEST_OUTAGE_S = 600  # for which an answer is held
 _HOLDING_BYTES = 4096  # what holding an answer costs beside its body
 
 
-class Keeper:
+class WriteBehind:
     def __init__(
-        self, cache: AnswerCache, health: Health, budgets: Budgets, metrics: Metrics, clock: Clock
+        self, cache: AnswerCache, health: Health, pools: BytePools, metrics: Metrics, clock: Clock
     ) -> None:
         self.holding = Tasks()
         self._cache = cache
         self._health = health
-        self._budgets = budgets
+        self._pools = pools
         self._metrics = metrics
         self._now, self._monotonic = clock
         self._held: dict[Address, Entry] = {}  # by lease
         self._log = Throttled(log)
 
-    async def keep(self, call: Finished, hold: Hold, patience_s: float) -> Kept:
+    async def keep(
+        self, call: FinishedCall, memory: ByteReservation, patience_s: float
+    ) -> WriteOutcome:
         """Waits up to `patience_s` for a store that is away. Raises CacheDown."""
         give_up_at = self._monotonic() + patience_s
         while True:
             try:
-                return await self._cache.write(call, hold)
+                return await self._cache.write(call, memory)
             except CacheDown as down:
                 left_s = give_up_at - self._monotonic()
                 if isinstance(down, CacheCommandError) or not await self._until_usable(left_s):
                     raise
 
-    def keep_later(self, call: Finished) -> bool:
+    def keep_later(self, call: FinishedCall) -> bool:
         """Hold an answer that its caller is being given, and write it when the store is back."""
-        entry, budget = call.outcome, self._budgets.backlog
+        entry, budget = call.outcome, self._pools.backlog
         if not isinstance(entry, Entry):
             return False
         if not budget.has_room:
@@ -71,13 +73,13 @@ class Keeper:
         entry = self._held.get(lease)
         if entry is None or plan.bypass:  # the lease of a bypassed request is its own
             return entry
-        seen = Seen(answer=NOTHING if entry.flaw else Found(entry))
+        seen = CacheLookup(answer=NOTHING if entry.flaw else StoredValue(entry))
         return entry if isinstance(decide(plan, seen, arrived_at, self._now()), Hit) else None
 
-    async def _keep_held(self, call: Finished, size: int) -> None:
+    async def _keep_held(self, call: FinishedCall, size: int) -> None:
         try:
-            with Hold(self._budgets.answers) as hold:
-                await self.keep(call, hold, min(LONGEST_OUTAGE_S, call.plan.ttl_s))
+            with ByteReservation(self._pools.answers) as memory:
+                await self.keep(call, memory, min(LONGEST_OUTAGE_S, call.plan.ttl_s))
         except CacheDown as down:
             self._note_lost(str(down))
         except asyncio.CancelledError:
@@ -87,7 +89,7 @@ class Keeper:
             if self._held.get(call.lease.address) is call.outcome:
                 del self._held[call.lease.address]
             self._metrics.held_answers.dec()
-            self._budgets.backlog.give_back(size)
+            self._pools.backlog.give_back(size)
 
     def _note_lost(self, cause: str) -> None:
         self._metrics.lost_answers.inc()

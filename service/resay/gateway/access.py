@@ -15,7 +15,7 @@ ANY = "*"
 ONE_KEY = "RESAY_GATEWAY_KEY"  # a key for all namespaces, for those who need no more
 
 
-class Denied(Exception):
+class HttpError(Exception):
     """A request that the gateway turns away. `status` overrides the code's own."""
 
     def __init__(self, code: Code, message: str, status: int | None = None) -> None:
@@ -33,7 +33,7 @@ class Grant(NamedTuple):
             return "default" if self.namespaces[0] == ANY else self.namespaces[0]
         if ANY in self.namespaces or asked in self.namespaces:
             return asked
-        raise Denied(Code.FORBIDDEN, f"This key may not use the namespace {asked[:128]!r}")
+        raise HttpError(Code.FORBIDDEN, f"This key may not use the namespace {asked[:128]!r}")
 
 
 EVERYTHING = Grant((ANY,))
@@ -61,7 +61,7 @@ class Access:
             )
 
     def grant(self, headers: Mapping[str, str], *, posts_json: bool) -> Grant:
-        """Raises Denied."""
+        """Raises HttpError."""
         if not self._keys:
             self._keep_browsers_out(headers, posts_json)
             return EVERYTHING
@@ -76,28 +76,30 @@ class Access:
                     found = grant
         if found is None:
             message = "Give a gateway key as `Authorization: Bearer <key>` or as `x-api-key`"
-            raise Denied(Code.INVALID_API_KEY, message)
+            raise HttpError(Code.INVALID_API_KEY, message)
         return found
 
     def check_reader(self, headers: Mapping[str, str]) -> None:
-        """For a GET that shows stored data. Raises Denied.
+        """For a GET that shows stored data. Raises HttpError.
 
         A page whose own name resolves to the gateway sends no `Origin` with one.
         """
         host = _host_in(headers.get("host", ""))
         if not (self._keys or host.lower() == "localhost" or _address_of(host)):
             why = f"A gateway without keys serves this only at its IP address. Or set {ONE_KEY}"
-            raise Denied(Code.FORBIDDEN, why)
+            raise HttpError(Code.FORBIDDEN, why)
 
     def _keep_browsers_out(self, headers: Mapping[str, str], posts_json: bool) -> None:
         """Any web page can post to loopback, or have its own name resolve to it."""
         if "origin" in headers:
-            raise Denied(Code.FORBIDDEN, "A gateway without keys takes no requests from web pages")
+            raise HttpError(
+                Code.FORBIDDEN, "A gateway without keys takes no requests from web pages"
+            )
         if self._only_loopback and not _names_loopback(headers.get("host", "")):
-            raise Denied(Code.FORBIDDEN, "A gateway without keys answers only as localhost")
+            raise HttpError(Code.FORBIDDEN, "A gateway without keys answers only as localhost")
         content_type = headers.get("content-type", "").partition(";")[0].strip().lower()
         if posts_json and content_type != "application/json":
-            raise Denied(
+            raise HttpError(
                 Code.INVALID_REQUEST, "Send the header `Content-Type: application/json`", 415
             )
 

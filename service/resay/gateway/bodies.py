@@ -9,13 +9,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from resay.core.errors import Code, Refused, invalid
-from resay.core.memory import SMALL, Hold, NoRoom
+from resay.core.memory import SMALL, ByteReservation, NoRoom
 from resay.core.settings import Settings
 from resay.core.tasks import Interrupted, Interruptible
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.engine.channel.http_reply import HttpReply
-from resay.gateway.access import Denied
+from resay.gateway.access import HttpError
 from resay.protocol.http import Target
 from resay.protocol.messages import check_size
 
@@ -24,7 +24,7 @@ SLOWEST_BYTES_PER_S = 100_000
 _SLICE = 1 << 18
 
 
-class Bodies:
+class BodyReader:
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.max_request_bytes
         self._timeout_s = settings.gateway_body_timeout_s
@@ -34,29 +34,31 @@ class Bodies:
         """aiohttp reads nothing more once it shuts down, so no unfinished body will finish."""
         self._until_stop.close()
 
-    async def read(self, request: web.BaseRequest, hold: Hold) -> bytes:
-        """Raises Refused, Denied or NoRoom."""
+    async def read(self, request: web.BaseRequest, memory: ByteReservation) -> bytes:
+        """Raises Refused, HttpError or NoRoom."""
         check_size(request.content_length or 0, self._limit)
         try:
             if request.content.is_eof():
-                await hold.cover(request.content.total_bytes)
+                await memory.cover(request.content.total_bytes)
                 return request.content.read_nowait()
-            return await self._read_in_time(request, hold)
+            return await self._read_in_time(request, memory)
         except (HttpProcessingError, web.RequestPayloadError, ConnectionError):
             raise invalid("its body is cut, or is not encoded as its headers say") from None
         except Interrupted:
             raise NoRoom("The gateway is stopping") from None
 
-    async def _read_in_time(self, request: web.BaseRequest, hold: Hold) -> bytes:
+    async def _read_in_time(self, request: web.BaseRequest, memory: ByteReservation) -> bytes:
         async with self._until_stop.wait():
             try:
-                return await self._read_blocks(request, hold)
+                return await self._read_blocks(request, memory)
             except TimeoutError:
                 limit = f"{self._timeout_s:g} s (gateway_body_timeout_s)"
-                raise Denied(Code.TIMEOUT, f"The body did not arrive within {limit}", 408) from None
+                raise HttpError(
+                    Code.TIMEOUT, f"The body did not arrive within {limit}", 408
+                ) from None
 
-    async def _read_blocks(self, request: web.BaseRequest, hold: Hold) -> bytes:
-        await hold.cover(request.content_length or 0)
+    async def _read_blocks(self, request: web.BaseRequest, memory: ByteReservation) -> bytes:
+        await memory.cover(request.content_length or 0)
         if request.headers.get("expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0  # the response itself has not begun
@@ -71,11 +73,11 @@ class Bodies:
             if body.tell() > self._limit:
                 why = f"The request is over the limit of {self._limit:,} bytes (max_request_bytes)"
                 raise Refused(Code.TOO_LARGE, why)
-            await hold.cover(body.tell())
+            await memory.cover(body.tell())
         return body.getvalue()
 
 
-class Writer:
+class ReplyWriter:
     def __init__(self, settings: Settings, metrics: Metrics, tracer: Tracer) -> None:
         self._event_timeout_s = settings.gateway_timeout_s
         self._slice_timeout_s = settings.gateway_body_timeout_s + _SLICE / SLOWEST_BYTES_PER_S

@@ -7,30 +7,30 @@ from typing import NamedTuple, Protocol
 
 from resay.backends.broker.headers import ARRIVED_AT, CREDENTIALS, KEYED, PLAN, stamp
 from resay.backends.broker.queues import Queue
-from resay.backends.store.jobs import Mark, mark_of_request
+from resay.backends.store.jobs import CancelFlag, cancel_of_request
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import Settings
 from resay.engine.channel import http_reply
 from resay.engine.channel.amqp import RequestChannel
 from resay.engine.channel.http_reply import HttpReply, Sent
 from resay.engine.channel.withdrawing import Withdrawable
 from resay.engine.engine import Runtime
-from resay.engine.events import Listener, Settled
-from resay.engine.plan import Plan, plan_with_parts, with_checksums
-from resay.engine.results import Answered, keep
+from resay.engine.events import EventListener, Settled
+from resay.engine.plan import Plan, make_keyed_plan, with_checksums
+from resay.engine.results import Answered, save_result
 from resay.gateway.shortcuts import Shortcuts
 from resay.protocol import http
 
 _LARGEST_KEPT = 1 << 20  # of a request's keyed JSON, which no budget counts
 
 
-class Visit:
+class HttpContext:
     """What one HTTP request holds until its reply has been written."""
 
-    def __init__(self, for_answer: Hold, cleanup: AsyncExitStack) -> None:
+    def __init__(self, for_answer: ByteReservation, cleanup: AsyncExitStack) -> None:
         self.for_answer = for_answer
         self.cleanup = cleanup
         self.answered = False  # whether its reply has begun, and is no error
@@ -44,11 +44,11 @@ class Incoming(NamedTuple):
 
 
 class Source(Protocol):
-    async def begin(self, incoming: Incoming, visit: Visit) -> HttpReply | Sent:
+    async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply | Sent:
         """Answer a request, or publish it. Raises Refused or NoRoom."""
 
 
-class Exchange:
+class GatewayHandler:
     def __init__(
         self,
         settings: Settings,
@@ -67,51 +67,56 @@ class Exchange:
         self._problems = runtime.store.health.problems
         self._now = clock.now
 
-    async def begin(self, incoming: Incoming, visit: Visit) -> HttpReply | Sent:
-        arrived_at, hold = self._now(), visit.for_answer
+    async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply | Sent:
+        arrived_at, memory = self._now(), context.for_answer
         await asyncio.sleep(0)  # requests that came together then go through each step together
-        plan, keyed = plan_with_parts(incoming.message, self._settings)
+        plan, keyed = make_keyed_plan(incoming.message, self._settings)
         if plan.needs_sample or len(keyed) > _LARGEST_KEPT:
             keyed = b""  # a worker then keys it again
         try:
             if plan.needs_sample:
-                plan = await self._numbered(plan, incoming, visit)
+                plan = await self._numbered(plan, incoming, context)
             answered = await self._answerer.try_cache(
-                plan, arrived_at, hold, new_id=incoming.new_id
+                plan, arrived_at, memory, new_id=incoming.new_id
             )
         except CacheDown:  # what happens without the store is for the workers to say
-            hold.release()
-            return await self._publish(plan, incoming, visit, arrived_at, None)
+            memory.release()
+            return await self._publish(plan, incoming, context, arrived_at, None)
         if answered:
             if plan.keep_result_s:
-                await keep(answered, self._results)
+                await save_result(answered, self._results)
             return reply_with(answered, self._emit, self._now())
         queue = None if self._problems else await self._shortcuts.queue_for(plan)
         if keyed and (queue or self._channel.embedded):
             plan = with_checksums(plan, keyed)
         del keyed
-        return await self._publish(plan, incoming, visit, arrived_at, queue)
+        return await self._publish(plan, incoming, context, arrived_at, queue)
 
     async def _publish(
-        self, plan: Plan, incoming: Incoming, visit: Visit, arrived_at: float, queue: Queue | None
+        self,
+        plan: Plan,
+        incoming: Incoming,
+        context: HttpContext,
+        arrived_at: float,
+        queue: Queue | None,
     ) -> HttpReply | Sent:
         """With no `queue` it goes through intake."""
         sent: HttpReply | Sent | None = None
-        timeout_s, mark = self._settings.gateway_timeout_s, self._mark_on_hang_up(plan, incoming)
+        timeout_s, flag = self._settings.gateway_timeout_s, self._flag_on_hang_up(plan, incoming)
         light = plan.without_text()
 
         async def after_visit() -> None:
             if isinstance(sent, Sent) and sent.replies.answered:
                 self._shortcuts.note(light, sent.replies.answered_as)
-            elif mark and not isinstance(sent, HttpReply):
-                address = mark_of_request(light.namespace, light.id)
+            elif flag and not isinstance(sent, HttpReply):
+                address = cancel_of_request(light.namespace, light.id)
                 with suppress(CacheDown):
-                    await self._cancels.put(address, mark, timeout_s)  # its deadline is then past
+                    await self._cancels.put(address, flag, timeout_s)  # its deadline is then past
 
         headers = self._headers(plan, incoming) | ({ARRIVED_AT: stamp(arrived_at)} if queue else {})
-        visit.cleanup.push_async_callback(after_visit)
-        small = http.small_members(jsontext.encode(plan.parameters))
-        terms = (timeout_s, visit.cleanup, incoming.priority, plan.sample, headers, queue)
+        context.cleanup.push_async_callback(after_visit)
+        small = http.small_fields(jsontext.encode(plan.parameters))
+        terms = (timeout_s, context.cleanup, incoming.priority, plan.sample, headers, queue)
         sent = await http_reply.send(self._channel, plan.api, small, plan.raw, *terms)
         return sent
 
@@ -126,7 +131,7 @@ class Exchange:
             headers[CREDENTIALS] = json.dumps(incoming.credentials)
         return headers
 
-    def _mark_on_hang_up(self, plan: Plan, incoming: Incoming) -> Mark | None:
+    def _flag_on_hang_up(self, plan: Plan, incoming: Incoming) -> CancelFlag | None:
         """One who gave an id can come back for it. A twin that waits takes the call over."""
         if not incoming.new_id:
             return None
@@ -134,7 +139,7 @@ class Exchange:
             b"calling" if plan.bypass else b"waiting" if self._settings.cancel_on_hang_up else None
         )
 
-    async def _numbered(self, plan: Plan, incoming: Incoming, visit: Visit) -> Plan:
+    async def _numbered(self, plan: Plan, incoming: Incoming, context: HttpContext) -> Plan:
         """A caller who gets no answer leaves its sample to its retry.
 
         An SDK's count of retries could not say which of several identical requests it repeats.
@@ -143,14 +148,14 @@ class Exchange:
 
         async def free(error: type[BaseException] | None, *_more: object) -> None:
             # One who gave an id and hung up may be a second copy of a request that was answered.
-            if not visit.answered and (is_own or error is None):
+            if not context.answered and (is_own or error is None):
                 await self._samples.free(unnumbered)
 
-        visit.cleanup.push_async_exit(free)
+        context.cleanup.push_async_exit(free)
         return await self._samples.take(plan)
 
 
-def reply_with(answered: Answered, emit: Listener, now: float) -> HttpReply:
+def reply_with(answered: Answered, emit: EventListener, now: float) -> HttpReply:
     """The reply to a request that needed no worker."""
     plan, event = answered.plan, Settled.of(answered, now)
     assert plan is not None

@@ -61,7 +61,7 @@ class PassThrough:
             for name, provider in settings.providers.items()
             if provider.pass_through or callers_keys
         }
-        self._pins = Pins(store.answers)
+        self._pins = Pins(store.values)
         self._sessions: dict[str, aiohttp.ClientSession] = {}
 
     async def __aenter__(self) -> Self:

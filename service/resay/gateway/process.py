@@ -8,7 +8,7 @@ from typing import get_args
 
 from aiohttp import web
 
-from resay.backends.broker.base import Problem
+from resay.backends.broker.base import BrokerProblem
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.settings import Settings
 from resay.core.tasks import until_first
@@ -19,7 +19,7 @@ from resay.engine.channel import open_channel
 from resay.engine.channel.amqp import RequestChannel
 from resay.engine.engine import Runtime
 from resay.gateway.access import Access
-from resay.gateway.handler import Exchange
+from resay.gateway.handler import GatewayHandler
 from resay.gateway.pass_through import PassThrough
 from resay.gateway.processes import Siblings
 from resay.gateway.routes import Routes
@@ -59,7 +59,7 @@ class Gateway:
             ) as channel,
             AsyncExitStack() as stack,
         ):
-            source = Exchange(settings, runtime, channel, clock)
+            source = GatewayHandler(settings, runtime, channel, clock)
             passing = await stack.enter_async_context(
                 PassThrough(settings, self._environ, runtime.store, callers_keys=False)
             )
@@ -86,7 +86,7 @@ class Gateway:
         def warnings() -> list[str]:
             return [*channel.problems().values(), *problems.values()]
 
-        metrics.watch(metrics.broker_problem, get_args(Problem), channel.problems)
+        metrics.watch(metrics.broker_problem, get_args(BrokerProblem), channel.problems)
         of_all = self._siblings.exposition if self._siblings else None
         watching = health.handlers(metrics, not_ready, warnings, of_all)
 

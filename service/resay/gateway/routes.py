@@ -12,7 +12,7 @@ from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
 from resay.core.jsontext import Json
-from resay.core.memory import Hold, NoRoom
+from resay.core.memory import ByteReservation, NoRoom
 from resay.core.settings import Settings
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.core.telemetry.traces import Tracer
@@ -20,9 +20,9 @@ from resay.engine.channel import http_reply
 from resay.engine.channel.amqp import INTERACTIVE
 from resay.engine.channel.http_reply import HttpReply, Sent
 from resay.engine.engine import Runtime
-from resay.gateway.access import EVERYTHING, Access, Denied
-from resay.gateway.bodies import Bodies, Writer
-from resay.gateway.handler import Incoming, Source, Visit
+from resay.gateway.access import EVERYTHING, Access, HttpError
+from resay.gateway.bodies import BodyReader, ReplyWriter
+from resay.gateway.handler import HttpContext, Incoming, Source
 from resay.gateway.pass_through import Passed, PassThrough
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
@@ -52,13 +52,13 @@ class Routes:
         tracer: Tracer,
         clock: Clock,
     ) -> None:
-        self.bodies = Bodies(settings)
+        self.bodies = BodyReader(settings)
         self._settings = settings
         self._source = source
         self._passing = passing
         self._access = access
-        self._writer = Writer(settings, runtime.metrics, tracer)
-        self._budgets = runtime.budgets
+        self._writer = ReplyWriter(settings, runtime.metrics, tracer)
+        self._pools = runtime.pools
         self._results = runtime.results
         self._known = runtime.secrets
         self._tracer = tracer
@@ -70,28 +70,32 @@ class Routes:
         span_name = f"POST {target.api.route}" if target.api else "HTTP"
         with (
             self._tracer.span(span_name, "SERVER", request.headers),
-            Hold(self._budgets.answers, self._patience_s) as for_answer,
+            ByteReservation(self._pools.answers, self._patience_s) as for_answer,
         ):
             async with AsyncExitStack() as cleanup:
-                reply = await self._reply(request, target, visit := Visit(for_answer, cleanup))
-                visit.answered = reply.status == 200
+                reply = await self._reply(
+                    request, target, context := HttpContext(for_answer, cleanup)
+                )
+                context.answered = reply.status == 200
                 if self._access and (
                     warning := http.dropped_account(request.headers, self._settings)
                 ):
                     self._repeated.warning("header dropped", cause=warning)
                     reply = http_reply.with_warning(reply, warning)
-                if not visit.answered and isinstance(
+                if not context.answered and isinstance(
                     reply.body, bytes
                 ):  # before its caller can ask again
                     await cleanup.aclose()
                 return await self._writer.write(request, target, reply)
 
-    async def _reply(self, request: web.BaseRequest, target: Target, visit: Visit) -> HttpReply:
+    async def _reply(
+        self, request: web.BaseRequest, target: Target, context: HttpContext
+    ) -> HttpReply:
         api = target.api or api_of_caller(request.headers, target.route)
         try:
-            begun = await self._begin(request, api, target, visit)
+            begun = await self._begin(request, api, target, context)
             return begun if isinstance(begun, HttpReply) else await http_reply.reply_to(begun)
-        except Denied as denied:
+        except HttpError as denied:
             status = denied.status
             return http_reply.error_reply(
                 api, denied.code, str(denied), status, retry=status == 408
@@ -105,7 +109,7 @@ class Routes:
             return _internal_error(api, error)
 
     async def _begin(
-        self, request: web.BaseRequest, api: Api, target: Target, visit: Visit
+        self, request: web.BaseRequest, api: Api, target: Target, context: HttpContext
     ) -> HttpReply | Sent:
         """Answer a request, or publish it. Its body is not held after this."""
         headers, cached = _with_key_of_query(request), request.method == "POST" and bool(target.api)
@@ -117,24 +121,24 @@ class Routes:
             self._known.learn(v for name, v in credentials.items() if name in http.KEY_HEADERS)
         if not cached:
             passed = Passed(request, target, api, members["namespace"], credentials)
-            return await self._other_route(passed, members, visit)
+            return await self._other_route(passed, members, context)
         priority = self._priority(members.pop("priority", None), members["namespace"])
-        with Hold(self._budgets.arriving, self._patience_s) as for_body:
+        with ByteReservation(self._pools.arriving, self._patience_s) as for_body:
             body = http.checked_body(target, await self.bodies.read(request, for_body))
             deadline = self._now() + self._settings.gateway_timeout_s
             message = http.to_message(api, members, body, deadline)
             del body  # the message holds a copy
             return await self._source.begin(
-                Incoming(message, "id" not in members, priority, credentials), visit
+                Incoming(message, "id" not in members, priority, credentials), context
             )
 
-    async def _other_route(self, passed: Passed, members: Json, visit: Visit) -> HttpReply:
+    async def _other_route(self, passed: Passed, members: Json, context: HttpContext) -> HttpReply:
         request, target, api, namespace, _ = passed
         about = ROUTE.fullmatch(target.route) if request.method == "GET" else None
         if self._access and request.method in ("GET", "HEAD") and not about:
             self._access.check_reader(request.headers)
         if request.method == "GET" and target.route.startswith(_RESULTS):
-            return await self._kept_result(namespace, target, visit)
+            return await self._kept_result(namespace, target, context)
         may_call = members.get("cache", {}).get("mode") != "only"
         passing = self._passing if may_call else None
         provider = passing.provider_for(api, members.get("provider")) if passing else None
@@ -143,7 +147,7 @@ class Routes:
             body = jsontext.encode(describe(self._settings, api, about[1]))
             return HttpReply(200, _JSON, body)
         if passing and provider:
-            return await passing.send(passed, provider, visit.cleanup)
+            return await passing.send(passed, provider, context.cleanup)
         why = http.no_such_route(request.method, target.route)
         why += (
             _NOT_OPEN if passing else ". A replay, or cache mode `only`, passes on no other route"
@@ -154,14 +158,14 @@ class Routes:
         most = self._settings.namespace(namespace).max_priority
         if asked is not None and asked > most:
             why = f"x-resay-priority is {asked}, and this namespace's max_priority is {most}"
-            raise Denied(Code.FORBIDDEN, why)
+            raise HttpError(Code.FORBIDDEN, why)
         return min(INTERACTIVE, most) if asked is None else asked
 
-    async def _kept_result(self, namespace: str, target: Target, visit: Visit) -> HttpReply:
+    async def _kept_result(self, namespace: str, target: Target, context: HttpContext) -> HttpReply:
         request_id = unquote(target.route.removeprefix(_RESULTS))
         printable = namespace.encode(errors="replace").decode()
         try:
-            result = await self._results.get(printable, request_id, visit.for_answer)
+            result = await self._results.get(printable, request_id, context.for_answer)
         except CacheDown as down:
             raise Refused(Code.CACHE_DOWN, str(down)) from None
         if result is None:

@@ -50,27 +50,27 @@ class HasParts(Protocol):
 _P = TypeVar("_P", bound=HasParts)
 
 
-class Change(NamedTuple):
+class PartChange(NamedTuple):
     part: str
     how: Literal["changed", "added", "removed"]
 
 
-def checksums_of(encoded: bytes, history_member: str) -> dict[str, int]:
+def checksums_of(encoded: bytes, history_field: str) -> dict[str, int]:
     """The parts of the JSON that a key is the hash of. A checksum is too short to hold text."""
     sums: dict[str, int] = {}
-    for name, value in _parts(encoded, history_member):
+    for name, value in _parts(encoded, history_field):
         name = name[:_LONGEST_NAME] if len(sums) < _MOST_PARTS else "(the rest)"
         sums[name] = zlib.crc32(value, sums.get(name, 0))
     return sums
 
 
-def _parts(encoded: bytes, history_member: str) -> list[tuple[str, Raw]]:
+def _parts(encoded: bytes, history_field: str) -> list[tuple[str, Raw]]:
     scope = msgspec.structs.asdict(_members(encoded))
     body = scope.pop("body")
     parts = [(SCOPE[name], value) for name, value in sorted(scope.items()) if value is not None]
     for name, value in body.items():
-        if name not in (history_member, "tools") or memoryview(value)[0] != ord("["):
-            parts.append((member_label(name), value))
+        if name not in (history_field, "tools") or memoryview(value)[0] != ord("["):
+            parts.append((field_label(name), value))
             continue
         labels = _labels_of_tools(bytes(value)) if name == "tools" else _numbered(name)
         rest = itertools.repeat(f"{name}[{_MOST_ITEMS}:]")
@@ -95,7 +95,7 @@ def _labels(tools: bytes) -> list[str]:
 _remembered_labels = functools.lru_cache(maxsize=32)(_labels)
 
 
-def member_label(name: str) -> str:
+def field_label(name: str) -> str:
     return name if name.replace("-", "_").isidentifier() else json.dumps(name, ensure_ascii=False)
 
 
@@ -104,19 +104,19 @@ def tool_labels(tools: Sequence[Any]) -> list[str]:
     seen: Counter[str] = Counter()
     labels = []
     for tool in map(as_object, tools):
-        name = member_label(tool_name(tool) or as_text(tool.get("type")))
+        name = field_label(tool_name(tool) or as_text(tool.get("type")))
         seen[name] += 1
         labels.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return labels
 
 
-def changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[Change]:
+def changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[PartChange]:
     found = [
-        Change(part, "changed" if part in stored else "added")
+        PartChange(part, "changed" if part in stored else "added")
         for part, checksum in asked.items()
         if stored.get(part) != checksum
     ]
-    return found + [Change(part, "removed") for part in stored if part not in asked]
+    return found + [PartChange(part, "removed") for part in stored if part not in asked]
 
 
 def nearest(asked: Mapping[str, object], recent: Sequence[_P]) -> _P | None:

@@ -95,7 +95,7 @@ def read_path(raw_path: str, query: Callable[[], Mapping[str, str]] = dict) -> T
     for api in APIS.values():
         # Some SDKs expect the /v1 in their base URL, and others add it.
         for tried in (route, "/v1" + route):
-            if (members := api.members_in(tried, query())) is not None:
+            if (members := api.fields_in(tried, query())) is not None:
                 return Target(route, api, tuple(controls), members | deployed, path)
     return Target(route, None, tuple(controls), path=path)
 
@@ -171,7 +171,7 @@ def to_message(api: Api, members: Json, body: bytes, deadline: float) -> bytes:
         raise invalid("a header or the path is not UTF-8") from None
 
 
-def small_members(body: bytes) -> Json:
+def small_fields(body: bytes) -> Json:
     """Enough of a checked body to tell whether and how it streams, without decoding its history."""
     members = _decode_members(body)
     small = {name: raw for name, raw in members.items() if len(raw) < 256}

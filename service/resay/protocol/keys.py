@@ -174,7 +174,7 @@ def key_body(body: Json, api: Api, scope: Scope, *, hide: bool = False) -> Keyed
 def _input_keys(api: Api, parts: KeyParts) -> tuple[str, ...]:
     if not (api.splitter and (split := api.splitter.split(parts.body))):
         return ()
-    return keys_of_each(replace(parts, body=split[0]), api.history_member, split[1])
+    return keys_of_each(replace(parts, body=split[0]), api.history_field, split[1])
 
 
 @functools.cache

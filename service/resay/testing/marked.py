@@ -19,7 +19,7 @@ from resay.core.settings.checks import check_rules
 from resay.core.text import printable
 from resay.engine.explain.causes import Rules
 from resay.gateway.run import child, recording
-from resay.gateway.run.local import Session, Terms, new_run_id, open_entrance, with_rules
+from resay.gateway.run.local import LocalRun, RunDefaults, new_run_id, open_listener, with_rules
 
 _T = TypeVar("_T")
 
@@ -56,9 +56,9 @@ class MarkedTests:
         self._records: bool = config.getoption("--resay-record")
         self._root = config.rootpath
         self._scratch = tempfile.TemporaryDirectory(prefix="resay-")
-        self._thread = LoopThread(open_entrance, lambda: ResayError("pytest has ended"))
-        self._entrance = self._wait(self._thread.resource())
-        self._present: tuple[Session, Path] | None = None
+        self._thread = LoopThread(open_listener, lambda: ResayError("pytest has ended"))
+        self._listener = self._wait(self._thread.resource())
+        self._present: tuple[LocalRun, Path] | None = None
         self._for_test = ExitStack()
         self._passed = False
 
@@ -108,7 +108,7 @@ class MarkedTests:
         self._for_test.callback(lambda: self._wait(opened.aclose()))
         session = self._wait(self._open(settings, environ, path, item.nodeid, opened))
         self._present, self._passed = (session, path), False
-        url, patch = self._entrance.url, self._for_test.enter_context(pytest.MonkeyPatch.context())
+        url, patch = self._listener.url, self._for_test.enter_context(pytest.MonkeyPatch.context())
         changes = child.for_program(environ, url, settings, needs_keys=self._records)
         for name, value in changes.items():
             patch.setenv(name, value)
@@ -127,15 +127,15 @@ class MarkedTests:
         path: Path,
         label: str,
         opened: AsyncExitStack,
-    ) -> Session:
+    ) -> LocalRun:
         replays = None
         if self._records:
             recording.require_replaceable(path)
         else:
             replays = recording.read(path) if path.exists() else recording.recording_of()
-        terms = Terms(new_run_id())
-        session = Session(settings, environ, terms, records=self._records, replays=replays)
-        self._entrance.handler = await opened.enter_async_context(session.serving(label))
+        terms = RunDefaults(new_run_id())
+        session = LocalRun(settings, environ, terms, records=self._records, replays=replays)
+        self._listener.handler = await opened.enter_async_context(session.serving(label))
         return session
 
     def _unrecorded(self) -> str | None:
@@ -148,7 +148,7 @@ class MarkedTests:
         return "\n".join(map(printable, lines))
 
     def _end(self) -> None:
-        present, self._present, self._entrance.handler = self._present, None, None
+        present, self._present, self._listener.handler = self._present, None, None
         self._for_test.close()
         if present and present[0].recorder and (self._passed or not present[1].exists()):
             present[0].recorder.write(present[1])

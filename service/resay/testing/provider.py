@@ -112,11 +112,11 @@ class ScriptedProvider:
 
     async def _serve(self, readers: dict[str, _Reader], request: web.Request) -> web.StreamResponse:
         route, query = request.rel_url.raw_path, request.query
-        api = next((a for a in APIS.values() if a.members_in(route, query) is not None), None)
+        api = next((a for a in APIS.values() if a.fields_in(route, query) is not None), None)
         if api is None:
             raise web.HTTPNotFound
         headers = {name.lower(): value for name, value in request.headers.items()}
-        body = jsontext.decode(await request.read()) | api.members_in(route, query)
+        body = jsontext.decode(await request.read()) | api.fields_in(route, query)
         asked, read = Asked(request.path, headers, body), readers[api.name]
         self.requests.append(asked)
         self.calls += 1

@@ -22,19 +22,19 @@ from resay.backends.broker.headers import (
 from resay.backends.broker.queues import Queue, Queues
 from resay.core.clock import Clock
 from resay.core.errors import Code, Refused
-from resay.core.memory import Budget, Hold, NoRoom
+from resay.core.memory import BytePool, ByteReservation, NoRoom
 from resay.core.settings import Settings
 from resay.core.tasks import Interrupted, Tasks
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
 from resay.engine import results
 from resay.engine.cancels import Cancellation, Cancellations, Cancelled
-from resay.engine.events import Listener, Settled
+from resay.engine.events import EventListener, Settled
 from resay.engine.limits.admission import SetAside, Throttle, Unavailable
 from resay.engine.limits.quota import OverCap
 from resay.engine.lookup import OutagePolicy, Samples
 from resay.engine.miss import Chain
-from resay.engine.plan import Plan, plan_with_parts, with_checksums
+from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered
 from resay.protocol import messages
 from resay.protocol.keys import read_handover
@@ -52,7 +52,7 @@ LONGEST_DELIVERY_S = 1740
 
 # The hold is for the answer, and lasts until that is published. Interrupted asks for a requeue.
 # The bytes are the message, unzipped.
-Handle = Callable[[Delivery, bytes, Hold], Awaitable[Answered | Forward]]
+Handle = Callable[[Delivery, bytes, ByteReservation], Awaitable[Answered | Forward]]
 
 
 _EXTRA_PREFETCH = 256
@@ -67,10 +67,10 @@ class Reader:
         self._settings = settings
         self._broker = broker
 
-    async def unzipped(self, delivery: Delivery, hold: Hold) -> bytes:
+    async def unzipped(self, delivery: Delivery, memory: ByteReservation) -> bytes:
         """Raises Refused or NoRoom."""
         size = messages.inflated_size(delivery.body, self._settings.max_request_bytes)
-        await hold.cover(size)
+        await memory.cover(size)
         return messages.inflate_to(delivery.body, size)
 
     def plan(self, delivery: Delivery, raw: bytes, provider: str | None = None) -> Plan:
@@ -80,7 +80,7 @@ class Reader:
             return made
         trusted = sender_of(delivery, self._broker.user) == GATEWAY
         handed = read_handover(delivery.headers.get(KEYED)) if trusted else None
-        plan, keyed = plan_with_parts(raw, self._settings, provider, sample_of(delivery), handed)
+        plan, keyed = make_keyed_plan(raw, self._settings, provider, sample_of(delivery), handed)
         if refusal := self.forbidden(delivery, plan.namespace):
             raise refusal
         return with_checksums(plan, keyed) if provider else plan
@@ -121,9 +121,9 @@ class Stage:
         outbox: Outbox,
         poison: PoisonDetector,
         samples: Samples,
-        messages: Budget,
-        answers: Budget,
-        emit: Listener,
+        messages: BytePool,
+        answers: BytePool,
+        emit: EventListener,
         tracer: Tracer,
         clock: Clock,
     ) -> None:
@@ -173,11 +173,14 @@ class Stage:
 
     async def _process(self, delivery: Delivery) -> None:
         raw = delivery.body
-        with Hold(self._answers) as hold, Hold(self._messages, LONGEST_HOLD_S) as for_raw:
+        with (
+            ByteReservation(self._answers) as memory,
+            ByteReservation(self._messages, LONGEST_HOLD_S) as for_raw,
+        ):
             try:
                 if is_gzipped(raw):
                     raw = await self._reader.unzipped(delivery, for_raw)
-                action = await self._handle(delivery, raw, hold)
+                action = await self._handle(delivery, raw, memory)
             except (Interrupted, NoRoom):
                 return await self._requeue(delivery)
             except Refused as refusal:
@@ -239,25 +242,27 @@ class Misses:
 
     def route(self, plan: Plan, delivery: Delivery, arrived_at: float) -> Answered | Forward:
         """Where intake is to put a miss. Nobody takes a stopped provider's queue."""
-        cause = self._throttle.outlook.cause
+        cause = self._throttle.health.cause
         if cause and NO_WAIT in delivery.headers and self._throttle.stopped:
-            return results.turned_away(plan, cause.error, cause.body, arrived_at)
+            return results.failed_fast(plan, cause.error, cause.body, arrived_at)
         queue = self._lane_for(plan, delivery) or self._own[plan.team]
         return Forward(queue, arrived_at, plan.sample)
 
     async def handle(
-        self, source: Queue, delivery: Delivery, raw: bytes, hold: Hold
+        self, source: Queue, delivery: Delivery, raw: bytes, memory: ByteReservation
     ) -> Answered | Forward:
         plan, now = self._reader.plan(delivery, raw, self._provider), self._now()
-        in_the_way = source in self._own.values()
-        if in_the_way and (lane := self._lane_for(plan, delivery)):
+        blocks_queue = source in self._own.values()
+        if blocks_queue and (lane := self._lane_for(plan, delivery)):
             return Forward(lane)
         if plan.needs_sample:  # the store was away at intake
             plan = await self._outages.numbered(plan, now + LONGEST_HOLD_S)
         try:
             async with self._cancellations.watch(plan, job_of(delivery)) as cancellation:
-                requester = _QueuedRequester(delivery, self._outbox, cancellation, now, in_the_way)
-                answered = await self._chain.answer(plan, requester, hold)
+                requester = _QueuedRequester(
+                    delivery, self._outbox, cancellation, now, blocks_queue
+                )
+                answered = await self._chain.answer(plan, requester, memory)
             answered.begun_at = cancellation.begun_at
             return answered
         except (Cancelled, OverCap) as refusal:
@@ -266,7 +271,7 @@ class Misses:
             return Forward(self._queues.lane(self._provider, aside.lane))
         except Unavailable as out:
             if out.cause and NO_WAIT in delivery.headers:
-                return results.turned_away(
+                return results.failed_fast(
                     plan, out.cause.error, out.cause.body, arrival(delivery, now)
                 )
             # As if it were new, so that the next trial is another's. This one may be at fault.
@@ -288,13 +293,13 @@ class _QueuedRequester:
         outbox: Outbox,
         cancellation: Cancellation,
         now: float,
-        in_the_way: bool,
+        blocks_queue: bool,
     ) -> None:
         self.cancellation = cancellation
         self.job = job_of(delivery)
         self.priority = _priority(delivery)
-        self.impatient = NO_WAIT in delivery.headers
-        self.in_the_way = in_the_way
+        self.no_wait = NO_WAIT in delivery.headers
+        self.blocks_queue = blocks_queue
         self.arrived_at = arrival(delivery, now)
         self.begin_by = now + LONGEST_HOLD_S
         self.finish_by = now + LONGEST_DELIVERY_S
@@ -330,13 +335,15 @@ class Intake:
         self._outages = outages
         self._now = clock.now
 
-    async def handle(self, delivery: Delivery, raw: bytes, hold: Hold) -> Answered | Forward:
+    async def handle(
+        self, delivery: Delivery, raw: bytes, memory: ByteReservation
+    ) -> Answered | Forward:
         arrived_at = self._now()
         plan = self._reader.plan(delivery, raw)
         give_up_at = arrived_at + LONGEST_HOLD_S
         if plan.needs_sample:
             plan = await self._outages.numbered(plan, give_up_at)
-        if answered := await self._outages.try_cache(plan, hold, arrived_at, give_up_at):
+        if answered := await self._outages.try_cache(plan, memory, arrived_at, give_up_at):
             return answered
         missing = self._outages.missing_right
         if missing and FAIL_FAST in delivery.headers and not plan.bypass:

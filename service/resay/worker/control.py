@@ -13,10 +13,10 @@ from resay.backends.broker.base import (
     pause_before_retry,
 )
 from resay.backends.broker.queues import Queues
-from resay.backends.store.jobs import KeptResults, mark_of_request, mark_of_run, no_result
+from resay.backends.store.jobs import KeptResults, cancel_of_request, cancel_of_run, no_result
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, CacheDown, Code, Refused
-from resay.core.memory import Budgets, Hold
+from resay.core.memory import BytePools, ByteReservation
 from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.engine.cancels import KNOWN_WITHIN_S, Cancellations
@@ -40,16 +40,16 @@ class Control:
         reader: Reader,
         outbox: Outbox,
         jobs: tuple[Cancellations, KeptResults],
-        budgets: Budgets,
+        pools: BytePools,
     ) -> None:
         self.tasks = Tasks()
-        self.consumer = broker.consume(queues.control, self._receive, _PREFETCH, budgets.arriving)
+        self.consumer = broker.consume(queues.control, self._receive, _PREFETCH, pools.arriving)
         self._broker = broker
         self._queues = queues
         self._reader = reader
         self._outbox = outbox
         self._cancellations, self._results = jobs
-        self._answers = budgets.answers
+        self._answers = pools.answers
         self._bound = asyncio.Event()
         self._log = Throttled(log)
 
@@ -87,8 +87,8 @@ class Control:
 
     async def _take(self, delivery: Delivery) -> None:
         try:
-            with Hold(self._answers) as hold:
-                await self._reply(delivery, await self._answer(delivery, hold))
+            with ByteReservation(self._answers) as memory:
+                await self._reply(delivery, await self._answer(delivery, memory))
             delivery.ack()
         except Exception as error:  # a task's edge. A cancel waits for a store that is away
             if not isinstance(error, CacheDown):
@@ -96,30 +96,32 @@ class Control:
             await asyncio.sleep(1)
             delivery.requeue()
 
-    async def _answer(self, delivery: Delivery, hold: Hold) -> bytes:
+    async def _answer(self, delivery: Delivery, memory: ByteReservation) -> bytes:
         try:
             message = decode_control(delivery.body)
             if forbidden := self._reader.forbidden(delivery, message.namespace):
                 raise forbidden
             if isinstance(message, Fetch):
-                return await self._fetch(message, hold)
+                return await self._fetch(message, memory)
             return await self._cancel(message)
         except Refused as refusal:
             if Code.of(refusal.code).dead_letter:
                 await self._outbox.bury(delivery, "control", refusal.code, str(refusal))
             return _error(delivery, refusal.code, str(refusal))
 
-    async def _fetch(self, fetch: Fetch, hold: Hold) -> bytes:
+    async def _fetch(self, fetch: Fetch, memory: ByteReservation) -> bytes:
         try:
-            if result := await self._results.get(fetch.namespace, fetch.id, hold):
+            if result := await self._results.get(fetch.namespace, fetch.id, memory):
                 return result
         except CacheDown as down:
             raise Refused(Code.CACHE_DOWN, str(down)) from None
         raise no_result(fetch.id)
 
     async def _cancel(self, cancel: Cancel) -> bytes:
-        mark, name = (mark_of_request, cancel.id) if cancel.id else (mark_of_run, cancel.run or "")
-        await self._cancellations.cancel(mark(cancel.namespace, name))
+        flag, name = (
+            (cancel_of_request, cancel.id) if cancel.id else (cancel_of_run, cancel.run or "")
+        )
+        await self._cancellations.cancel(flag(cancel.namespace, name))
         await asyncio.sleep(KNOWN_WITHIN_S)  # so that no call begins once its sender is told
         return jsontext.encode(Result(name, "ok", namespace=cancel.namespace))
 

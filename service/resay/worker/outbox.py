@@ -28,7 +28,7 @@ from resay.backends.broker.headers import (
     ON_BEHALF_OF,
     SAMPLE,
     SENT_AT,
-    Kind,
+    LetterKind,
     dead_letter,
     published_at,
     sender_of,
@@ -44,7 +44,7 @@ from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
 from resay.engine.plan import Plan
-from resay.engine.results import Answered, keep
+from resay.engine.results import Answered, save_result
 from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
 
 log = Logger(__name__)
@@ -110,7 +110,11 @@ class Outbox:
             await self._replay(delivery, answered)
         if plan and plan.publish_tool_calls:
             await self._publish_tool_calls(plan, result, self._trace(delivery))
-        if answered.keep_s and await keep(answered, self._results) and NO_REPLY in delivery.headers:
+        if (
+            answered.keep_s
+            and await save_result(answered, self._results)
+            and NO_REPLY in delivery.headers
+        ):
             await self._bury_if_dead(delivery, answered)
             return answered
         try:
@@ -141,7 +145,7 @@ class Outbox:
             await self.bury(delivery, "request", error.code, error.message)
         return answered.dead_letter
 
-    async def bury(self, delivery: Delivery, kind: Kind, reason: str, detail: str) -> None:
+    async def bury(self, delivery: Delivery, kind: LetterKind, reason: str, detail: str) -> None:
         await self._bury(self._passed_on(delivery, {}), kind, reason, detail)
 
     def _passed_on(self, delivery: Delivery, more: dict[str, Any]) -> Outgoing:
@@ -196,7 +200,7 @@ class Outbox:
                 why = f"bind one to the exchange {topic.name} for {call.name!r}"
                 result.warnings.append(f"No queue took the tool call {call_id}: {why}")
 
-    async def _bury(self, message: Outgoing, kind: Kind, reason: str, detail: str) -> None:
+    async def _bury(self, message: Outgoing, kind: LetterKind, reason: str, detail: str) -> None:
         if not self._broker.durable:  # nobody could read it, and its caller has the error
             return
         await self._broker.put(

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from resay.backends import make_broker
 from resay.backends.broker import base
-from resay.backends.broker.base import NotAllowed, Problem
+from resay.backends.broker.base import BrokerProblem, NotAllowed
 from resay.backends.broker.queues import Queues
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.errors import BrokerDown, ConfigError
@@ -50,7 +50,7 @@ class Worker:
         self._broker = broker = make_broker(settings, "worker", unattended=True)
         self._stages = Stages(settings, environ, runtime, broker, tracer, clock)
         self._cannot_publish: str | None = None
-        self.metrics.watch(self.metrics.broker_problem, get_args(Problem), broker.problems)
+        self.metrics.watch(self.metrics.broker_problem, get_args(BrokerProblem), broker.problems)
 
     def not_ready(self) -> str | None:
         if self._stages.until_drain.closed:

@@ -13,7 +13,7 @@ from resay.backends.providers.http import ProviderClient
 from resay.backends.providers.prices import Prices
 from resay.backends.store.pins import Pins
 from resay.core.clock import Clock
-from resay.core.memory import Budget
+from resay.core.memory import BytePool
 from resay.core.settings import Settings, endpoints_of
 from resay.core.tasks import Interruptible, until_first
 from resay.core.telemetry.metrics import Metrics
@@ -31,7 +31,7 @@ from resay.engine.limits.shared import SharedState
 from resay.engine.limits.views import EndpointProblem, EndpointView
 from resay.engine.lookup import OutagePolicy
 from resay.engine.miss import Chain, Dispatcher, NewInputsCaller
-from resay.engine.write_behind import Keeper
+from resay.engine.write_behind import WriteBehind
 from resay.worker import consume
 from resay.worker.backlog import Backlog
 from resay.worker.consume import Handle, Misses, MissParts, Reader, Stage
@@ -62,7 +62,7 @@ class Stages:
         self._cancellations = Cancellations(runtime.cancels)
         self._quotas = self._make_quotas()
         self._poison = PoisonDetector(runtime.store.claims)
-        self._pins = Pins(runtime.store.answers)
+        self._pins = Pins(runtime.store.values)
         self.prices = Prices()
         self._opened = AsyncExitStack()
         self.until_drain = Interruptible()  # closed when the worker begins to drain
@@ -70,7 +70,7 @@ class Stages:
         self._outages = OutagePolicy(
             runtime.answerer, runtime.samples, health, self.until_drain, clock, waits=waits
         )
-        self._keeper = Keeper(runtime.cache, health, runtime.budgets, runtime.metrics, clock)
+        self._keeper = WriteBehind(runtime.cache, health, runtime.pools, runtime.metrics, clock)
         # Any of these may raise ConfigError, and nothing is open yet.
         keyrings = {
             name: Keyring(name, endpoints_of(provider), environ, callers_keys=callers_keys)
@@ -82,11 +82,11 @@ class Stages:
         self._chain = Chain(settings, self._dispatchers, self._throttles, self._pins, clock)
         self._backlogs = [self._backlog(*each) for each in keyrings.items()]
         handle = consume.Intake(self._reader, self._misses, self._outages, clock).handle
-        budget = runtime.budgets.arriving
+        budget = runtime.pools.arriving
         self.intake = self._stage(self._queues.requests, consume.PREFETCH, budget, handle)
         jobs = (self._cancellations, runtime.results)
         self._control = Control(
-            broker, self._queues, self._reader, self._outbox, jobs, runtime.budgets
+            broker, self._queues, self._reader, self._outbox, jobs, runtime.pools
         )
         runtime.metrics.before_scrape.append(
             partial(export_endpoints, runtime.metrics, self._throttles)
@@ -162,7 +162,7 @@ class Stages:
             self._outbox,
         )
         misses = Misses(name, throttle, parts, self._clock)
-        self._misses[name], budget = misses, self._runtime.budgets.misses
+        self._misses[name], budget = misses, self._runtime.pools.misses
 
         def new_stage(queue: Queue, prefetch: int) -> Stage:
             return self._stage(queue, prefetch, budget, partial(misses.handle, queue))
@@ -176,7 +176,7 @@ class Stages:
         weights = {team: each.share for team, each in self._settings.teams.items()}
         self._throttles[name] = throttle = Throttle(name, keyring, shared, weights)
         others = [each.provider for each in self._settings.providers[name].fallbacks]
-        throttle.fallbacks_paused = lambda: all(self._throttles[n].outlook.paused for n in others)
+        throttle.fallbacks_paused = lambda: all(self._throttles[n].health.paused for n in others)
         throttle.on_change = self._adjust
         return throttle
 
@@ -221,10 +221,10 @@ class Stages:
     def _dispatcher(self, caller: Caller, twins: Twins) -> Dispatcher:
         new_lease = partial(Lease, self._runtime.store, lease_s=self._settings.lease_s)
         answerer, outages = self._runtime.answerer, self._outages
-        by_input = NewInputsCaller(caller, self._runtime.store.answers, self._clock)
+        by_input = NewInputsCaller(caller, self._runtime.store.values, self._clock)
         return Dispatcher(answerer, outages, twins, new_lease, by_input, self._keeper, self._clock)
 
-    def _stage(self, queue: Queue, prefetch: int, budget: Budget, handle: Handle) -> Stage:
+    def _stage(self, queue: Queue, prefetch: int, budget: BytePool, handle: Handle) -> Stage:
         return Stage(
             lambda receive: self._broker.consume(queue, receive, prefetch, budget),
             handle,
@@ -233,7 +233,7 @@ class Stages:
             messages=budget,
             poison=self._poison,
             samples=self._runtime.samples,
-            answers=self._runtime.budgets.answers,
+            answers=self._runtime.pools.answers,
             emit=self._runtime.emit,
             tracer=self._tracer,
             clock=self._clock,
@@ -247,7 +247,7 @@ def export_endpoints(metrics: Metrics, throttles: Mapping[str, Throttle]) -> Non
         held = [({*view.paused_models, *view.models_left_out}, view.problem) for view in views]
         waits = [models for models, problem in held if models or not problem]
         one_model_waits = bool(waits and set.intersection(*waits))
-        metrics.paused.labels(provider).set(throttle.outlook.paused or one_model_waits)
+        metrics.paused.labels(provider).set(throttle.health.paused or one_model_waits)
         for view in views:
             _export(metrics, view)
 

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from resay.backends.broker.queues import Queue, Queues, Topic
 from resay.core.errors import BrokerDown, ResayError
-from resay.core.memory import Budget
+from resay.core.memory import BytePool
 from resay.core.tasks import until_first
 from resay.core.telemetry.findings import Finding
 
 # What keeps a broker that is up from serving.
-Problem = Literal["alarm", "permission"]
+BrokerProblem = Literal["alarm", "permission"]
 
 DEFAULT_PRIORITY = 4  # RabbitMQ's, for a message without one
 _OWN_SHARE = 1 / 16  # of a budget that other queues have spent, so that they cannot stop this one
@@ -78,7 +78,7 @@ def as_it_came(delivery: Delivery) -> Outgoing:
     return Outgoing(delivery.body, delivery.correlation_id, delivery.reply_to, delivery.priority)
 
 
-def has_room(budget: Budget, held_bytes: int) -> bool:
+def has_room(budget: BytePool, held_bytes: int) -> bool:
     """Whether a consumer that holds this much of a budget may take another message."""
     return budget.has_room or held_bytes < budget.limit * _OWN_SHARE
 
@@ -124,7 +124,7 @@ class Broker(Protocol):
     def outage(self) -> str | None:
         """Why the latest try to reach the broker failed, if it did."""
 
-    def problems(self) -> dict[Problem, str]:
+    def problems(self) -> dict[BrokerProblem, str]:
         """Each present problem, with its words for an operator."""
 
     def consume(
@@ -132,7 +132,7 @@ class Broker(Protocol):
         queue: Queue,
         receive: Callable[[Delivery], None],
         prefetch: int,
-        budget: Budget,
+        budget: BytePool,
         *,
         only_consumer: bool = False,
     ) -> Consumer:

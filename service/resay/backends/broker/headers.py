@@ -43,7 +43,7 @@ _decode_job = msgspec.json.Decoder(JobTerms).decode
 
 NO_REPLY_QUEUE = "no_reply_queue"  # the one reason that is not an error code
 
-Kind = Literal["request", "result", "control"]
+LetterKind = Literal["request", "result", "control"]
 
 
 def stamp(time: float) -> str:
@@ -93,7 +93,9 @@ def _number(delivery: Delivery, header: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 19 else None
 
 
-def dead_letter(message: Outgoing, kind: Kind, reason: str, detail: str, now: float) -> Outgoing:
+def dead_letter(
+    message: Outgoing, kind: LetterKind, reason: str, detail: str, now: float
+) -> Outgoing:
     headers = {
         "resay-version": 1,
         "resay-letter": secrets.token_hex(5),

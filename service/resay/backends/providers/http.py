@@ -13,12 +13,12 @@ from msgspec.structs import replace
 from resay.backends.providers import failures, sockets
 from resay.backends.providers.allowances import Allowance, stated_in
 from resay.backends.providers.failures import FailedTry, Retry
-from resay.backends.providers.streams import Listener, StreamReader
+from resay.backends.providers.streams import StreamListener, StreamReader
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.jsontext import Json, as_text
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import Provider, Secrets, shown_url
 from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api, Assembler
@@ -45,8 +45,8 @@ class Try(NamedTuple):
     body: bytes
     parameters: Json  # the body's members, other than its history
     assembler: Assembler | None
-    listener: Listener
-    hold: Hold  # is to cover a reply that is not a stream
+    listener: StreamListener
+    memory: ByteReservation  # is to cover a reply that is not a stream
 
 
 class Reply(NamedTuple):
@@ -118,7 +118,7 @@ class ProviderClient:
                 return await self._stream(attempt, attempt.assembler, response, blocks)
             attempt.listener.answering()
             expected = min(response.content_length or 0, self._max_bytes)
-            raw = await _whole(blocks, expected, attempt.hold)
+            raw = await _whole(blocks, expected, attempt.memory)
         if (answer := jsontext.decode_reply(raw)) is None:
             raise _Ended(
                 self._failed(Code.PROVIDER_ERROR, "sent a reply that is not a JSON object")
@@ -128,7 +128,7 @@ class ProviderClient:
         return answer
 
     async def _blocks(
-        self, response: aiohttp.ClientResponse, block: bytes, listener: Listener
+        self, response: aiohttp.ClientResponse, block: bytes, listener: StreamListener
     ) -> AsyncGenerator[bytes]:
         size = 0
         while block:
@@ -219,7 +219,7 @@ async def _in_slices(body: bytes) -> AsyncIterator[memoryview]:
         yield memoryview(body)[start : start + _SLICE]
 
 
-async def _first_bytes(response: aiohttp.ClientResponse, listener: Listener) -> bytes:
+async def _first_bytes(response: aiohttp.ClientResponse, listener: StreamListener) -> bytes:
     """Enough of a reply to tell what it is, without the blanks that some send while they work."""
     start = b""
     while block := await sockets.next_block(response, 0):
@@ -236,13 +236,13 @@ def _is_stream(start: bytes, content_type: str) -> bool:
     return start.startswith(sse.FIELDS) or (labelled and not start.startswith(b"{"))
 
 
-async def _whole(blocks: AsyncIterator[bytes], expected: int, hold: Hold) -> bytes:
+async def _whole(blocks: AsyncIterator[bytes], expected: int, memory: ByteReservation) -> bytes:
     """While it waits for room it reads nothing, and so the provider waits too."""
-    await hold.cover(expected)
+    await memory.cover(expected)
     raw = io.BytesIO()
     async for block in blocks:
         raw.write(block)
-        await hold.cover(raw.tell())
+        await memory.cover(raw.tell())
     return raw.getvalue()
 
 

@@ -13,7 +13,7 @@ from resay.protocol.apis.texts import EventDecoder
 _LATER_DETAIL_S = 1
 
 
-class Listener(Protocol):
+class StreamListener(Protocol):
     """Is told of a stream as it arrives."""
 
     def opened(self, request_id: str | None) -> None:
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 
 class StreamReader:
-    def __init__(self, api: Api, assembler: Assembler, listener: Listener) -> None:
+    def __init__(self, api: Api, assembler: Assembler, listener: StreamListener) -> None:
         self.begun = False  # whether anything has gone to the listener
         self._api = api
         self._assembler = assembler

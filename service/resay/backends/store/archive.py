@@ -30,7 +30,7 @@ class Header(Struct):
     providers: dict[str, str]  # where each was when the file was written: keys depend on it
 
 
-class Answer(Struct, tag="answer", omit_defaults=True):
+class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
     key: Key
     api: str
     model: str
@@ -80,11 +80,11 @@ class Answer(Struct, tag="answer", omit_defaults=True):
         )
 
 
-class Unfit(Answer, tag="unfit"):
+class Unfit(ArchivedAnswer, tag="unfit"):
     """An answer that only numbered requests are given."""
 
 
-class ToolResult(Struct, tag="tool"):
+class ArchivedToolResult(Struct, tag="tool"):
     tool: str
     fingerprint: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_:-]+\Z")] = field(name="digest")
     value: bytes  # as it is stored
@@ -112,9 +112,11 @@ class _Mark(Struct):
     version: int
 
 
-Item: TypeAlias = Answer | Vector | ToolResult | Parts
+Item: TypeAlias = ArchivedAnswer | Vector | ArchivedToolResult | Parts
 
-_decode_item = msgspec.json.Decoder(Answer | Unfit | Vector | ToolResult | Parts | End).decode
+_decode_item = msgspec.json.Decoder(
+    ArchivedAnswer | Unfit | Vector | ArchivedToolResult | Parts | End
+).decode
 
 
 def line(item: Header | Item | End) -> bytes:
@@ -158,7 +160,7 @@ def read_items(records: Iterable[Record]) -> Iterator[Item]:
 def _read_item(number: int, raw: bytes) -> Item | End:
     try:
         item: Item | End = _decode_item(raw)
-        if isinstance(item, Answer):
+        if isinstance(item, ArchivedAnswer):
             msgspec.json.decode(item.body, type=dict)  # Raw takes anything
     except jsontext.UNREADABLE as error:
         raise _damaged(number, jsontext.why_unreadable(error, raw)) from None

@@ -10,11 +10,11 @@ from enum import Enum
 from typing import Literal, NamedTuple, Protocol
 
 from resay.backends.store.records import Counts, Digest, Row, ToolCounts, Totals
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.telemetry.findings import Finding
 from resay.protocol.messages import RunRef
 
-Problem = Literal["down", "full", "permission"]
+StoreProblem = Literal["down", "full", "permission"]
 
 HANDOFF_S = 60  # for which a finished lease's outcome waits for the twins
 AWAITED_S = 1800  # for which a lease's holder, and that twins wait for it, are remembered
@@ -49,19 +49,19 @@ class Address(NamedTuple):
     detail: str = ""
 
 
-class Answers(Protocol):
+class ValueStore(Protocol):
     """Packed values with a lifetime: entries, receipts, and the outputs and outcomes of tools."""
 
     async def get_many(
-        self, addresses: Sequence[Address], hold: Hold | None = None
+        self, addresses: Sequence[Address], memory: ByteReservation | None = None
     ) -> list[bytes | None]:
-        """The values, in order. A large one is read only once `hold` covers it."""
+        """The values, in order. A large one is read only once `memory` covers it."""
 
     async def put_many(
         self, values: Mapping[Address, bytes], life_s: float, *, replace: bool = True
     ) -> None: ...
 
-    async def discard(self, mark: bytes, addresses: Sequence[Address]) -> int:
+    async def discard(self, etag: bytes, addresses: Sequence[Address]) -> int:
         """Remove those of one cache key's values that still have this mark, and count them."""
 
 
@@ -90,7 +90,9 @@ class Leases(Protocol):
     async def renew(self, lease: Address, token: str, life_s: float) -> None:
         """Extend the lease, or take it again if it ran out and nobody else has it."""
 
-    async def poll(self, lease: Address, holder: str, hold: Hold) -> tuple[bool, bytes | None]:
+    async def poll(
+        self, lease: Address, holder: str, memory: ByteReservation
+    ) -> tuple[bool, bytes | None]:
         """Whether that holder still has the lease, and the outcome that it shared, if any."""
 
     async def finish(
@@ -263,7 +265,7 @@ class Contents(Protocol):
 
 
 class Health(Protocol):
-    problems: dict[Problem, str]  # each with its words for an operator
+    problems: dict[StoreProblem, str]  # each with its words for an operator
     usable: asyncio.Event  # set while there is no problem
     on_command_error: Callable[[], None]
 
@@ -271,7 +273,7 @@ class Health(Protocol):
 class Store(Protocol):
     address: str  # for messages, so it holds no credentials
     health: Health
-    answers: Answers
+    values: ValueStore
     leases: Leases
     claims: Claims
     limits: Limits

@@ -11,7 +11,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.protocol.messages import Error, Usage
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
@@ -75,7 +75,7 @@ def pack(outcome: Entry | FailedCall) -> bytes:
     return form + zlib.crc32(payload).to_bytes(4) + payload
 
 
-def mark_of(packed: bytes) -> bytes:
+def etag_of(packed: bytes) -> bytes:
     """What tells one stored value from another: its format and checksum."""
     return packed[:MARK_BYTES]
 
@@ -93,11 +93,11 @@ def unpack(raw: bytes) -> Entry | FailedCall:
     return outcome
 
 
-async def unpack_within(hold: Hold, raw: bytes) -> Entry | FailedCall:
+async def unpack_within(memory: ByteReservation, raw: bytes) -> Entry | FailedCall:
     """Wait for room first: a few stored kilobytes can unpack to many megabytes."""
     if raw.startswith(_ZSTD):
         with suppress(zstandard.ZstdError):
-            await hold.cover(zstandard.frame_content_size(memoryview(raw)[6:]))
+            await memory.cover(zstandard.frame_content_size(memoryview(raw)[6:]))
     return unpack(raw)
 
 

@@ -1,7 +1,7 @@
 """What is stored for jobs: results that can be fetched, and the marks of what is cancelled.
 
 Format 1 of a kept result: the bytes of `packing.pack`, around JSON with the result's `key`, its
-`model` and the `result`. Format 1 of a mark: one of the words in `Mark`.
+`model` and the `result`. Format 1 of a mark: one of the words in `CancelFlag`.
 """
 
 import secrets
@@ -11,13 +11,13 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from resay.backends.store import packing
-from resay.backends.store.base import Address, Answers
+from resay.backends.store.base import Address, ValueStore
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 
 # `waiting` cancels a request that has not begun, and `calling` also one that has.
-Mark = Literal[b"waiting", b"calling"]
+CancelFlag = Literal[b"waiting", b"calling"]
 CANCELLED_S = 7 * 86400
 _LATEST = Address("cancel", "", "latest")  # changes with each mark, so that workers watch one value
 
@@ -31,7 +31,7 @@ class KeptResult(Struct):
 class KeptResults:
     """Its methods raise CacheDown."""
 
-    def __init__(self, values: Answers) -> None:
+    def __init__(self, values: ValueStore) -> None:
         self._values = values
 
     async def put(
@@ -41,9 +41,9 @@ class KeptResults:
         packed = {Address("result", namespace, id): packing.pack(jsontext.encode(kept))}
         await self._values.put_many(packed, life_s, replace=not is_error)
 
-    async def get(self, namespace: str, id: str, hold: Hold) -> bytes | None:
-        [packed] = await self._values.get_many([Address("result", namespace, id)], hold)
-        await hold.cover(packing.unpacked_size(packed or b""))
+    async def get(self, namespace: str, id: str, memory: ByteReservation) -> bytes | None:
+        [packed] = await self._values.get_many([Address("result", namespace, id)], memory)
+        await memory.cover(packing.unpacked_size(packed or b""))
         return bytes(kept.result) if (kept := as_kept_result(packed)) else None
 
 
@@ -59,31 +59,31 @@ def as_kept_result(packed: bytes | None) -> KeptResult | None:
     return packing.unpack(packed, KeptResult)
 
 
-def mark_of_request(namespace: str, id: str) -> Address:
+def cancel_of_request(namespace: str, id: str) -> Address:
     return Address("cancel", namespace, f"id {id}")
 
 
-def mark_of_run(namespace: str, run_id: str) -> Address:
+def cancel_of_run(namespace: str, run_id: str) -> Address:
     return Address("cancel", namespace, f"run {run_id}")
 
 
-def is_of_run(mark: Address) -> bool:
-    return mark.key.startswith("run ")
+def is_of_run(flag: Address) -> bool:
+    return flag.key.startswith("run ")
 
 
 class Cancels:
     """Its methods raise CacheDown."""
 
-    def __init__(self, values: Answers) -> None:
+    def __init__(self, values: ValueStore) -> None:
         self._values = values
 
-    async def put(self, address: Address, mark: Mark, life_s: float = CANCELLED_S) -> None:
-        await self._values.put_many({address: mark}, life_s)
+    async def put(self, address: Address, flag: CancelFlag, life_s: float = CANCELLED_S) -> None:
+        await self._values.put_many({address: flag}, life_s)
         await self._values.put_many({_LATEST: secrets.token_bytes(8)}, CANCELLED_S)
 
     async def latest(self) -> bytes | None:
         """None if there is no mark at all."""
         return (await self._values.get_many([_LATEST]))[0]
 
-    async def marks(self, addresses: Sequence[Address]) -> dict[Address, bytes | None]:
+    async def flags(self, addresses: Sequence[Address]) -> dict[Address, bytes | None]:
         return dict(zip(addresses, await self._values.get_many(addresses), strict=True))

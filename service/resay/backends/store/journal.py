@@ -29,7 +29,7 @@ _STEPS, _PIECE = "s", "p"
 _TURNS_IN_BLOCK = 16  # the names of the turns are pieces too, or they would be repeated
 
 
-class Scope(Struct, frozen=True, omit_defaults=True):
+class JournalScope(Struct, frozen=True, omit_defaults=True):
     """What is in a request's key beside its body and its sample. It holds no secret."""
 
     api: str
@@ -50,14 +50,14 @@ class Outline(Struct, omit_defaults=True):
     blocks: list[str] = field(default_factory=list)
 
 
-class Got(Struct, omit_defaults=True):
+class JournalAnswer(Struct, omit_defaults=True):
     """An answer's text and tool calls, or an error's message."""
 
     text: str = ""
     calls: list[tuple[str, Any]] = field(default_factory=list)
 
 
-class Step(Struct, omit_defaults=True):
+class JournalStep(Struct, omit_defaults=True):
     id: str
     key: str
     model: str
@@ -91,8 +91,8 @@ class Pieces:
         self.by_name[name] = encoded
         return name
 
-    def outline(self, scope: Scope, body: Json, history_member: str) -> Outline:
-        history = body.get(history_member)
+    def outline(self, scope: JournalScope, body: Json, history_field: str) -> Outline:
+        history = body.get(history_field)
         turns = history if history and jsontext.objects(history) == history else None
         members = {
             name: "" if turns and each is turns else self.add(each) for name, each in body.items()
@@ -118,19 +118,19 @@ def with_likenesses(parts: Mapping[str, str]) -> dict[str, str]:
     return {**parts, **alike}
 
 
-def record_of(steps: Sequence[Step]) -> Mapping[str, bytes]:
+def record_of(steps: Sequence[JournalStep]) -> Mapping[str, bytes]:
     return {_STEPS + secrets.token_hex(8): pack(jsontext.encode(steps))}
 
 
-async def steps_of(journal: Journal, run: Address) -> list[Step]:
+async def steps_of(journal: Journal, run: Address) -> list[JournalStep]:
     """In the order in which they arrived. Of a request that was delivered twice, the first."""
     steps = sorted(_unpacked(await journal.starting_with(run, _STEPS)), key=lambda each: each.at)
-    firsts: dict[tuple[str, str, bool], Step] = {}
+    firsts: dict[tuple[str, str, bool], JournalStep] = {}
     for step in steps:
         firsts.setdefault((step.id, step.key, step.error is None), step)
     return list(firsts.values())
 
 
-def _unpacked(records: Sequence[bytes]) -> Iterator[Step]:
+def _unpacked(records: Sequence[bytes]) -> Iterator[JournalStep]:
     for record in records:
-        yield from unpack(record, list[Step]) or ()
+        yield from unpack(record, list[JournalStep]) or ()

@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from resay.backends.store.base import Address, Answers
+from resay.backends.store.base import Address, ValueStore
 from resay.core import jsontext
 from resay.core.errors import CacheDown
 
@@ -26,7 +26,7 @@ _decode = msgspec.json.Decoder(Pin).decode
 class Pins:
     """Its methods raise nothing. While the store is away, no pin is known."""
 
-    def __init__(self, values: Answers) -> None:
+    def __init__(self, values: ValueStore) -> None:
         self._values = values
 
     async def first_of(self, namespace: str, things: Sequence[bytes]) -> Pin | None:

@@ -16,7 +16,7 @@ from msgspec import Struct, field
 from resay.backends.store.base import Address, Store
 from resay.backends.store.entries import Entry, as_entry
 from resay.backends.store.jobs import KeptResult, as_kept_result
-from resay.backends.store.journal import Step, steps_of
+from resay.backends.store.journal import JournalStep, steps_of
 from resay.core import jsontext
 from resay.core.errors import CacheCommandError, CacheDown
 
@@ -56,7 +56,7 @@ class Selection(Struct, frozen=True, omit_defaults=True):
             and self.fingerprint in (None, address.detail)
         )
 
-    def takes_copy(self, namespace: str, copy: Step | KeptResult) -> bool:
+    def takes_copy(self, namespace: str, copy: JournalStep | KeptResult) -> bool:
         answer = Address("answer", namespace, copy.key or "")
         return self.takes(answer) and self.model in (None, copy.model)
 
@@ -131,6 +131,6 @@ async def read_values(
     """The addresses that still hold a value, with their values."""
     for start in range(0, len(addresses), _READ_STEP):
         step = addresses[start : start + _READ_STEP]
-        for address, value in zip(step, await store.answers.get_many(step), strict=True):
+        for address, value in zip(step, await store.values.get_many(step), strict=True):
             if value is not None:
                 yield address, value

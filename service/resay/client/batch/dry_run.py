@@ -10,10 +10,10 @@ from resay.client.batch.tally import Tally
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import Refused
 from resay.core.files import NameSet, names_on_disk
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import Settings
 from resay.engine.cache import AnswerCache
-from resay.engine.decide import Decision, Hit, Refusal, decide
+from resay.engine.decide import Decision, Hit, Rejected, decide
 from resay.engine.plan import Plan, make_plan
 
 _STEP_ITEMS = 200
@@ -35,14 +35,14 @@ async def count_fates(
 
 
 async def _forecast(cache: AnswerCache, plan: Plan) -> Decision:
-    seen, now = await cache.read(plan, Hold()), SYSTEM_CLOCK.now()
+    seen, now = await cache.read(plan, ByteReservation()), SYSTEM_CLOCK.now()
     return decide(plan, seen, now, now)
 
 
 def _fate(plan: Plan, decision: Decision, called: NameSet) -> str:
     if isinstance(decision, Hit):
         return "cached"
-    if isinstance(decision, Refusal):
+    if isinstance(decision, Rejected):
         return "would_fail"
     if plan.bypass or called.add(plan.key) or plan.refreshes:
         return "would_call"

@@ -22,12 +22,12 @@ _API_AT = {
 _EMBEDDING_MEMBERS = {"encoding_format", "dimensions", "output_dimension"}
 
 # Gives the output line for a result. The first argument is the id that the user gave.
-Writer = Callable[[str, Result], object]
+LineWriter = Callable[[str, Result], object]
 
 
 class Parsed(NamedTuple):
     request: Request
-    write: Writer
+    write: LineWriter
 
 
 class _OpenAiLine(Struct, forbid_unknown_fields=True):

@@ -45,7 +45,7 @@ class Item(NamedTuple):
     namespace: str
     message: bytes
     checksum: int  # of what it asks
-    write: formats.Writer
+    write: formats.LineWriter
 
     def is_same(self, checksum: int | None) -> bool:
         """A record may hold only the low half, which leaves out the order of properties."""
@@ -61,7 +61,7 @@ class Item(NamedTuple):
         return api.uncacheable_reason(request.body, as_object(result.body))
 
 
-class Reader:
+class ItemReader:
     def __init__(
         self,
         job_id: str,

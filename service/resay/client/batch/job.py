@@ -42,7 +42,7 @@ COMMIT;
 """
 
 
-class State(Struct):
+class JobState(Struct):
     id: str
     shared: JobOptions
     begun_at: float
@@ -58,8 +58,8 @@ def set_aside_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.replaced")
 
 
-def new_state(shared: JobOptions) -> State:
-    return State(secrets.token_hex(12), shared, time.time())
+def new_state(shared: JobOptions) -> JobState:
+    return JobState(secrets.token_hex(12), shared, time.time())
 
 
 def record_path(output: Path) -> Path:
@@ -189,10 +189,10 @@ class Job:
         rows = self._record.execute(f"SELECT line FROM {table} ORDER BY rowid")
         return (line for (line,) in rows)
 
-    def _resumable_state(self) -> State | None:
+    def _resumable_state(self) -> JobState | None:
         """None for a new job. Raises InputError if the output is not this job's own."""
         rows = _has_tables(self._record) and self._record.execute("SELECT * FROM state").fetchone()
-        state = msgspec.msgpack.decode(rows[0], type=State) if rows else None
+        state = msgspec.msgpack.decode(rows[0], type=JobState) if rows else None
         self._file.seek(0)
         if state and self._is_rewriting() and self._rest_begins(self._lines_of("kept")):
             return state
@@ -207,7 +207,7 @@ class Job:
             )
         return state
 
-    def _holds(self, state: State) -> bool:
+    def _holds(self, state: JobState) -> bool:
         self._file.seek(0)
         checksum, left = 0, state.size
         while left and (block := self._file.read(min(left, _BLOCK))):

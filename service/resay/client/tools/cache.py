@@ -71,7 +71,7 @@ class ToolCache:
     async def look_up(self, fingerprint: str, declared_s: float) -> Lookup:
         """The age is checked too, since an entry may be from when the tool had a longer life."""
         places = (self._lifetime, self._address(fingerprint), self._address(fingerprint, "ran"))
-        lifetime, output, ran = await self._store.answers.get_many(places)
+        lifetime, output, ran = await self._store.values.get_many(places)
         changed = _decoded(lifetime, Lifetime)
         life_s = changed.cache_s if changed and changed.instead_of == declared_s else declared_s
         oldest = self._clock.now() - life_s
@@ -82,7 +82,7 @@ class ToolCache:
 
     async def put(self, fingerprint: str, content: str, seconds: float, life_s: float) -> None:
         """Keep the output of a tool that has just run for `seconds`."""
-        clock, address, values = self._clock, self._address(fingerprint), self._store.answers
+        clock, address, values = self._clock, self._address(fingerprint), self._store.values
         begun, now = clock.monotonic() - seconds, clock.now()
         await values.put_many(
             {address: jsontext.encode(CachedOutput(content, seconds, now))}, life_s
@@ -103,7 +103,7 @@ class ToolCache:
 
     async def set_lifetime(self, cache_s: float, declared_s: float) -> None:
         changed = {self._lifetime: jsontext.encode(Lifetime(cache_s, declared_s))}
-        await self._store.answers.put_many(changed, MAX_TTL_S)
+        await self._store.values.put_many(changed, MAX_TTL_S)
 
     async def forget(self, fingerprint: str) -> int:
         selection = Selection(self._namespace, tool=self._tool, fingerprint=fingerprint)

@@ -46,7 +46,7 @@ class CallRecord:
         self._terms = (call, secrets.token_hex(12), lease_s, keep_s)
 
     async def read(self) -> ToolOutcome | None:
-        (raw,) = await self._store.answers.get_many([self._call])
+        (raw,) = await self._store.values.get_many([self._call])
         return None if raw is None else self._unpack(raw)
 
     async def wait(self) -> ToolOutcome:

@@ -11,7 +11,7 @@ from resay.core.errors import ConfigError
 
 CONTEXT_HEADERS = ("traceparent", "tracestate")
 
-Kind = Literal["CLIENT", "SERVER", "PRODUCER", "CONSUMER"]
+SpanKind = Literal["CLIENT", "SERVER", "PRODUCER", "CONSUMER"]
 _NO_SPAN = nullcontext()
 
 
@@ -21,7 +21,7 @@ class Tracer:
     on = False
 
     def span(
-        self, name: str, kind: Kind, parent: Mapping[str, Any] | None = None
+        self, name: str, kind: SpanKind, parent: Mapping[str, Any] | None = None
     ) -> AbstractContextManager[None]:
         """Make a span current. `parent` holds the headers of the message that caused it."""
         return _NO_SPAN
@@ -47,7 +47,7 @@ class _OpenTelemetry(Tracer):
 
     @contextmanager
     def span(
-        self, name: str, kind: Kind, parent: Mapping[str, Any] | None = None
+        self, name: str, kind: SpanKind, parent: Mapping[str, Any] | None = None
     ) -> Iterator[None]:
         given = parent or {}
         carried = {key: given[key] for key in CONTEXT_HEADERS if type(given.get(key)) is str}

@@ -33,7 +33,7 @@ async def open_channel(
     stopping: Stopping | None = None,
 ) -> AsyncIterator[RequestChannel]:
     """A gateway gives its `runtime`, and its channel is then bounded. Raises ConfigError."""
-    broker, budgets = make_broker(settings, "client"), runtime.budgets if runtime else None
+    broker, pools = make_broker(settings, "client"), runtime.pools if runtime else None
     vouches, worker = runtime is not None, None
     async with AsyncExitStack() as stack:
         if not broker.durable:
@@ -48,10 +48,10 @@ async def open_channel(
             )
             worker = EmbeddedWorker(stages, settings.drain_s, stopping or Stopping(log.warning))
             await stack.enter_async_context(worker.running())
-            budgets = None  # the worker counts these same bytes
+            pools = None  # the worker counts these same bytes
         queues = Queues(settings.prefix)
         channel = RequestChannel(
-            broker, queues, tracer, budgets, fail_fast=fail_fast, vouches=vouches
+            broker, queues, tracer, pools, fail_fast=fail_fast, vouches=vouches
         )
         stack.push_async_callback(channel.close)
         if worker:

@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, suppress
 from resay.backends.broker import base
 from resay.backends.broker.base import (
     Broker,
+    BrokerProblem,
     Delivery,
     NotAllowed,
     Outgoing,
-    Problem,
     QueueState,
     TooLarge,
 )
@@ -29,7 +29,7 @@ from resay.backends.broker.headers import (
 from resay.backends.broker.queues import Queue, Queues
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, ClientClosed, Code, Refused
-from resay.core.memory import SMALL, Budgets, unlimited
+from resay.core.memory import SMALL, BytePools, unlimited
 from resay.core.tasks import Tasks, cancel_all
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
@@ -81,14 +81,14 @@ class RequestChannel:
         broker: Broker,
         queues: Queues,
         tracer: Tracer,
-        budgets: Budgets | None = None,
+        pools: BytePools | None = None,
         *,
         fail_fast: bool = False,
         vouches: bool = False,
     ) -> None:
         self._tracer = tracer
-        self._bounded = budgets is not None
-        self._budgets = budgets or Budgets(*(unlimited() for _ in Budgets._fields))
+        self._bounded = pools is not None
+        self._pools = pools or BytePools(*(unlimited() for _ in BytePools._fields))
         self.embedded = not broker.durable  # whether its worker is in this process
         self.submitted = 0  # requests that were posted
         self._broker = broker
@@ -97,7 +97,7 @@ class RequestChannel:
             queues.new_replies(),
             self._receive,
             _PREFETCH,
-            self._budgets.answers,
+            self._pools.answers,
             only_consumer=True,
         )
         self._consumer.on_stuck = self._move_to_new_queue
@@ -123,7 +123,7 @@ class RequestChannel:
     def connected(self) -> bool:
         return self._consumer.connected
 
-    def problems(self) -> dict[Problem, str]:
+    def problems(self) -> dict[BrokerProblem, str]:
         return self._broker.problems()
 
     async def watch(self) -> None:
@@ -162,7 +162,7 @@ class RequestChannel:
         if self._closed:
             raise ClientClosed(_CLOSED)
         correlation_id = secrets.token_hex(12)  # not the request's id, which may be sent twice
-        replies = Replies(timeout_s, self._advice, self._budgets.backlog, live=live)
+        replies = Replies(timeout_s, self._advice, self._pools.backlog, live=live)
         self._waiting[correlation_id] = replies
         self._targets[correlation_id] = queue = queue or self.queues.requests
         try:
@@ -228,7 +228,7 @@ class RequestChannel:
 
     def _keep_if_room(self, correlation_id: str, size: int, replies: Replies) -> None:
         """A confirmed request is needed again only if the reply queue is lost."""
-        budget = self._budgets.misses
+        budget = self._pools.misses
         if budget.used + size <= budget.limit:
             budget.take(size)
             replies.on_close.append(lambda: budget.give_back(size))

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 from resay.core.errors import ResayError, ResultTimeout
 from resay.core.jsontext import Json
-from resay.core.memory import SMALL, Budget
+from resay.core.memory import SMALL, BytePool
 from resay.protocol.apis.base import Api
 from resay.protocol.messages import CacheInfo, Chunk, RequestFailed, Result, StreamBroken
 
@@ -21,7 +21,12 @@ class Replies:
     """
 
     def __init__(
-        self, timeout_s: float, advice: Callable[[], Awaitable[str]], unread: Budget, *, live: bool
+        self,
+        timeout_s: float,
+        advice: Callable[[], Awaitable[str]],
+        unread: BytePool,
+        *,
+        live: bool,
     ) -> None:
         self._live = live
         self.overflowed = False  # whether chunks were dropped because nobody read them

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
-from resay.backends.store.journal import Scope
+from resay.backends.store.journal import JournalScope
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import OTHERS, Namespace, Provider, Settings
@@ -78,12 +78,12 @@ def _patterns_for(a: str, b: str) -> list[str] | None:
 class Question(NamedTuple):
     """All that is in a request's key, so that it needs none of the present settings."""
 
-    scope: Scope
+    scope: JournalScope
     sample: int
     body: Json
 
 
-class Change(Struct):
+class TextChange(Struct):
     """One value's text, cut down to where it differs. A side that lacks the value is None."""
 
     path: str
@@ -93,20 +93,20 @@ class Change(Struct):
     after: str
 
 
-class Cause(Struct):
-    changes: list[Change]
+class MissCause(Struct):
+    changes: list[TextChange]
     more: int = 0  # changes that are not listed
     suggestion: Rules | None = None  # with which the two would have had one key
 
 
-def cause_of(earlier: Question, asked: Question, *, suggest: bool = True) -> Cause:
+def cause_of(earlier: Question, asked: Question, *, suggest: bool = True) -> MissCause:
     """Raises Refused for a request that this release cannot key."""
     found = in_key(_views(earlier), _views(asked))
     changes = [_change(each.path, each.a, each.b) for each in found[:_MOST_CHANGES]]
     rules = rules_for(found) if suggest else None
     if rules and _views(earlier, rules).plan.key != _views(asked, rules).plan.key:
         rules = None
-    return Cause(changes, len(found) - len(changes), rules)
+    return MissCause(changes, len(found) - len(changes), rules)
 
 
 def _views(question: Question, more: Rules | None = None) -> Views:
@@ -126,17 +126,17 @@ def _views(question: Question, more: Rules | None = None) -> Views:
     return views_of(jsontext.encode(message | {"cache": cache, "body": question.body}), settings)
 
 
-def _change(path: str, a: Any, b: Any) -> Change:
+def _change(path: str, a: Any, b: Any) -> TextChange:
     as_text = type(a) is str and type(b) is str
     was, now = (_text(side, as_it_is=as_text) for side in (a, b))
     if was is None or now is None:
-        return Change(path, "", was and _cut(was), now and _cut(now), "")
+        return TextChange(path, "", was and _cut(was), now and _cut(now), "")
     start = _in_common(was, now)
     start -= len(_first(_WORD_START, was[max(start - 20, 0) : start]))
     end = _in_common(was[start:][::-1], now[start:][::-1])
     end -= len(_first(_WORD_END, was[len(was) - end :][:20]))
     before, after = was[:start], was[len(was) - end :]
-    return Change(
+    return TextChange(
         path,
         "..." * (start > _CONTEXT) + before[-_CONTEXT:],
         _cut(was[start : len(was) - end]),

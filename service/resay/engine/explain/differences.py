@@ -12,8 +12,8 @@ from msgspec.structs import asdict
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, shown_url
-from resay.engine.plan import Plan, plan_with_parts
-from resay.protocol.checksums import SCOPE, member_label, tool_labels
+from resay.engine.plan import Plan, make_keyed_plan
+from resay.protocol.checksums import SCOPE, field_label, tool_labels
 from resay.protocol.messages import decode_request
 
 Path: TypeAlias = tuple[str, ...]  # each step is `.member` or `[item]`
@@ -69,7 +69,7 @@ class Views(NamedTuple):
 
 def views_of(raw: bytes, settings: Settings) -> Views:
     """Raises Refused."""
-    plan, encoded = plan_with_parts(raw, settings)
+    plan, encoded = make_keyed_plan(raw, settings)
     request = decode_request(raw)
     body = plan.dialect.request(request.body) if plan.dialect else request.body
     written = asdict(request) | {"body": body, "cache": asdict(request.cache)}
@@ -145,7 +145,7 @@ def _walk_members(path: Path, a: Json, b: Json) -> Iterator[_Found]:
     if path[-1:] == (".properties",) and all(map(_NUMBERED.match, [*a, *b])):
         a, b = _without_numbers(a), _without_numbers(b)
         yield from _order(path, list(a), list(b))
-    steps = [{f".{member_label(name)}": value for name, value in side.items()} for side in (a, b)]
+    steps = [{f".{field_label(name)}": value for name, value in side.items()} for side in (a, b)]
     yield from _walk_named(path, *steps)
 
 

@@ -9,7 +9,7 @@ from resay.backends.store.entries import as_entry
 from resay.backends.store.records import Digest
 from resay.core.clock import Clock
 from resay.core.jsontext import Json
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import Hit, Miss, decide
 from resay.engine.explain.runs import Place, RunReader, latest_first
@@ -35,12 +35,12 @@ _REASONS = {
 
 async def explain(store: Store, clock: Clock, plan: Plan, keyed: bytes) -> Json:
     """`keyed` is the JSON whose hash is the plan's key."""
-    seen, now = await AnswerCache(store, clock).read(plan, Hold()), clock.now()
+    seen, now = await AnswerCache(store, clock).read(plan, ByteReservation()), clock.now()
     decision = decide(plan, seen, now, now)
     entry = seen.receipt.entry or seen.personal.entry or seen.answer.entry or seen.joined
     reason, nearest = None if isinstance(decision, Hit) else decision.reason, None
     if reason == "absent":
-        asked = checksums.checksums_of(keyed, plan.api.history_member)
+        asked = checksums.checksums_of(keyed, plan.api.history_field)
         recent = await store.digests.recall(plan.namespace)
         nearest = await _nearest(store, plan.namespace, asked, recent, now)
     if nearest and nearest["key"] == plan.key:
@@ -122,7 +122,7 @@ async def _nearest(
 
 async def _stored(store: Store, namespace: str, key: str) -> bytes | None:
     places = [Address(kind, namespace, key) for kind in ("answer", "listed")]
-    return next(filter(None, await store.answers.get_many(places)), None)
+    return next(filter(None, await store.values.get_many(places)), None)
 
 
 def _age(stored_at: float, now: float) -> float:

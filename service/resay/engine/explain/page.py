@@ -12,7 +12,7 @@ import msgspec
 
 from resay.core import jsontext
 from resay.engine.explain import wording
-from resay.engine.explain.causes import Cause
+from resay.engine.explain.causes import MissCause
 from resay.engine.explain.runs import RunSummary
 from resay.engine.explain.steps import StepView
 
@@ -77,7 +77,7 @@ def _step(step: StepView, run: str) -> Element:
     return box
 
 
-def _cause(box: Element, cause: Cause) -> None:
+def _cause(box: Element, cause: MissCause) -> None:
     for change in cause.changes:
         _add(box, "h3", change.path)
         for word, tag, text in (("was", "del", change.was), ("now", "ins", change.now)):

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from resay.backends.store import journal, packing
 from resay.backends.store.base import Address, Journal
-from resay.backends.store.journal import Got, Scope, Step
+from resay.backends.store.journal import JournalAnswer, JournalScope, JournalStep
 from resay.backends.store.records import Counts
 from resay.core.errors import ResayError
 from resay.engine.explain.causes import Question
@@ -30,13 +30,13 @@ class RunSummary(Struct):
 class Place(NamedTuple):
     run: "RunReader"
     number: int  # from 1
-    step: Step
+    step: JournalStep
 
 
 class RunReader:
     """One run. It reads each piece once."""
 
-    def __init__(self, source: Journal, address: Address, steps: list[Step]) -> None:
+    def __init__(self, source: Journal, address: Address, steps: list[JournalStep]) -> None:
         self.address = address
         self.steps = steps
         self._source = source
@@ -69,13 +69,13 @@ class RunReader:
         """In a few round trips, for one who will ask for the parts of every step."""
         await self.pieces([b for step in self.steps if step.request for b in step.request.blocks])
 
-    async def parts(self, step: Step) -> dict[str, str]:
+    async def parts(self, step: JournalStep) -> dict[str, str]:
         """They are empty for a step that has no text."""
         if (outline := step.request) is None:
             return {}
         return journal.parts_of(outline, await self.pieces(outline.blocks), step.sample)
 
-    async def question(self, step: Step) -> Question | None:
+    async def question(self, step: JournalStep) -> Question | None:
         if (outline := step.request) is None:
             return None
         blocks = await self.pieces(outline.blocks)
@@ -86,11 +86,11 @@ class RunReader:
             return None
         members = zip(outline.members.items(), values, strict=True)
         body = {member: value if name else turns for (member, name), value in members}
-        return Question(msgspec.convert(scope, Scope), step.sample, body)
+        return Question(msgspec.convert(scope, JournalScope), step.sample, body)
 
-    async def got(self, step: Step) -> Got:
+    async def got(self, step: JournalStep) -> JournalAnswer:
         [got] = await self.pieces([step.got]) if step.got else [None]
-        return msgspec.convert(got or {}, Got)
+        return msgspec.convert(got or {}, JournalAnswer)
 
 
 async def latest_first(source: Journal, namespace: str | None) -> list[Address]:

@@ -9,10 +9,10 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 from msgspec import Struct
 
 from resay.backends.store.base import Journal
-from resay.backends.store.journal import SAMPLE, SCOPE, Step, with_likenesses
+from resay.backends.store.journal import SAMPLE, SCOPE, JournalStep, with_likenesses
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
-from resay.engine.explain.causes import Cause, cause_of
+from resay.engine.explain.causes import MissCause, cause_of
 from resay.engine.explain.runs import Place, RunReader, latest_first
 from resay.protocol import checksums
 from resay.protocol.messages import Usage
@@ -25,7 +25,7 @@ _HOLDERS = 6  # the latest requests that are remembered for each part
 # The earlier runs in which the nearest request is looked for.
 _MOST_RUNS, _MOST_STEPS = 50, 10_000
 
-Kind = Literal["changed", "continues", "repeat", "same", "first", "no_text"]
+Relation = Literal["changed", "continues", "repeat", "same", "first", "no_text"]
 
 
 class _Neighbour(NamedTuple, Generic[_T]):
@@ -40,23 +40,23 @@ class Neighbours(Generic[_T]):
         self._counts: Counter[Hashable] = Counter()
 
     def add(self, its_parts: Mapping[str, str], of: _T) -> None:
-        for mark in _marks(its_parts := with_likenesses(its_parts)):
-            self._holders[mark].append(len(self._all))
-            self._counts[mark] += 1
+        for feature in _features(its_parts := with_likenesses(its_parts)):
+            self._holders[feature].append(len(self._all))
+            self._counts[feature] += 1
         self._all.append(_Neighbour(its_parts, of))
 
     def nearest(self, asked: Mapping[str, str]) -> _T | None:
         """Of several that are as near, the latest."""
         asked = with_likenesses(asked)
-        known = [mark for mark in _marks(asked) if mark in self._counts]
+        known = [feature for feature in _features(asked) if feature in self._counts]
         rarest = sorted(known, key=self._counts.__getitem__)[:_RAREST]
-        found = {index for mark in rarest for index in self._holders[mark]}
+        found = {index for feature in rarest for index in self._holders[feature]}
         candidates = [self._all[index] for index in sorted(found, reverse=True)]
         nearest = checksums.nearest(asked, candidates or self._all[-1:])
         return nearest.of if nearest else None
 
 
-def _marks(its_parts: Mapping[str, str]) -> Iterator[Hashable]:
+def _features(its_parts: Mapping[str, str]) -> Iterator[Hashable]:
     """A conversation's later steps all hold its first turns, so a part also counts by length."""
     for part in its_parts.items():
         yield part
@@ -66,10 +66,10 @@ def _marks(its_parts: Mapping[str, str]) -> Iterator[Hashable]:
 class Why(Struct):
     """How a miss stands to the nearest earlier request, which `run` and `step` name."""
 
-    kind: Kind
+    kind: Relation
     run: str | None = None
     step: int | None = None
-    cause: Cause | None = None
+    cause: MissCause | None = None
 
 
 class ToolCallView(Struct):
@@ -97,12 +97,12 @@ class StepView(Struct):
     why: Why | None
 
 
-def missed(step: Step) -> bool:
+def missed(step: JournalStep) -> bool:
     return step.outcome == "miss" or step.error == Code.NOT_CACHED
 
 
 async def views(
-    source: Journal, run: RunReader, wanted: Callable[[Step], bool] = lambda _: True
+    source: Journal, run: RunReader, wanted: Callable[[JournalStep], bool] = lambda _: True
 ) -> AsyncGenerator[StepView]:
     needs_earlier = any(missed(step) and wanted(step) for step in run.steps)
     earlier = await _earlier(source, run) if needs_earlier else Neighbours()

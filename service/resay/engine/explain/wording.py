@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from resay.backends.store.records import Counts
 from resay.core import jsontext
 from resay.core.text import counted, dollars
-from resay.engine.explain.causes import Cause, Change, Rules
+from resay.engine.explain.causes import MissCause, Rules, TextChange
 from resay.engine.explain.steps import StepView, ToolCallView, Why
 
 _KINDS = {
@@ -61,7 +61,7 @@ def why_lines(why: Why, run: str) -> Iterator[str]:
         yield from cause_lines(why.cause, flags)
 
 
-def cause_lines(cause: Cause, spell: Callable[[Rules], str]) -> Iterator[str]:
+def cause_lines(cause: MissCause, spell: Callable[[Rules], str]) -> Iterator[str]:
     for change in cause.changes[:_MOST_CHANGES]:
         yield f"  {change.path}"
         yield f"    was: {_side(change, change.was)}"
@@ -78,5 +78,5 @@ def flags(rules: Rules) -> str:
     return " ".join(fields + [f"--ignore-text {shlex.quote(each)}" for each in rules.ignore_text])
 
 
-def _side(change: Change, text: str | None) -> str:
+def _side(change: TextChange, text: str | None) -> str:
     return "(absent)" if text is None else f"{change.before}{text}{change.after}"

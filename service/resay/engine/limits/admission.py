@@ -13,21 +13,21 @@ from resay.backends.providers.auth import Keyring
 from resay.core.tasks import Interrupted
 from resay.core.telemetry.logs import Logger
 from resay.engine.limits import tickets
-from resay.engine.limits.learning import Ramp, Recent, Report, Standing, settle
+from resay.engine.limits.learning import Ramp, Recent, TryFeedback, TryReport, settle
 from resay.engine.limits.schedule import (
     MOST_LANES,
-    Line,
     Room,
     Schedule,
     Shares,
+    WaitQueueKey,
     Want,
     keep_lane,
     lane_of,
     schedule,
 )
 from resay.engine.limits.shared import SharedState
-from resay.engine.limits.state import Cause, State
-from resay.engine.limits.tickets import Estimate, Target, Ticket, Wait
+from resay.engine.limits.state import AccountError, ProviderState
+from resay.engine.limits.tickets import EndpointRef, Estimate, Ticket, Wait
 from resay.engine.limits.views import EndpointView, views_of
 
 log = Logger(__name__)
@@ -36,13 +36,13 @@ _IDLE_POLL_S = 1  # for other workers' news, and for key files
 _LONGEST_POLL_S = 0.5  # a settled estimate may free tokens sooner than was foretold
 _SHORTEST_POLL_S = 0.003
 
-_Reported = tuple[Ticket, Report, asyncio.Future[Standing]]
+_Reported = tuple[Ticket, TryReport, asyncio.Future[TryFeedback]]
 
 
 class Unavailable(Interrupted):
     """Every endpoint that may have a request is out. `cause` is set if an account is refused."""
 
-    def __init__(self, cause: Cause | None, *, hung: bool = False) -> None:
+    def __init__(self, cause: AccountError | None, *, hung: bool = False) -> None:
         self.cause = cause
         self.hung = hung  # whether its own try was given up
 
@@ -55,84 +55,93 @@ class SetAside(Interrupted):
 
 
 @dataclass(eq=False)
-class Ask:
+class AdmissionRequest:
     """A request that waits for admission."""
 
-    line: Line
+    line: WaitQueueKey
     rank: tuple[float, ...]
     preference: Sequence[str]
     estimate: Estimate
     may_leave: bool  # false once it has made a try that counts
     may_move: bool  # to a lane. False once it has made a try that may have cost something
-    in_the_way: bool  # whether it holds a place that other models' requests need
-    has_way_out: bool  # whether a fallback can have it
-    impatient: bool
+    blocks_queue: bool  # whether it holds a place that other models' requests need
+    has_fallback: bool  # whether a fallback can have it
+    no_wait: bool
     turn: asyncio.Future[Ticket] = field(default_factory=asyncio.Future)
 
 
-Held = Mapping[Line, tuple[Wait, Sequence[Ask]]]
+Held = Mapping[WaitQueueKey, tuple[Wait, Sequence[AdmissionRequest]]]
 
 
-class Outlook(NamedTuple):
+class ProviderHealth(NamedTuple):
     """How things stand for a provider as a whole, or for one of its models."""
 
     out: bool = False  # whether every endpoint is out
     paused: bool = False  # whether none of them is even being tried
-    cause: Cause | None = None
+    cause: AccountError | None = None
 
 
-def outlook_of(
-    state: State, now: float, targets: Sequence[Target], model: str | None = None
-) -> Outlook:
+def health_of(
+    state: ProviderState, now: float, targets: Sequence[EndpointRef], model: str | None = None
+) -> ProviderHealth:
     breakers = [tickets.breakers(state, target, model) for target in targets]
     if not (targets and all(any(each.wait_s(now) for each in its) for its in breakers)):
-        return Outlook()
+        return ProviderHealth()
     paused = all(any(each.paused_until > now for each in its) for its in breakers)
     causes = (tickets.cause_at(state, target, model) for target in targets)
-    return Outlook(True, paused, next(filter(None, causes), None))
+    return ProviderHealth(True, paused, next(filter(None, causes), None))
 
 
 def in_an_outage(
-    state: State, now: float, held: Held, targets: Mapping[str, Target], *, stopped: bool
-) -> Iterator[tuple[Ask, Interrupted]]:
+    state: ProviderState,
+    now: float,
+    held: Held,
+    targets: Mapping[str, EndpointRef],
+    *,
+    stopped: bool,
+) -> Iterator[tuple[AdmissionRequest, Interrupted]]:
     """`stopped` says that the worker takes no more of this provider's requests."""
     for line, (wait, asks) in held.items():
         if wait.reason != "outage":
             continue
         allowed = [targets[name] for name in sorted(line.allowed)]
-        cause = outlook_of(state, now, allowed, line.model).cause
+        cause = health_of(state, now, allowed, line.model).cause
         for ask in asks:
-            if ask.has_way_out or (ask.impatient and cause):
+            if ask.has_fallback or (ask.no_wait and cause):
                 yield ask, Unavailable(cause)
             elif stopped and ask.may_leave:
                 yield ask, Interrupted()
 
 
-def in_the_way(held: Held, leaving: Mapping[Ask, Interrupted]) -> dict[str, list[Ask]]:
+def blocks_queue(
+    held: Held, leaving: Mapping[AdmissionRequest, Interrupted]
+) -> dict[str, list[AdmissionRequest]]:
     """Each team's that wait for something that other requests need not wait for, in order."""
     waiting = (asks for wait, asks in held.values() if wait.reason != "ceiling")
-    found = [ask for asks in waiting for ask in asks if ask.in_the_way and ask.may_move]
-    by_team: dict[str, list[Ask]] = {}
+    found = [ask for asks in waiting for ask in asks if ask.blocks_queue and ask.may_move]
+    by_team: dict[str, list[AdmissionRequest]] = {}
     for ask in sorted((ask for ask in found if ask not in leaving), key=lambda ask: ask.rank):
         by_team.setdefault(ask.line.team, []).append(ask)
     return by_team
 
 
-def set_aside(state: State, now: float, asks: Sequence[Ask], lanes: int) -> dict[Ask, Interrupted]:
+def set_aside(
+    state: ProviderState, now: float, asks: Sequence[AdmissionRequest], lanes: int
+) -> dict[AdmissionRequest, Interrupted]:
     return {ask: SetAside(lane_of(state, now, ask.line, lanes)) for ask in asks}
 
 
 class _Turn(NamedTuple):
     """What one pass over the shared state has decided."""
 
-    state: State
+    state: ProviderState
     now: float
-    standings: list[Standing]
-    made: Schedule[Ask]
+    standings: list[TryFeedback]
+    made: Schedule[AdmissionRequest]
     unpaced_starts: int
-    leaving: dict[Ask, Interrupted]
-    crowded: dict[Line, tuple[int, float]]  # each such line's lane, and the best rank in it
-    outlook: Outlook
+    leaving: dict[AdmissionRequest, Interrupted]
+    crowded: dict[WaitQueueKey, tuple[int, float]]  # each such line's lane, and the best rank in it
+    health: ProviderHealth
 
 
 class Throttle:
@@ -142,23 +151,27 @@ class Throttle:
     """
 
     def __init__(
-        self, name: str, keyring: Keyring, shared: SharedState[State], weights: Mapping[str, float]
+        self,
+        name: str,
+        keyring: Keyring,
+        shared: SharedState[ProviderState],
+        weights: Mapping[str, float],
     ) -> None:
-        self.outlook = Outlook()
+        self.health = ProviderHealth()
         self.lanes_made = 0
         self.fallbacks_paused: Callable[[], bool] = lambda: True
-        self.on_change: Callable[[], None] = lambda: None  # of `outlook` or `lanes_made`
+        self.on_change: Callable[[], None] = lambda: None  # of `health` or `lanes_made`
         self.concurrency = sum(each.settings.concurrency for each in keyring.usable) or 1
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, EndpointRef] = {}
         self._name = name
         self._keyring = keyring
         self._shared = shared
         self._slots = {each.name: each.settings.concurrency for each in keyring.usable}
         self._busy = dict.fromkeys(self._slots, 0)
         self._overdue: dict[int, tuple[str, str]] = {}
-        self._lines: dict[Line, list[Ask]] = {}
+        self._lines: dict[WaitQueueKey, list[AdmissionRequest]] = {}
         self._reports: list[_Reported] = []
-        self._crowded: dict[Line, tuple[int, float]] = {}
+        self._crowded: dict[WaitQueueKey, tuple[int, float]] = {}
         self._ramp, self._recent = Ramp(), Recent()
         self._shares, self._most_lanes = Shares(weights), MOST_LANES + len(weights) - 1
         self._has_teams = len(weights) > 1
@@ -169,9 +182,9 @@ class Throttle:
     @property
     def stopped(self) -> bool:
         """Whether nothing can be done for its requests, which should stay in their queues."""
-        return self.outlook.paused and self.fallbacks_paused()
+        return self.health.paused and self.fallbacks_paused()
 
-    async def admit(self, ask: Ask) -> Ticket:
+    async def admit(self, ask: AdmissionRequest) -> Ticket:
         """Raises Interrupted. The ticket holds a slot until `release`."""
         line = self._lines.setdefault(ask.line, [])
         bisect.insort(line, ask, key=lambda each: each.rank)
@@ -184,7 +197,7 @@ class Throttle:
                 self.release(ask.turn.result())
             raise
 
-    def report(self, ticket: Ticket, report: Report) -> asyncio.Future[Standing]:
+    def report(self, ticket: Ticket, report: TryReport) -> asyncio.Future[TryFeedback]:
         """Tell all workers how a try went. The reply need not be awaited."""
         answered = report.verdict == "answered"
         self._recent.ended(ticket, self._shared.now(), answered=answered)
@@ -206,14 +219,14 @@ class Throttle:
     def any_up(self, model: str, endpoints: Iterable[str]) -> bool:
         targets = [self.targets[name] for name in endpoints]
         state, now = self._shared.copy(), self._shared.now()
-        model = Line.of(model, ()).model
-        return bool(targets) and not outlook_of(state, now, targets, model).out
+        model = WaitQueueKey.of(model, ()).model
+        return bool(targets) and not health_of(state, now, targets, model).out
 
     def lane_for(self, model: str, team: str, priority: int) -> int | None:
         """The lane to which a new request would be set aside, if that is known already."""
         if not self._crowded:
             return None
-        lane, best = self._crowded.get(Line.of(model, self.targets, team), (None, 0))
+        lane, best = self._crowded.get(WaitQueueKey.of(model, self.targets, team), (None, 0))
         return lane if -priority >= best else None
 
     def views(self) -> list[EndpointView]:
@@ -243,9 +256,9 @@ class Throttle:
         self._keyring.reload()
         for name, _, settings in self._keyring.usable:
             limits = (settings.requests_per_minute, settings.tokens_per_minute)
-            self.targets[name] = Target(name, self._keyring.secrets[name].fingerprint, *limits)
+            self.targets[name] = EndpointRef(name, self._keyring.secrets[name].fingerprint, *limits)
 
-    def _decide(self, reports: list[_Reported], state: State, now: float) -> _Turn:
+    def _decide(self, reports: list[_Reported], state: ProviderState, now: float) -> _Turn:
         """It may run several times, so it changes nothing but `state`."""
         state.lanes_made = max(state.lanes_made, self.lanes_made)
         standings = [
@@ -255,22 +268,22 @@ class Throttle:
         allowed, overdue = self._ramp.room(now), list(self._overdue.values())
         room = Room(dict(self._busy), self._slots, allowed, self._shares, overdue)
         made = schedule(state, now, self._lines, self.targets, room)
-        outlook = outlook_of(state, now, list(self.targets.values()))
-        gone, crowded = self._make_room(state, now, made.held, outlook)
+        health = health_of(state, now, list(self.targets.values()))
+        gone, crowded = self._make_room(state, now, made.held, health)
         return _Turn(
-            state, now, standings, made, int(allowed - room.unpaced), gone, crowded, outlook
+            state, now, standings, made, int(allowed - room.unpaced), gone, crowded, health
         )
 
     def _make_room(
-        self, state: State, now: float, held: Held, outlook: Outlook
-    ) -> tuple[dict[Ask, Interrupted], dict[Line, tuple[int, float]]]:
+        self, state: ProviderState, now: float, held: Held, health: ProviderHealth
+    ) -> tuple[dict[AdmissionRequest, Interrupted], dict[WaitQueueKey, tuple[int, float]]]:
         if not held:
             return {}, {}
-        shut = outlook.out and self.fallbacks_paused()
-        stopped = shut and outlook.paused
+        shut = health.out and self.fallbacks_paused()
+        stopped = shut and health.paused
         gone = dict(in_an_outage(state, now, held, self.targets, stopped=stopped))
         # A worker holds twice its concurrency, so these leave enough places to fill every slot.
-        waiting, may_stay = {} if shut else in_the_way(held, gone), self.concurrency // 2
+        waiting, may_stay = {} if shut else blocks_queue(held, gone), self.concurrency // 2
         for of_team in waiting.values():
             gone |= set_aside(state, now, of_team[may_stay:], self._most_lanes)
         crowded = {
@@ -285,7 +298,7 @@ class Throttle:
     def _carry_out(self, reports: list[_Reported], turn: _Turn) -> None:
         self._crowded = turn.crowded
         self._ramp.take(turn.unpaced_starts)
-        self._note(turn.outlook, turn.state.lanes_made)
+        self._note(turn.health, turn.state.lanes_made)
         for (_, _, reply), standing in zip(reports, turn.standings, strict=True):
             if not reply.done():
                 reply.set_result(standing)
@@ -300,12 +313,12 @@ class Throttle:
         if self._has_teams and turn.made.granted:
             self._charge_shares(turn.made)
 
-    def _charge_shares(self, made: Schedule[Ask]) -> None:
+    def _charge_shares(self, made: Schedule[AdmissionRequest]) -> None:
         own = {line for line, (wait, _) in made.held.items() if wait.reason != "ceiling"}
         waiting = {Want(line.team, line.model if line in own else None) for line in self._lines}
         self._shares.charge([Want(a.line.team, a.line.model) for a, _ in made.granted], waiting)
 
-    def _remove(self, ask: Ask) -> bool:
+    def _remove(self, ask: AdmissionRequest) -> bool:
         """Gives whether it was still waiting."""
         with suppress(KeyError, ValueError):
             self._lines[ask.line].remove(ask)
@@ -313,16 +326,16 @@ class Throttle:
                 del self._lines[ask.line]
         return not ask.turn.done()
 
-    def _note(self, outlook: Outlook, lanes_made: int) -> None:
-        if outlook.paused and not self.outlook.paused:
-            cause = outlook.cause.fault if outlook.cause else "failing"
+    def _note(self, health: ProviderHealth, lanes_made: int) -> None:
+        if health.paused and not self.health.paused:
+            cause = health.cause.fault if health.cause else "failing"
             log.warning("provider paused", provider=self._name, cause=cause)
-        if (outlook, lanes_made) != (self.outlook, self.lanes_made):
-            self.outlook, self.lanes_made = outlook, max(lanes_made, self.lanes_made)
+        if (health, lanes_made) != (self.health, self.lanes_made):
+            self.health, self.lanes_made = health, max(lanes_made, self.lanes_made)
             self.on_change()
 
     def _rest_s(self, turn: _Turn) -> float:
-        if not (self._lines or turn.outlook.out):
+        if not (self._lines or turn.health.out):
             return _IDLE_POLL_S
         waits = [wait.seconds for wait, _ in turn.made.held.values()]
         for target in self.targets.values():

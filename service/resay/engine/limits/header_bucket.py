@@ -14,12 +14,12 @@ _RESERVE_S = 0.035  # of refill that is left in the bucket, for calls that arriv
 _UNTOLD_BURST_S = 0.75
 
 
-class Charge(NamedTuple):
+class BucketCharge(NamedTuple):
     amount: float
     level: float  # after it
 
 
-class Bucket(Struct, omit_defaults=True):
+class HeaderBucket(Struct, omit_defaults=True):
     per_minute: float
     capacity: float  # as far as it has been seen
     level: float
@@ -43,10 +43,10 @@ class Bucket(Struct, omit_defaults=True):
         needed += min(_RESERVE_S * self.per_second, (self.capacity - needed) / 2)
         return max(needed - self._level(now), 0) / self.per_second
 
-    def take(self, now: float, estimate: float) -> Charge:
+    def take(self, now: float, estimate: float) -> BucketCharge:
         self.add(now, -(amount := min(estimate * self.scale, self.per_minute)))
         self.charged += amount
-        return Charge(amount, self.level)
+        return BucketCharge(amount, self.level)
 
     def add(self, now: float, amount: float) -> None:
         """A minute's limit is never owed more than a minute, however much one call has used."""
@@ -59,7 +59,7 @@ class Bucket(Struct, omit_defaults=True):
         seen = self.per_minute if whole else min(remaining + used, self.per_minute)
         self.capacity = max(self.capacity, seen)
 
-    def correct(self, now: float, remaining: float, charge: Charge, *, counted: bool) -> None:
+    def correct(self, now: float, remaining: float, charge: BucketCharge, *, counted: bool) -> None:
         """Compare the provider's level after a call with the one foretold for it.
 
         Only a call that was admitted since the last correction may be given, or one error would

@@ -7,9 +7,16 @@ from typing import Literal, NamedTuple
 
 from resay.backends.providers.allowances import Allowance
 from resay.engine.limits import tickets
-from resay.engine.limits.header_bucket import Bucket
-from resay.engine.limits.probed_rate import FoundRate
-from resay.engine.limits.state import Breaker, Cause, Pace, Refusal, State, refusal_name
+from resay.engine.limits.header_bucket import HeaderBucket
+from resay.engine.limits.probed_rate import ProbedRate
+from resay.engine.limits.state import (
+    AccountError,
+    Breaker,
+    Pace,
+    ProviderState,
+    RefusedKey,
+    refusal_name,
+)
 from resay.engine.limits.tickets import Ticket, Tokens
 
 OUTAGE_FROM = 8  # failures in a row
@@ -26,31 +33,33 @@ _MOST_MODELS = 256
 _TAKEN_AFTER_S = 1  # a 429 comes sooner than this
 
 
-class Report(NamedTuple):
+class TryReport(NamedTuple):
     verdict: Verdict
     used: Tokens | None  # None if it is not known
     allowances: dict[str, Allowance]
     pause_s: float = 0
-    cause: Cause | None = None
+    cause: AccountError | None = None
     repeated: bool = False  # whether its request has failed so often that it may be at fault
     hung_s: float = 0
 
 
-class Lately(NamedTuple):
+class RecentTraffic(NamedTuple):
     """What one worker has seen of a model. It is shared only once there is a limit to learn."""
 
     calls_per_second: float = 0
     answered_at: float = 0
 
 
-class Standing(NamedTuple):
+class TryFeedback(NamedTuple):
     """How things stand for the request whose try has ended."""
 
     answered_ago_s: float  # since any worker had an answer from its model
     among_first_few: bool  # of those that a refused account has failed
 
 
-def settle(state: State, now: float, ticket: Ticket, report: Report, lately: Lately) -> Standing:
+def settle(
+    state: ProviderState, now: float, ticket: Ticket, report: TryReport, lately: RecentTraffic
+) -> TryFeedback:
     target, endpoint = ticket.target, state.endpoint(ticket.target.name)
     if report.used is not None:
         tickets.use_ceiling(state, now, target, 0, sum(report.used) - ticket.tokens)
@@ -67,10 +76,10 @@ def settle(state: State, now: float, ticket: Ticket, report: Report, lately: Lat
         _learn(pace, now, ticket, report, lately)
     answers = (each.answered_at for each in state.paces.values() if each.model == ticket.model)
     first_few = refusal is not None and refusal.breaker.failures <= FIRST_FEW
-    return Standing(now - max([lately.answered_at, *answers]), first_few)
+    return TryFeedback(now - max([lately.answered_at, *answers]), first_few)
 
 
-def _health_after(breaker: Breaker | None, now: float, report: Report) -> Breaker | None:
+def _health_after(breaker: Breaker | None, now: float, report: TryReport) -> Breaker | None:
     if report.verdict in ("failing", "unreachable"):
         weight = OUTAGE_FROM // 2 if report.hung_s else int(not report.repeated)
         breaker = breaker or Breaker(OUTAGE_FROM)
@@ -81,11 +90,13 @@ def _health_after(breaker: Breaker | None, now: float, report: Report) -> Breake
     return breaker
 
 
-def _note_account(state: State, now: float, ticket: Ticket, report: Report) -> Refusal | None:
+def _note_account(
+    state: ProviderState, now: float, ticket: Ticket, report: TryReport
+) -> RefusedKey | None:
     refusals = state.endpoint(ticket.target.name).refusals
     if report.cause:
         model = ticket.model if report.cause.one_model else None
-        new = Refusal(report.cause, now, Breaker(FIRST_FEW), model=model)
+        new = RefusedKey(report.cause, now, Breaker(FIRST_FEW), model=model)
         refusal = refusals.setdefault(refusal_name(ticket.target.key, model), new)
         refusal.cause, refusal.superseded = report.cause, False
         refusal.breaker.fail(now)
@@ -103,7 +114,9 @@ def _note_account(state: State, now: float, ticket: Ticket, report: Report) -> R
     return None
 
 
-def _learn(pace: Pace, now: float, ticket: Ticket, report: Report, lately: Lately) -> None:
+def _learn(
+    pace: Pace, now: float, ticket: Ticket, report: TryReport, lately: RecentTraffic
+) -> None:
     pace.used_at, pace.answered_at = now, max(pace.answered_at, lately.answered_at)
     was_news = [_note_stated(pace, kind, now, ticket, report) for kind in report.allowances]
     if report.verdict != "limited":
@@ -115,12 +128,12 @@ def _learn(pace: Pace, now: float, ticket: Ticket, report: Report, lately: Latel
         pace.found = _first_guess(pace, now, ticket, lately)
 
 
-def _note_stated(pace: Pace, kind: str, now: float, ticket: Ticket, report: Report) -> bool:
+def _note_stated(pace: Pace, kind: str, now: float, ticket: Ticket, report: TryReport) -> bool:
     """Gives whether this limit is one that was not known when the call was admitted."""
     stated, charge = report.allowances[kind], ticket.charges.get(kind)
     bucket = pace.stated.get(kind)
     if bucket is None or bucket.per_minute != stated.per_minute:
-        bucket, charge = Bucket.of(stated, now), None
+        bucket, charge = HeaderBucket.of(stated, now), None
         pace.stated[kind] = bucket
     estimate, counted = tickets.reserved(kind, ticket.estimate), report.verdict == "answered"
     told = report.used
@@ -137,14 +150,14 @@ def _note_stated(pace: Pace, kind: str, now: float, ticket: Ticket, report: Repo
     return charge is None and stated.remaining < max(estimate, 1)
 
 
-def _first_guess(pace: Pace, now: float, ticket: Ticket, lately: Lately) -> FoundRate:
+def _first_guess(pace: Pace, now: float, ticket: Ticket, lately: RecentTraffic) -> ProbedRate:
     rates = [
         bucket.per_second / max(tickets.reserved(kind, ticket.estimate) * bucket.scale, 1)
         for kind, bucket in pace.stated.items()
     ]
     if rates:
-        return FoundRate.starting(now, min(rates), guessed=False)
-    return FoundRate.starting(now, max(lately.calls_per_second, 2), guessed=True)
+        return ProbedRate.starting(now, min(rates), guessed=False)
+    return ProbedRate.starting(now, max(lately.calls_per_second, 2), guessed=True)
 
 
 class Ramp:
@@ -198,11 +211,11 @@ class Recent:
         if answered:
             seen.answered_at = now
 
-    def lately(self, model: str, now: float) -> Lately:
+    def lately(self, model: str, now: float) -> RecentTraffic:
         """A call that has been under way for a while is as good as answered."""
         seen = self._of(model)
         oldest = next(iter(seen.under_way.values()), now)
-        return Lately(seen.calls, now if now - oldest > _TAKEN_AFTER_S else seen.answered_at)
+        return RecentTraffic(seen.calls, now if now - oldest > _TAKEN_AFTER_S else seen.answered_at)
 
     def _of(self, model: str) -> _Model:
         if model not in self._models:

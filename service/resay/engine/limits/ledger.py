@@ -68,7 +68,7 @@ class Reservation(NamedTuple):
         return max(self.dollars, self.need.most)
 
 
-class Outcome(NamedTuple):
+class Settlement(NamedTuple):
     reservation: Reservation
     tried: bool
     tokens: int | None = None  # None if it is not known, here and for the dollars
@@ -113,7 +113,7 @@ def begin_period(ledger: Ledger, rules: Namespace, now: float) -> None:
         ledger.ends_at = ends_at
 
 
-def settle(ledger: Ledger, rules: Namespace, now: float, outcome: Outcome) -> None:
+def settle(ledger: Ledger, rules: Namespace, now: float, outcome: Settlement) -> None:
     """All but its dollars, which a worker adds as one sum."""
     need = outcome.reservation.need
     if not outcome.tried:

@@ -28,7 +28,7 @@ _TRUSTED_ROUNDS = 30
 _KEPT_S = 60
 
 
-class FoundRate(Struct, omit_defaults=True):
+class ProbedRate(Struct, omit_defaults=True):
     per_second: float
     due: float  # GCRA's theoretical arrival time
     needed_at: float  # when it last held a call back, or one was refused

@@ -18,7 +18,7 @@ from resay.core.settings import OTHERS, Namespace
 from resay.core.tasks import Tasks
 from resay.core.text import dollars
 from resay.engine.limits import ledger as rules
-from resay.engine.limits.ledger import Denial, Ledger, Need, Outcome, Reservation, WorkerEntry
+from resay.engine.limits.ledger import Denial, Ledger, Need, Reservation, Settlement, WorkerEntry
 from resay.engine.limits.shared import SharedState
 from resay.protocol.messages import Error, JobTerms
 
@@ -36,7 +36,7 @@ class OverCap(Refused):
 
 
 @dataclass(eq=False)
-class _Ask:
+class _BudgetRequest:
     rank: tuple[float, ...]
     need: Need
     turn: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
@@ -64,9 +64,9 @@ class Quota:
         self._shared = shared
         self._lease_s = lease_s
         self._worker = secrets.token_hex(6)
-        self._asks: list[_Ask] = []
+        self._asks: list[_BudgetRequest] = []
         self._held: list[Reservation] = []
-        self._outcomes: list[tuple[Outcome, asyncio.Future[None]]] = []
+        self._outcomes: list[tuple[Settlement, asyncio.Future[None]]] = []
         self._spent = 0.0  # by this worker, ever
         self._stored = _Stored()
         self._untold: set[asyncio.Future[None]] = set()
@@ -80,7 +80,7 @@ class Quota:
 
     async def reserve(self, need: Need, rank: tuple[float, ...]) -> Reservation:
         """Raises Denied or OverCap. What it gives must be settled."""
-        bisect.insort(self._asks, ask := _Ask(rank, need), key=lambda each: each.rank)
+        bisect.insort(self._asks, ask := _BudgetRequest(rank, need), key=lambda each: each.rank)
         self._due.set()
         try:
             return await ask.turn
@@ -88,10 +88,10 @@ class Quota:
             with suppress(ValueError):
                 self._asks.remove(ask)
             if not (ask.turn.cancelled() or ask.turn.exception()):  # it came in the same instant
-                self.settle(Outcome(ask.turn.result(), tried=False))
+                self.settle(Settlement(ask.turn.result(), tried=False))
             raise
 
-    def settle(self, outcome: Outcome) -> asyncio.Future[None]:
+    def settle(self, outcome: Settlement) -> asyncio.Future[None]:
         """The future ends once all workers can know of it. It need not be awaited."""
         self._outcomes.append((outcome, told := asyncio.get_running_loop().create_future()))
         self._untold.add(told)
@@ -122,8 +122,8 @@ class Quota:
                     await self._due.wait()
 
     def _decide(
-        self, outcomes: list[Outcome], ledger: Ledger, now: float
-    ) -> tuple[Ledger, dict[_Ask, Reservation | Denial]]:
+        self, outcomes: list[Settlement], ledger: Ledger, now: float
+    ) -> tuple[Ledger, dict[_BudgetRequest, Reservation | Denial]]:
         """It may run several times, so it changes nothing but `ledger`."""
         self._bring_up_to_date(ledger, now)
         if ledger.ends_at == self._stored.ends_at:
@@ -151,7 +151,9 @@ class Quota:
     def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:
         rules.begin_period(ledger, self.limits, now)
 
-    def _carry_out(self, ledger: Ledger, decided: dict[_Ask, Reservation | Denial]) -> None:
+    def _carry_out(
+        self, ledger: Ledger, decided: dict[_BudgetRequest, Reservation | Denial]
+    ) -> None:
         if self._shared.is_stored:
             self._stored = _Stored(ledger.ends_at, ledger.spent, self._spent)
         elif self.limits.budget_usd is not None:
@@ -162,7 +164,7 @@ class Quota:
             if isinstance(verdict, Reservation):
                 self._held.append(verdict)
                 if ask.turn.done():
-                    self.settle(Outcome(verdict, tried=False))
+                    self.settle(Settlement(verdict, tried=False))
                 else:
                     ask.turn.set_result(verdict)
             elif not ask.turn.done():

@@ -12,8 +12,8 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from resay.core.settings import OTHERS
 from resay.engine.limits import tickets
-from resay.engine.limits.state import Lane, State
-from resay.engine.limits.tickets import Estimate, Target, Ticket, Wait
+from resay.engine.limits.state import Lane, ProviderState
+from resay.engine.limits.tickets import EndpointRef, Estimate, Ticket, Wait
 
 _MOST_LEAD = 8  # strides
 
@@ -53,7 +53,7 @@ class Shares:
         }
 
 
-class Line(NamedTuple):
+class WaitQueueKey(NamedTuple):
     """Requests that wait for the same thing. None of them passes another."""
 
     model: str
@@ -63,7 +63,7 @@ class Line(NamedTuple):
     team: str = OTHERS
 
     @classmethod
-    def of(cls, model: str, allowed: Iterable[str], team: str = OTHERS) -> "Line":
+    def of(cls, model: str, allowed: Iterable[str], team: str = OTHERS) -> "WaitQueueKey":
         """A model's name is the user's text, so only so much of it is shared."""
         if len(model) > _LONGEST_MODEL:
             model = f"{model[: _LONGEST_MODEL - 9]}~{zlib.crc32(model.encode()):08x}"
@@ -112,19 +112,19 @@ class Room:
 class Schedule(Generic[_W]):
     granted: list[tuple[_W, Ticket]] = field(default_factory=list)
     # For each line that a limit or an outage holds up: the wait, and who is left in it.
-    held: dict[Line, tuple[Wait, Sequence[_W]]] = field(default_factory=dict)
+    held: dict[WaitQueueKey, tuple[Wait, Sequence[_W]]] = field(default_factory=dict)
 
 
 def schedule(
-    state: State,
+    state: ProviderState,
     now: float,
-    lines: Mapping[Line, Sequence[_W]],
-    targets: Mapping[str, Target],
+    lines: Mapping[WaitQueueKey, Sequence[_W]],
+    targets: Mapping[str, EndpointRef],
     room: Room,
 ) -> Schedule[_W]:
     """Each line is sorted by rank. A line that has to wait does not hold up the others."""
     made: Schedule[_W] = Schedule()
-    heads: dict[str, list[tuple[tuple[float, ...], int, Line]]] = {}  # a heap for each team
+    heads: dict[str, list[tuple[tuple[float, ...], int, WaitQueueKey]]] = {}  # a heap for each team
     for line, waiters in lines.items():
         heapq.heappush(heads.setdefault(line.team, []), (waiters[0].rank, 0, line))
     leads = {team: room.shares.lead_of(team) for team in heads}
@@ -149,8 +149,13 @@ def schedule(
 
 
 def _choose(
-    state: State, now: float, line: Line, waiter: Waiter, targets: Mapping[str, Target], room: Room
-) -> Target | Wait | None:
+    state: ProviderState,
+    now: float,
+    line: WaitQueueKey,
+    waiter: Waiter,
+    targets: Mapping[str, EndpointRef],
+    room: Room,
+) -> EndpointRef | Wait | None:
     """None means that only this worker's own bounds are in the way."""
     waits = {
         name: tickets.wait_at(
@@ -174,7 +179,7 @@ def _choose(
     return wait or (Wait(math.inf, "pace") if stuck else None)
 
 
-def _candidates(line: Line, waits: Mapping[str, Wait | None]) -> list[str]:
+def _candidates(line: WaitQueueKey, waits: Mapping[str, Wait | None]) -> list[str]:
     up = [name for name, wait in waits.items() if not (wait and wait.reason == "outage")]
     candidates = [name for name in up if name not in line.failed] or up
     if line.home and line.home in candidates:
@@ -184,12 +189,12 @@ def _candidates(line: Line, waits: Mapping[str, Wait | None]) -> list[str]:
     return candidates
 
 
-def _is_unpaced(state: State, endpoint: str, model: str) -> bool:
+def _is_unpaced(state: ProviderState, endpoint: str, model: str) -> bool:
     pace = state.pace(endpoint, model)
     return not (pace and (pace.stated or pace.found))
 
 
-def lane_of(state: State, now: float, line: Line, most: int = MOST_LANES) -> int:
+def lane_of(state: ProviderState, now: float, line: WaitQueueKey, most: int = MOST_LANES) -> int:
     """The lane for a line's backlog. Lines share one only when all are in use."""
     if (lane := state.lanes.get(line.lane_name)) is None:
         taken = {each.number for each in state.lanes.values()}
@@ -201,7 +206,7 @@ def lane_of(state: State, now: float, line: Line, most: int = MOST_LANES) -> int
     return lane.number
 
 
-def keep_lane(state: State, now: float, line: Line) -> int | None:
+def keep_lane(state: ProviderState, now: float, line: WaitQueueKey) -> int | None:
     """The lane that a line has already, which it keeps while it is held up."""
     if (lane := state.lanes.get(line.lane_name)) and now - lane.used_at > _LANE_RENEWAL_S:
         lane.used_at = now

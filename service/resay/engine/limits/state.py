@@ -9,8 +9,8 @@ import msgspec
 from msgspec import Struct, field
 
 from resay.backends.providers.failures import AccountFault
-from resay.engine.limits.header_bucket import Bucket
-from resay.engine.limits.probed_rate import FoundRate
+from resay.engine.limits.header_bucket import HeaderBucket
+from resay.engine.limits.probed_rate import ProbedRate
 from resay.engine.limits.shared import Format
 from resay.protocol.messages import Error
 
@@ -73,7 +73,7 @@ class Breaker(Struct, omit_defaults=True):
             self.paused_until = max(self.paused_until, now + asked_s)
 
 
-class Cause(Struct, frozen=True):
+class AccountError(Struct, frozen=True):
     """What a provider said when it refused an account."""
 
     fault: AccountFault
@@ -82,10 +82,10 @@ class Cause(Struct, frozen=True):
     one_model: bool = False
 
 
-class Refusal(Struct, omit_defaults=True):
+class RefusedKey(Struct, omit_defaults=True):
     """Is kept for each key, since workers do not all get a new one at the same time."""
 
-    cause: Cause
+    cause: AccountError
     since: float
     breaker: Breaker
     superseded: bool = False  # whether another key has been answered since
@@ -95,7 +95,7 @@ class Refusal(Struct, omit_defaults=True):
 class EndpointState(Struct, omit_defaults=True):
     breaker: Breaker | None = None  # of all its models together
     unreachable: bool = False  # only then does that hold calls back, as no model is to blame
-    refusals: dict[str, Refusal] = field(default_factory=dict)  # by `refusal_name`
+    refusals: dict[str, RefusedKey] = field(default_factory=dict)  # by `refusal_name`
     # GCRA: the theoretical arrival time of each configured limit.
     requests_due: float = 0
     tokens_due: float = 0
@@ -109,8 +109,8 @@ class Pace(Struct, omit_defaults=True):
     used_at: float
     answered_at: float = 0
     paused_until: float = 0
-    stated: dict[str, Bucket] = field(default_factory=dict)
-    found: FoundRate | None = None
+    stated: dict[str, HeaderBucket] = field(default_factory=dict)
+    found: ProbedRate | None = None
     breaker: Breaker | None = None
 
 
@@ -119,7 +119,7 @@ class Lane(Struct):
     used_at: float
 
 
-class State(Struct, omit_defaults=True):
+class ProviderState(Struct, omit_defaults=True):
     endpoints: dict[str, EndpointState] = field(default_factory=dict)
     paces: dict[str, Pace] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)  # by what their requests wait for
@@ -143,23 +143,23 @@ def refusal_name(key: str, model: str | None = None) -> str:
 
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(State).decode
+_decode = msgspec.msgpack.Decoder(ProviderState).decode
 
 
-def pack(state: State) -> bytes:
+def pack(state: ProviderState) -> bytes:
     state.endpoints = {name: each for name, each in state.endpoints.items() if each != _UNUSED}
     return b"" if state == _EMPTY else _encode(state)
 
 
-def unpack(packed: bytes, now: float) -> State:
+def unpack(packed: bytes, now: float) -> ProviderState:
     """Without what is too old to matter. What is damaged is learned again."""
     if packed:
         with suppress(msgspec.DecodeError, UnicodeError):
             return _without_the_old(_decode(packed), now)
-    return State()
+    return ProviderState()
 
 
-def _without_the_old(state: State, now: float) -> State:
+def _without_the_old(state: ProviderState, now: float) -> ProviderState:
     state.lanes = {
         name: lane for name, lane in state.lanes.items() if now - lane.used_at < _LANES_KEPT_S
     }
@@ -180,5 +180,5 @@ def _without_the_old(state: State, now: float) -> State:
     return state
 
 
-_EMPTY, _UNUSED = State(), EndpointState()
+_EMPTY, _UNUSED = ProviderState(), EndpointState()
 FORMAT = Format(pack, unpack, LIFE_S)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from resay.engine.limits.header_bucket import Charge
+from resay.engine.limits.header_bucket import BucketCharge
 from resay.engine.limits.state import (
+    AccountError,
     Breaker,
-    Cause,
     Pace,
-    Refusal,
-    State,
+    ProviderState,
+    RefusedKey,
     ahead_s,
     due_after,
     refusal_name,
@@ -19,7 +19,7 @@ from resay.engine.limits.state import (
 _HEAD_START_S = 0.25
 
 
-class Target(NamedTuple):
+class EndpointRef(NamedTuple):
     """An endpoint, as one worker has it."""
 
     name: str
@@ -46,16 +46,22 @@ class Wait(NamedTuple):
 class Ticket(NamedTuple):
     """The permission for one try."""
 
-    target: Target
+    target: EndpointRef
     model: str
     at: float
     estimate: Estimate
     tokens: int  # reserved under the configured limit
-    charges: dict[str, Charge]  # under the stated ones
+    charges: dict[str, BucketCharge]  # under the stated ones
 
 
 def wait_at(
-    state: State, now: float, to: Target, model: str, estimate: Estimate, *, again: bool = False
+    state: ProviderState,
+    now: float,
+    to: EndpointRef,
+    model: str,
+    estimate: Estimate,
+    *,
+    again: bool = False,
 ) -> Wait | None:
     """A request that has failed here may be at fault itself, so others get a trial before it."""
     late_s = _HEAD_START_S * again
@@ -69,7 +75,9 @@ def wait_at(
     return Wait(seconds + 0.001, "ceiling") if seconds >= 0 else None
 
 
-def take(state: State, now: float, to: Target, model: str, estimate: Estimate) -> Ticket:
+def take(
+    state: ProviderState, now: float, to: EndpointRef, model: str, estimate: Estimate
+) -> Ticket:
     for breaker in breakers(state, to, model):
         breaker.take(now)
     tokens = min(sum(estimate()), to.tokens_per_minute) if to.tokens_per_minute else 0
@@ -85,24 +93,28 @@ def take(state: State, now: float, to: Target, model: str, estimate: Estimate) -
     return Ticket(to, model, now, estimate, tokens, charges)
 
 
-def breakers(state: State, of: Target, model: str | None = None) -> list[Breaker]:
+def breakers(state: ProviderState, of: EndpointRef, model: str | None = None) -> list[Breaker]:
     """Those of all models, and those of this one."""
     endpoint, pace = state.endpoint(of.name), None if model is None else state.pace(of.name, model)
     found = [endpoint.breaker if endpoint.unreachable else None, pace.breaker if pace else None]
     return [*filter(None, found), *(each.breaker for each in refusals(state, of, model))]
 
 
-def refusals(state: State, of: Target, model: str | None) -> list[Refusal]:
+def refusals(state: ProviderState, of: EndpointRef, model: str | None) -> list[RefusedKey]:
     names, known = (of.key, refusal_name(of.key, model)), state.endpoint(of.name).refusals
     return [each for name, each in known.items() if name in names]
 
 
-def cause_at(state: State, target: Target, model: str | None = None) -> Cause | None:
+def cause_at(
+    state: ProviderState, target: EndpointRef, model: str | None = None
+) -> AccountError | None:
     """Why an endpoint refuses every call with this key, or every one for a model, if it does."""
     return next((r.cause for r in refusals(state, target, model) if r.breaker.is_open), None)
 
 
-def use_ceiling(state: State, now: float, of: Target, requests: int, tokens: int) -> None:
+def use_ceiling(
+    state: ProviderState, now: float, of: EndpointRef, requests: int, tokens: int
+) -> None:
     """`tokens` may be negative, to settle an estimate."""
     endpoint = state.endpoint(of.name)
     endpoint.requests_due = due_after(endpoint.requests_due, now, requests, of.requests_per_minute)

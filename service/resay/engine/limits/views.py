@@ -10,7 +10,7 @@ from resay.backends.providers.failures import AccountFault
 from resay.backends.store.base import Limits
 from resay.core.settings import Settings, endpoints_of
 from resay.engine.limits import ledger
-from resay.engine.limits.state import EndpointState, Pace, State, unpack
+from resay.engine.limits.state import EndpointState, Pace, ProviderState, unpack
 
 EndpointProblem = Literal["failing", AccountFault]
 
@@ -36,7 +36,9 @@ class EndpointView(Struct):
     models_left_out: dict[str, EndpointProblem]
 
 
-def views_of(state: State, now: float, provider: str, names: Iterable[str]) -> list[EndpointView]:
+def views_of(
+    state: ProviderState, now: float, provider: str, names: Iterable[str]
+) -> list[EndpointView]:
     views = []
     for name in names:
         paces = [pace for _, pace in sorted(state.paces.items()) if pace.endpoint == name]

@@ -28,7 +28,7 @@ from resay.engine.engine import Runtime
 from resay.engine.events import Settled
 from resay.engine.explain import steps, wording
 from resay.engine.explain.runs import RunReader
-from resay.gateway.handler import Exchange, Source
+from resay.gateway.handler import GatewayHandler, Source
 from resay.gateway.pass_through import PassThrough
 from resay.gateway.process import serving
 from resay.gateway.routes import Routes
@@ -38,13 +38,13 @@ from resay.protocol import http
 from resay.protocol.apis import api_of_caller
 from resay.protocol.redaction import SECRET_FIELDS, redact_text
 
-Handler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
+PathHandler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
 
 
-class Entrance:
+class PrivateListener:
     def __init__(self) -> None:
         self.url = ""
-        self.handler: Handler | None = None
+        self.handler: PathHandler | None = None
         self.secret = secrets.token_hex(16)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -65,15 +65,15 @@ def refusal(request: web.BaseRequest, code: Code, why: str) -> web.Response:
 
 
 @asynccontextmanager
-async def open_entrance() -> AsyncIterator[Entrance]:
-    entrance = Entrance()
-    async with serving(entrance.handle, drain_s=0.1) as runner:
+async def open_listener() -> AsyncIterator[PrivateListener]:
+    listener = PrivateListener()
+    async with serving(listener.handle, drain_s=0.1) as runner:
         port = await health.listen(runner, "127.0.0.1", 0, "the port")
-        entrance.url = f"http://127.0.0.1:{port}/{entrance.secret}"
-        yield entrance
+        listener.url = f"http://127.0.0.1:{port}/{listener.secret}"
+        yield listener
 
 
-class Terms(NamedTuple):
+class RunDefaults(NamedTuple):
     """What a run's requests say unless they say otherwise."""
 
     run_id: str
@@ -106,14 +106,14 @@ def with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...
     return replace(settings, namespaces=namespaces)
 
 
-class Session:
+class LocalRun:
     """It replays a recording if it is given one. Make it inside a running event loop."""
 
     def __init__(
         self,
         settings: Settings,
         environ: Mapping[str, str],
-        terms: Terms,
+        terms: RunDefaults,
         *,
         records: bool = False,
         replays: Recording | None = None,
@@ -137,7 +137,7 @@ class Session:
         self._runtime.listeners += [self._note, *[self.recorder.note] * records]
 
     @asynccontextmanager
-    async def serving(self, label: str) -> AsyncIterator[Handler]:
+    async def serving(self, label: str) -> AsyncIterator[PathHandler]:
         """Raises ConfigError or InputError before it begins."""
         async with self._runtime as runtime, AsyncExitStack() as stack:
             source = await self._source(stack)
@@ -196,7 +196,7 @@ class Session:
         stack.push_async_callback(watching.cancel)
         if self._stopping:
             watching.start(_withdraw_on(self._stopping, sent))
-        return Exchange(settings, runtime, channel, SYSTEM_CLOCK, sent)
+        return GatewayHandler(settings, runtime, channel, SYSTEM_CLOCK, sent)
 
     async def _write_label(self) -> None:
         """At the first request, so that a command that makes none is no run."""

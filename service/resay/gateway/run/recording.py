@@ -33,7 +33,7 @@ _LINES = "resay:lines"  # a text of several lines is written as an object with a
 _ABOUT_THE_KEY = (401, 403)
 
 
-class Exchange(Struct, kw_only=True, omit_defaults=True):
+class RecordedStep(Struct, kw_only=True, omit_defaults=True):
     api: str
     namespace: str = "default"
     headers: dict[str, str] = field(default_factory=dict)
@@ -56,11 +56,11 @@ class Recording(Struct, kw_only=True, omit_defaults=True):
     version: int
     ignore_fields: tuple[str, ...] = ()
     ignore_text: tuple[str, ...] = ()
-    steps: list[Exchange]
+    steps: list[RecordedStep]
 
 
 def recording_of(
-    exchanges: Iterable[Exchange] = (), fields: tuple[str, ...] = (), text: tuple[str, ...] = ()
+    exchanges: Iterable[RecordedStep] = (), fields: tuple[str, ...] = (), text: tuple[str, ...] = ()
 ) -> Recording:
     steps = sorted(exchanges, key=_order)
     return Recording(
@@ -107,21 +107,21 @@ def _of_this_format(document: Any) -> Any:
     return document
 
 
-def _split(exchange: Exchange) -> tuple[str, list[Any], Json]:
+def _split(step: RecordedStep) -> tuple[str, list[Any], Json]:
     """The name of its history, its turns, and the rest of its request."""
-    member, request = apis.find(exchange.api)[0].history_member, exchange.request or {}
+    member, request = apis.find(step.api)[0].history_field, step.request or {}
     if type(turns := request.get(member)) is not list:
         return member, [], request
     return member, turns, request | {member: None}
 
 
-def _order(exchange: Exchange) -> tuple[Any, ...]:
-    _, turns, rest = _split(exchange)
-    asked = (list(map(jsontext.encode, turns)), jsontext.encode((rest, exchange.headers)))
-    return exchange.namespace, exchange.api, *asked, exchange.sample, exchange.repeat or 0
+def _order(step: RecordedStep) -> tuple[Any, ...]:
+    _, turns, rest = _split(step)
+    asked = (list(map(jsontext.encode, turns)), jsontext.encode((rest, step.headers)))
+    return step.namespace, step.api, *asked, step.sample, step.repeat or 0
 
 
-def _shortened(steps: list[Exchange]) -> Iterator[Exchange]:
+def _shortened(steps: list[RecordedStep]) -> Iterator[RecordedStep]:
     before: tuple[list[Any], Json] = ([], {})
     for step in steps:
         _, turns, rest = _split(step)
@@ -131,7 +131,7 @@ def _shortened(steps: list[Exchange]) -> Iterator[Exchange]:
         before = (turns, rest)
 
 
-def _whole(steps: list[Exchange]) -> Iterator[Exchange]:
+def _whole(steps: list[RecordedStep]) -> Iterator[RecordedStep]:
     before = None
     for number, step in enumerate(steps, 1):
         if step.request is None:
@@ -162,7 +162,7 @@ class Recorder:
     def __init__(self, settings: Settings, known: KnownSecrets) -> None:
         self._settings = settings
         self._known = known
-        self._exchanges: dict[tuple[str, str], list[Exchange]] = {}
+        self._exchanges: dict[tuple[str, str], list[RecordedStep]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._exchanges)
@@ -171,17 +171,17 @@ class Recorder:
         """One key may have several outcomes, as when a request bypasses the cache."""
         plan, entry, error = event.plan, event.entry, event.result.error
         if plan and entry:
-            exchange = self._exchange(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
-            exchange.usage, exchange.habit = entry.usage, entry.habit
+            step = self._exchange(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
+            step.usage, step.habit = entry.usage, entry.habit
         elif plan and error and error.code == Code.PROVIDER_REJECTED:
-            exchange = self._exchange(plan, jsontext.encode(event.result.body))
-            exchange.status = max(error.http_status or 0, 400)
+            step = self._exchange(plan, jsontext.encode(event.result.body))
+            step.status = max(error.http_status or 0, 400)
         else:
             return
-        if exchange.status not in _ABOUT_THE_KEY:
+        if step.status not in _ABOUT_THE_KEY:
             earlier = self._exchanges.setdefault((plan.key, plan.end_user), [])
-            if not earlier or plan.bypass or earlier[-1].answer != exchange.answer:
-                earlier.append(exchange)
+            if not earlier or plan.bypass or earlier[-1].answer != step.answer:
+                earlier.append(step)
 
     def write(self, path: Path) -> None:
         """Raises InputError."""
@@ -195,13 +195,13 @@ class Recorder:
         with replacing(path) as file:
             file.write(redaction.replace_tokens(encode(made), self._known.tokens))
 
-    def _exchange(self, plan: Plan, answer: bytes) -> Exchange:
+    def _exchange(self, plan: Plan, answer: bytes) -> RecordedStep:
         named = redaction.placeholders(jsontext.decode(plan.raw)["body"], self._known.tokens)
         answer = redaction.replace_each(answer, {secret: name for name, secret in named.items()})
         request, secrets = self._request(plan), self._known.tokens
         asked = jsontext.encode(redaction.without_secret_fields(request))
         asked = redaction.redact(asked, (*secrets, *redaction.in_fields(request)))
-        return Exchange(
+        return RecordedStep(
             api=plan.api.name,
             namespace=plan.namespace,
             headers=plan.headers,

@@ -16,15 +16,15 @@ from resay.engine.explain import wording
 from resay.gateway.access import ONE_KEY
 from resay.gateway.bodies import write_blocks
 from resay.gateway.pass_through import blocks_of, passed_on
-from resay.gateway.run.local import Handler, Terms, refusal
+from resay.gateway.run.local import PathHandler, RunDefaults, refusal
 from resay.protocol import http
 from resay.protocol.messages import Usage
 
 _CONNECT_S = 10
 
 
-class RemoteSession:
-    def __init__(self, url: str, environ: Mapping[str, str], terms: Terms) -> None:
+class RemoteRun:
+    def __init__(self, url: str, environ: Mapping[str, str], terms: RunDefaults) -> None:
         check_url("--gateway", url, ("http", "https"))
         self.counts = Counts()
         self._url = url.rstrip("/").removesuffix("/v1")
@@ -33,7 +33,7 @@ class RemoteSession:
         self._first_miss: str | None = None
 
     @asynccontextmanager
-    async def serving(self, label: str) -> AsyncIterator[Handler]:
+    async def serving(self, label: str) -> AsyncIterator[PathHandler]:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),

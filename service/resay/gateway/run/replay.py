@@ -18,12 +18,12 @@ from resay.engine import results
 from resay.engine.channel.http_reply import HttpReply
 from resay.engine.engine import Runtime
 from resay.engine.explain import wording
-from resay.engine.explain.causes import Cause, Question, Rules, cause_of
+from resay.engine.explain.causes import MissCause, Question, Rules, cause_of
 from resay.engine.explain.steps import Neighbours
 from resay.engine.journal import scope_of
 from resay.engine.plan import Plan, make_plan
-from resay.gateway.handler import Incoming, Visit, reply_with
-from resay.gateway.run.recording import Exchange, Recording
+from resay.gateway.handler import HttpContext, Incoming, reply_with
+from resay.gateway.run.recording import RecordedStep, Recording
 from resay.protocol.messages import Error, Outcome, check_size, decode_request
 from resay.protocol.redaction import (
     in_fields,
@@ -38,7 +38,7 @@ class Unrecorded(NamedTuple):
     """A request that the recording has no answer for."""
 
     step: int | None  # the nearest in the recording
-    cause: Cause | None
+    cause: MissCause | None
 
     def lines(self, spell: Callable[[Rules], str] = wording.flags) -> Iterator[str]:
         if self.cause is None:
@@ -62,14 +62,14 @@ class Replay:
         self._recorded: Neighbours[tuple[int, Plan]] = Neighbours()
         self._recorded_keys: set[str] = set()  # of sample 0
         self._answered: Counter[str] = Counter()  # by the key of sample 0
-        for number, exchange in enumerate(recording.steps, 1):
+        for number, step in enumerate(recording.steps, 1):
             try:
-                self._load(number, exchange)
+                self._load(number, step)
             except Refused as refusal:
                 raise InputError(f"Step {number} cannot be replayed: {refusal}") from None
         self._answered.clear()
 
-    async def begin(self, incoming: Incoming, visit: Visit) -> HttpReply:
+    async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply:
         arrived_at, (first, secrets) = self._now(), self._as_recorded(incoming.message)
         if first.refusal:
             raise first.refusal
@@ -86,11 +86,11 @@ class Replay:
         answered = await self._runtime.answerer.give(plan, given, outcome, arrived_at)
         return reply_with(answered, self._runtime.emit, self._now())
 
-    def _load(self, number: int, exchange: Exchange) -> None:
+    def _load(self, number: int, step: RecordedStep) -> None:
         """Steps are numbered anew, since a new ignore rule may have made repeats of them."""
-        first = self._redacted(_message(exchange), self._runtime.secrets.tokens)
+        first = self._redacted(_message(step), self._runtime.secrets.tokens)
         self._recorded_keys.add(first.key)
-        plan, given = self._numbered(first), _given(exchange, first, self._now())
+        plan, given = self._numbered(first), _given(step, first, self._now())
         self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
         self._outcomes[plan.key, plan.end_user].append(given)
         self._recorded.add(self._parts(plan), (number, plan))
@@ -123,7 +123,7 @@ class Replay:
 
     def _parts(self, plan: Plan) -> dict[str, str]:
         (scope, sample, body), pieces = self._question(plan), Pieces()
-        outline = pieces.outline(scope, body, plan.api.history_member)
+        outline = pieces.outline(scope, body, plan.api.history_field)
         blocks = [jsontext.decode(pieces.by_name[name]) for name in outline.blocks]
         return parts_of(outline, blocks, sample)
 
@@ -144,21 +144,21 @@ class Replay:
         )
 
 
-def _message(exchange: Exchange) -> bytes:
-    scope = {"api": exchange.api, "namespace": exchange.namespace, "headers": exchange.headers}
-    cache = {"sample": "auto" if exchange.repeat is not None else exchange.sample}
-    asked = {"id": "-", "run": {"id": "-"}, "cache": cache, "body": exchange.request}
+def _message(step: RecordedStep) -> bytes:
+    scope = {"api": step.api, "namespace": step.namespace, "headers": step.headers}
+    cache = {"sample": "auto" if step.repeat is not None else step.sample}
+    asked = {"id": "-", "run": {"id": "-"}, "cache": cache, "body": step.request}
     return jsontext.encode(scope | asked)
 
 
-def _given(exchange: Exchange, plan: Plan, now: float) -> Entry | FailedCall:
-    body = jsontext.encode(exchange.answer)
-    if exchange.status != 200 or exchange.answer is None:
+def _given(step: RecordedStep, plan: Plan, now: float) -> Entry | FailedCall:
+    body = jsontext.encode(step.answer)
+    if step.status != 200 or step.answer is None:
         why = "The provider rejected this request when it was recorded"
-        return FailedCall(Error.of(Code.PROVIDER_REJECTED, why, exchange.status), now, body)
+        return FailedCall(Error.of(Code.PROVIDER_REJECTED, why, step.status), now, body)
     return Entry(
-        *(exchange.answer_id, exchange.api, plan.model, body, now, now, exchange.usage),
-        has_calls=bool(plan.api.calls(exchange.answer)),
+        *(step.answer_id, step.api, plan.model, body, now, now, step.usage),
+        has_calls=bool(plan.api.calls(step.answer)),
         echo=results.echo_of(plan),
-        habit=exchange.habit,
+        habit=step.habit,
     )

@@ -106,10 +106,10 @@ class Api(ABC):
     default_provider: ClassVar[str] = "openai"
     maker: ClassVar[str] = "openai"  # as genai-prices names it
     not_in_key: ClassVar[Mapping[str, str]] = {}  # each path left out of the key, with the reason
-    history_member: ClassVar[str]
+    history_field: ClassVar[str]
     numbers_ids: ClassVar[bool] = True  # whether call ids are keyed by position
     echoed: ClassVar[tuple[str, ...]] = ()  # members that an answer repeats from its request
-    end_user_member: ClassVar[str | None] = None  # one of those, to which an answer may be bound
+    end_user_field: ClassVar[str | None] = None  # one of those, to which an answer may be bound
     renews_ids: ClassVar[bool] = False  # whether `renew_ids` does anything
     end_of_stream: ClassVar[bytes] = b""
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
@@ -125,7 +125,7 @@ class Api(ABC):
 
     # URLs
 
-    def members_in(self, route: str, query: Mapping[str, str]) -> Json | None:
+    def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
         """The members of the body that a URL gives, or None if it is not this API's URL."""
         return {} if route == self.route else None
 
@@ -167,8 +167,8 @@ class Api(ABC):
 
     def references(self, body: Json) -> list[str]:
         """What it names that one account holds or has signed, with the latest last."""
-        rest = {name: value for name, value in body.items() if name != self.history_member}
-        return [*references_in(body.get(self.history_member)), *references_in(rest)]
+        rest = {name: value for name, value in body.items() if name != self.history_field}
+        return [*references_in(body.get(self.history_field)), *references_in(rest)]
 
     def output_limit(self, body: Json) -> int:
         """The most tokens that the answer may have, or 0 if the request does not say."""

@@ -62,7 +62,7 @@ class Completions(Chat):
     route = "/v1/completions"
     path = "/completions"
     not_in_key = NOT_IN_KEY
-    history_member = "prompt"
+    history_field = "prompt"
     echoed = ()
 
     def canonical(self, body: Json) -> Json:

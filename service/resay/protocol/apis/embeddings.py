@@ -108,7 +108,7 @@ class Embeddings(Api):
     route = "/v1/embeddings"
     path = "/embeddings"
     not_in_key = NOT_IN_KEY
-    history_member = "input"
+    history_field = "input"
     generates = False
     flavors = ("embeddings",)
     splitter: ClassVar[Splitter] = _ByInput()

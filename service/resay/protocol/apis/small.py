@@ -20,7 +20,7 @@ class Moderations(Api):
     operation = "moderations"
     route = "/v1/moderations"
     path = "/moderations"
-    history_member = "input"
+    history_field = "input"
     generates = False
     free = True
 
@@ -33,7 +33,7 @@ class Rerank(Api):
     operation = "rerank"
     route = "/v1/rerank"
     path = "/rerank"
-    history_member = "documents"
+    history_field = "documents"
     generates = False
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:

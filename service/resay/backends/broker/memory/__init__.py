@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from resay.backends.broker import base
-from resay.backends.broker.base import NotTaken, Outgoing, Problem, QueueState
+from resay.backends.broker.base import BrokerProblem, NotTaken, Outgoing, QueueState
 from resay.backends.broker.memory.queues import USER, Consumer, Delivery, Messages
 from resay.backends.broker.queues import Queue, Queues, Topic
-from resay.core.memory import Budget
+from resay.core.memory import BytePool
 from resay.core.telemetry.findings import Finding
 
 
@@ -21,7 +21,7 @@ class MemoryBroker(base.Broker):
         self.on_alarm = lambda: None
         self._queues: dict[str, Messages] = {}
 
-    def problems(self) -> dict[Problem, str]:
+    def problems(self) -> dict[BrokerProblem, str]:
         return {}
 
     def consume(
@@ -29,7 +29,7 @@ class MemoryBroker(base.Broker):
         queue: Queue,
         receive: Callable[[base.Delivery], None],
         prefetch: int,
-        budget: Budget,
+        budget: BytePool,
         *,
         only_consumer: bool = False,
     ) -> Consumer:

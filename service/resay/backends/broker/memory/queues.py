@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from resay.backends.broker.base import DEFAULT_PRIORITY, Outgoing, has_room
 from resay.backends.broker.queues import Queue
-from resay.core.memory import SMALL, Budget
+from resay.core.memory import SMALL, BytePool
 
 USER = "this process"
 
@@ -87,7 +87,7 @@ class Consumer:
         declare: Callable[[Queue], Messages],
         receive: Callable[[Delivery], None],
         prefetch: int,
-        budget: Budget,
+        budget: BytePool,
         *,
         only_consumer: bool,
     ) -> None:

@@ -3,15 +3,15 @@
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
-from resay.backends.broker.base import Broker, Delivery, Outgoing, Problem, QueueState
+from resay.backends.broker.base import Broker, BrokerProblem, Delivery, Outgoing, QueueState
 from resay.backends.broker.queues import Queue, Queues, Topic
 from resay.backends.broker.rabbitmq import checks, consumer, topology
 from resay.backends.broker.rabbitmq import checks as probes
 from resay.backends.broker.rabbitmq.connection import AmqpConnection
-from resay.backends.broker.rabbitmq.consumer import Consumer
+from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
 from resay.backends.broker.rabbitmq.window import ReplyWindow, Window
-from resay.core.memory import Budget
+from resay.core.memory import BytePool
 from resay.core.telemetry.findings import Finding
 
 
@@ -43,8 +43,8 @@ class RabbitBroker(Broker):
     def outage(self) -> str | None:
         return self._consuming.problem or self._publishing.problem
 
-    def problems(self) -> dict[Problem, str]:
-        found: dict[Problem, str | None] = {
+    def problems(self) -> dict[BrokerProblem, str]:
+        found: dict[BrokerProblem, str | None] = {
             "alarm": self.alarm,
             "permission": self._consuming.refusal or self._publishing.refusal,
         }
@@ -55,12 +55,12 @@ class RabbitBroker(Broker):
         queue: Queue,
         receive: Callable[[Delivery], None],
         prefetch: int,
-        budget: Budget,
+        budget: BytePool,
         *,
         only_consumer: bool = False,
-    ) -> Consumer:
+    ) -> RabbitConsumer:
         window = (ReplyWindow if only_consumer else Window)(prefetch, budget)
-        return Consumer(self._consuming, queue, window, receive)
+        return RabbitConsumer(self._consuming, queue, window, receive)
 
     async def put(self, queue: Queue, message: Outgoing) -> None:
         await self._publisher.put(queue, message)

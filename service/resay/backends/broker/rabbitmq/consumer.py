@@ -13,7 +13,7 @@ from resay.backends.broker.base import pause_before_retry
 from resay.backends.broker.queues import Queue
 from resay.backends.broker.rabbitmq.codec import ContentHeader
 from resay.backends.broker.rabbitmq.connection import AmqpConnection, broker_errors, close_channel
-from resay.backends.broker.rabbitmq.delivery import AckBatcher, Delivery
+from resay.backends.broker.rabbitmq.delivery import AckBatcher, RabbitDelivery
 from resay.backends.broker.rabbitmq.tolerant import TolerantConnection
 from resay.backends.broker.rabbitmq.topology import declare
 from resay.backends.broker.rabbitmq.window import Subscription, Window
@@ -26,7 +26,7 @@ _STUCK_AFTER_S = 15
 _T = TypeVar("_T")
 
 
-class Consumer:
+class RabbitConsumer:
     """One queue's subscriptions, on a channel that is opened again whenever it is lost."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Consumer:
         amqp: AmqpConnection,
         queue: Queue,
         window: Window,
-        receive: Callable[[Delivery], None],
+        receive: Callable[[RabbitDelivery], None],
     ) -> None:
         self.queue = queue
         self.attached = asyncio.Event()  # set while the broker has the consumers that are wanted
@@ -150,14 +150,16 @@ class _Inbox:
     """One channel's deliveries. It hands on those that there is room for."""
 
     def __init__(
-        self, channel: Channel, window: Window, receive: Callable[[Delivery], None]
+        self, channel: Channel, window: Window, receive: Callable[[RabbitDelivery], None]
     ) -> None:
         self.acks = AckBatcher(channel)
         self.on_message: Callable[[], None] | None = None
         self._loop = asyncio.get_running_loop()
         self._window = window
         self._receive = receive
-        self._dropped: deque[tuple[str | None, Delivery]] = deque()  # with their consumers' tags
+        self._dropped: deque[tuple[str | None, RabbitDelivery]] = (
+            deque()
+        )  # with their consumers' tags
         self._arriving: int | None = None  # the size of a body that is admitted, and not yet whole
         self._closed = False
         cast(TolerantConnection, channel.connection).receivers[channel.number] = self
@@ -175,7 +177,7 @@ class _Inbox:
             return
         self._arriving = None
         tag, redelivered = method.delivery_tag or 0, bool(method.redelivered)
-        delivery = Delivery(body or b"", header, tag, redelivered, self.acks)
+        delivery = RabbitDelivery(body or b"", header, tag, redelivered, self.acks)
         if body is None:
             self._dropped.append((method.consumer_tag, delivery))
             self._window.on_change()
@@ -187,7 +189,7 @@ class _Inbox:
 
     def requeue_dropped(self, subscribed: set[str]) -> None:
         """One whose consumer is still subscribed would come straight back, so it waits for room."""
-        waiting: deque[tuple[str | None, Delivery]] = deque()
+        waiting: deque[tuple[str | None, RabbitDelivery]] = deque()
         for consumer, delivery in self._dropped:
             if consumer in subscribed:
                 waiting.append((consumer, delivery))
@@ -204,7 +206,9 @@ class _Inbox:
 
 
 @asynccontextmanager
-async def browse(amqp: AmqpConnection, queue: Queue) -> AsyncIterator[AsyncIterator[Delivery]]:
+async def browse(
+    amqp: AmqpConnection, queue: Queue
+) -> AsyncIterator[AsyncIterator[RabbitDelivery]]:
     state = await amqp.queue_state(queue.name)
     channel = await amqp.channel()
     acks = AckBatcher(channel)
@@ -217,11 +221,11 @@ async def browse(amqp: AmqpConnection, queue: Queue) -> AsyncIterator[AsyncItera
 
 async def _get(
     channel: Channel, acks: AckBatcher, queue: Queue, count: int
-) -> AsyncIterator[Delivery]:
+) -> AsyncIterator[RabbitDelivery]:
     for _ in range(count):
         with broker_errors():
             message = await channel.basic_get(queue.name)
         if message.delivery_tag is None:  # someone else took the rest
             return
         header = cast(ContentHeader, message.header.properties)
-        yield Delivery(message.body, header, message.delivery_tag, False, acks)
+        yield RabbitDelivery(message.body, header, message.delivery_tag, False, acks)

@@ -45,7 +45,7 @@ class AckBatcher:
         return frames
 
 
-class Delivery:
+class RabbitDelivery:
     __slots__ = (
         *("_batcher", "_tag", "body", "correlation_id", "headers"),
         *("on_settled", "priority", "redeliveries", "reply_to", "timestamp", "user_id"),

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from resay.backends.broker.base import has_room
-from resay.core.memory import SMALL, Budget
+from resay.core.memory import SMALL, BytePool
 
 _SAMPLE = 64  # messages whose sizes decide how far to widen
 _LEAST_WIDE = 8
@@ -26,7 +26,7 @@ class Subscription(NamedTuple):
 class Window:
     """For a queue that workers share. What one has no room for is left to the others."""
 
-    def __init__(self, prefetch: int, budget: Budget) -> None:
+    def __init__(self, prefetch: int, budget: BytePool) -> None:
         self.prefetches = [prefetch]
         self.on_change: Callable[[], None] = lambda: None
         self.budget = budget

@@ -2,12 +2,12 @@
 
 from resay.backends.store import base
 from resay.backends.store.redis import checks
-from resay.backends.store.redis.answers import Answers, Contents, Leases
-from resay.backends.store.redis.claims import Claims, Limits, ToolCalls
+from resay.backends.store.redis.answers import RedisContents, RedisLeases, RedisValues
+from resay.backends.store.redis.claims import RedisClaims, RedisLimits, RedisToolCalls
 from resay.backends.store.redis.connection import RedisConnection
-from resay.backends.store.redis.lists import Digests, Journal, Purges
-from resay.backends.store.redis.stats import Stats
-from resay.backends.store.redis.threads import Threads
+from resay.backends.store.redis.lists import RedisDigests, RedisJournal, RedisPurges
+from resay.backends.store.redis.stats import RedisStats
+from resay.backends.store.redis.threads import RedisThreads
 from resay.core.settings import Settings
 from resay.core.telemetry.findings import Finding
 
@@ -17,17 +17,17 @@ class RedisStore(base.Store):
         self._redis = redis = RedisConnection(settings)
         self.address = redis.address
         self.health = redis.health
-        self.answers = Answers(redis)
-        self.leases = Leases(redis)
-        self.claims = Claims(redis)
-        self.limits = Limits(redis)
-        self.tool_calls = ToolCalls(redis)
-        self.stats = Stats(redis)
-        self.digests = Digests(redis)
-        self.purges = Purges(redis)
-        self.journal = Journal(redis)
-        self.threads = Threads(redis)
-        self.contents = Contents(redis)
+        self.values = RedisValues(redis)
+        self.leases = RedisLeases(redis)
+        self.claims = RedisClaims(redis)
+        self.limits = RedisLimits(redis)
+        self.tool_calls = RedisToolCalls(redis)
+        self.stats = RedisStats(redis)
+        self.digests = RedisDigests(redis)
+        self.purges = RedisPurges(redis)
+        self.journal = RedisJournal(redis)
+        self.threads = RedisThreads(redis)
+        self.contents = RedisContents(redis)
 
     async def check(self, *, rights: bool = False) -> None:
         await self._redis.check()

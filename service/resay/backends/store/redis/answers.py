@@ -7,7 +7,7 @@ from redis.asyncio import Redis
 
 from resay.backends.store.base import AWAITED_S, HANDOFF_S, Address, Write
 from resay.backends.store.redis.connection import MARK, RedisConnection, ms
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 
 # KEYS: any of one slot. ARGV: a mark.
 _DISCARD = f"""{MARK}
@@ -69,15 +69,15 @@ return 1
 """
 
 
-class Answers:
+class RedisValues:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._name_of = redis.names.of
 
     def get_many(
-        self, addresses: Sequence[Address], hold: Hold | None = None
+        self, addresses: Sequence[Address], memory: ByteReservation | None = None
     ) -> Coroutine[Any, Any, list[bytes | None]]:
-        return self._redis.read(*map(self._name_of, addresses), hold=hold)
+        return self._redis.read(*map(self._name_of, addresses), memory=memory)
 
     async def put_many(
         self, values: Mapping[Address, bytes], life_s: float, *, replace: bool = True
@@ -90,11 +90,11 @@ class Answers:
 
         await self._redis.run(write, sum(map(len, values.values())))
 
-    async def discard(self, mark: bytes, addresses: Sequence[Address]) -> int:
-        return int(await self._redis.script(_DISCARD, list(map(self._name_of, addresses)), mark))
+    async def discard(self, etag: bytes, addresses: Sequence[Address]) -> int:
+        return int(await self._redis.script(_DISCARD, list(map(self._name_of, addresses)), etag))
 
 
-class Leases:
+class RedisLeases:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names
@@ -110,9 +110,11 @@ class Leases:
         terms = (token, ms(life_s), _AWAITED_MS)
         await self._redis.script(_RENEW, self._names.lease_keys(lease), *terms)
 
-    async def poll(self, lease: Address, holder: str, hold: Hold) -> tuple[bool, bytes | None]:
+    async def poll(
+        self, lease: Address, holder: str, memory: ByteReservation
+    ) -> tuple[bool, bytes | None]:
         names = (self._names.of(lease), self._names.handoff(lease, holder))
-        token, outcome = await self._redis.read(*names, hold=hold)
+        token, outcome = await self._redis.read(*names, memory=memory)
         return token is not None and token.decode(errors="replace") == holder, outcome
 
     async def finish(
@@ -129,7 +131,7 @@ class Leases:
         await self._redis.run(lambda client: client.delete(self._names.handoff(lease, token)))
 
 
-class Contents:
+class RedisContents:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

@@ -88,7 +88,7 @@ return redis.call('GET', KEYS[1])
 """
 
 
-class Claims:
+class RedisClaims:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -116,7 +116,7 @@ class Claims:
         await self._redis.run(lambda client: client.delete(self._redis.names.starts(fingerprint)))
 
 
-class Limits:
+class RedisLimits:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -132,7 +132,7 @@ class Limits:
         return held == 1, Snapshot(state if held == 1 else held, version, float(now_ms) / 1000)
 
 
-class ToolCalls:
+class RedisToolCalls:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 

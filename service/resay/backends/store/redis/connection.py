@@ -12,11 +12,11 @@ from redis.asyncio import Redis, RedisCluster
 from redis.exceptions import AuthenticationError, DataError, NoScriptError, ResponseError
 
 from resay.backends.store.redis import health
-from resay.backends.store.redis.health import FAILURES, Health, Watchdog, problem_of
+from resay.backends.store.redis.health import FAILURES, RedisHealth, Watchdog, problem_of
 from resay.backends.store.redis.names import Names
 from resay.backends.store.redis.urls import open_client
 from resay.core.errors import CacheDown, ConfigError
-from resay.core.memory import Hold
+from resay.core.memory import ByteReservation
 from resay.core.settings import Settings, shown_url
 from resay.core.tasks import Batcher, Tasks
 
@@ -68,7 +68,7 @@ class RedisConnection:
         self._timeout_s = timeout_s = settings.redis_timeout_s
         self._redis = open_client(settings.redis_url, _CONNECTIONS + _SPARE_CONNECTIONS, timeout_s)
         self._is_cluster = isinstance(self._redis, RedisCluster)
-        self.health = Health(self._redis, self.address, self.names.probe(), timeout_s)
+        self.health = RedisHealth(self._redis, self.address, self.names.probe(), timeout_s)
         # Waiting for a connection is outside the timeout: a busy pool is not an outage.
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._tasks = Tasks()
@@ -137,10 +137,10 @@ class RedisConnection:
                 return
             yield batch
 
-    async def read(self, *names: str, hold: Hold | None = None) -> Values:
+    async def read(self, *names: str, memory: ByteReservation | None = None) -> Values:
         """Get some keys, in order. Reads that come together share one round trip.
 
-        That fetches only the start of a large value. It is read alone, once `hold` covers it.
+        That fetches only the start of a large value. It is read alone, once `memory` covers it.
         """
         self._require_up()
         values = await self._reads.ask(names)
@@ -148,7 +148,7 @@ class RedisConnection:
             if isinstance(start, Exception):
                 values[index] = await self._unreadable(start)
             elif len(start) > _LARGEST_BATCHED:
-                values[index] = await self._read_large(names[index], hold)
+                values[index] = await self._read_large(names[index], memory)
         return [value or None for value in values]
 
     async def _read_together(self, reads: list[Sequence[str]]) -> list[list[Any]]:
@@ -164,10 +164,10 @@ class RedisConnection:
                 return starts
         return await self._run_together([("GETRANGE", name, 0, _LARGEST_BATCHED) for name in names])
 
-    async def _read_large(self, name: str, hold: Hold | None) -> Any:
+    async def _read_large(self, name: str, memory: ByteReservation | None) -> Any:
         size = await self.run(lambda redis: redis.strlen(name))
-        if hold:
-            await hold.cover(size)
+        if memory:
+            await memory.cover(size)
         return await self.run(lambda redis: redis.get(name), size)
 
     async def _unreadable(self, error: Exception) -> bytes:

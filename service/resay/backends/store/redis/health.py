@@ -10,7 +10,7 @@ from redis import exceptions
 from redis.asyncio import Redis
 from redis.exceptions import RedisClusterException, RedisError, ResponseError
 
-from resay.backends.store.base import Problem
+from resay.backends.store.base import StoreProblem
 from resay.backends.store.redis.urls import close_client
 from resay.core.errors import CacheCommandError, CacheDown
 from resay.core.tasks import Tasks
@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 log = Logger(__name__)
 
 _PROBE_EVERY_S = 0.25
-_EVENTS: dict[Problem, tuple[str, str]] = {
+_EVENTS: dict[StoreProblem, tuple[str, str]] = {
     "down": ("cache down", "cache up"),
     "full": ("cache full", "cache has room"),
     "permission": ("cache refuses", "cache allows"),
@@ -46,7 +46,7 @@ redis.call('DEL', KEYS[1])
 """
 
 
-def problem_of(error: Exception) -> Problem | None:
+def problem_of(error: Exception) -> StoreProblem | None:
     """What is wrong with Redis as a whole, or None if only one command is at fault."""
     if isinstance(error, exceptions.OutOfMemoryError):
         return "full"
@@ -135,9 +135,9 @@ class Watchdog:
         self._wind()
 
 
-class Health:
+class RedisHealth:
     def __init__(self, redis: Redis, address: str, probe_key: str, timeout_s: float) -> None:
-        self.problems: dict[Problem, str] = {}  # each with its words for an operator
+        self.problems: dict[StoreProblem, str] = {}  # each with its words for an operator
         self.usable = asyncio.Event()  # set while there is none
         self.usable.set()
         self.on_command_error: Callable[[], None] = lambda: None
@@ -188,7 +188,9 @@ class Health:
     def _about(self, words: str) -> str:
         return f"Redis at {self._address} {words}"
 
-    def _note(self, problem: Problem, words: str, is_over: Callable[[], Awaitable[bool]]) -> str:
+    def _note(
+        self, problem: StoreProblem, words: str, is_over: Callable[[], Awaitable[bool]]
+    ) -> str:
         if problem not in self.problems:
             self.problems[problem] = self._about(words)
             self.usable.clear()
@@ -196,7 +198,7 @@ class Health:
             self._tasks.start(self._watch(problem, is_over))
         return self.problems[problem]
 
-    async def _watch(self, problem: Problem, is_over: Callable[[], Awaitable[bool]]) -> None:
+    async def _watch(self, problem: StoreProblem, is_over: Callable[[], Awaitable[bool]]) -> None:
         await asyncio.sleep(_PROBE_EVERY_S)
         while not await is_over():
             await asyncio.sleep(_PROBE_EVERY_S)

@@ -61,7 +61,7 @@ return lacking
 """
 
 
-class Digests:
+class RedisDigests:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -82,7 +82,7 @@ class Digests:
         return self._redis.names.of(Address("recent", namespace))
 
 
-class Purges:
+class RedisPurges:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._keys = [redis.names.purges()]
@@ -94,7 +94,7 @@ class Purges:
         return list(await self._redis.script(_SINCE, self._keys, seconds * 1000))
 
 
-class Journal:
+class RedisJournal:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

@@ -46,7 +46,7 @@ redis.call('EXPIRE', KEYS[1], ARGV[4])
 """
 
 
-class Stats:
+class RedisStats:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

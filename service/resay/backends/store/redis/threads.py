@@ -42,7 +42,7 @@ return redis.call('ZREVRANGEBYLEX', KEYS[2], start .. '\\255', start, 'LIMIT', 0
 """
 
 
-class Threads:
+class RedisThreads:
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from resay.backends.store import base
-from resay.backends.store.sqlite.answers import Answers, Leases
-from resay.backends.store.sqlite.claims import Claims, Limits, ToolCalls
-from resay.backends.store.sqlite.contents import Contents
+from resay.backends.store.sqlite.answers import SqliteLeases, SqliteValues
+from resay.backends.store.sqlite.claims import SqliteClaims, SqliteLimits, SqliteToolCalls
+from resay.backends.store.sqlite.contents import SqliteContents
 from resay.backends.store.sqlite.database import Database
-from resay.backends.store.sqlite.lists import Digests, Journal, Purges
-from resay.backends.store.sqlite.stats import Stats
-from resay.backends.store.sqlite.threads import Threads
+from resay.backends.store.sqlite.lists import SqliteDigests, SqliteJournal, SqlitePurges
+from resay.backends.store.sqlite.stats import SqliteStats
+from resay.backends.store.sqlite.threads import SqliteThreads
 from resay.core.errors import ConfigError
 from resay.core.telemetry.findings import Finding
 
@@ -18,17 +18,17 @@ class SqliteStore(base.Store):
     def __init__(self, path: Path) -> None:
         self.health = self._database = database = Database(path)
         self.address = str(database.path)
-        self.answers = answers = Answers(database)
-        self.leases = Leases(database, answers)
-        self.claims = Claims(database)
-        self.limits = Limits(database)
-        self.tool_calls = ToolCalls(database)
-        self.stats = Stats(database)
-        self.digests = Digests(database)
-        self.purges = Purges(database)
-        self.journal = Journal(database)
-        self.threads = Threads(database)
-        self.contents = Contents(database)
+        self.values = answers = SqliteValues(database)
+        self.leases = SqliteLeases(database, answers)
+        self.claims = SqliteClaims(database)
+        self.limits = SqliteLimits(database)
+        self.tool_calls = SqliteToolCalls(database)
+        self.stats = SqliteStats(database)
+        self.digests = SqliteDigests(database)
+        self.purges = SqlitePurges(database)
+        self.journal = SqliteJournal(database)
+        self.threads = SqliteThreads(database)
+        self.contents = SqliteContents(database)
 
     async def check(self, *, rights: bool = False) -> None:
         await self._database.check()

@@ -3,29 +3,31 @@
 from collections.abc import Mapping, Sequence
 
 from resay.backends.store.base import AWAITED_S, HANDOFF_S, Address, Write
-from resay.backends.store.entries import mark_of
+from resay.backends.store.entries import etag_of
 from resay.backends.store.sqlite.database import Database
 from resay.backends.store.sqlite.rows import Rows
-from resay.core.memory import SMALL, Hold
+from resay.core.memory import SMALL, ByteReservation
 
 
-class Answers:
+class SqliteValues:
     def __init__(self, database: Database) -> None:
         self._database = database
 
     async def get_many(
-        self, addresses: Sequence[Address], hold: Hold | None = None
+        self, addresses: Sequence[Address], memory: ByteReservation | None = None
     ) -> list[bytes | None]:
         read = self._database.read
         found = await read(lambda rows: [rows.get_unless_over(at, SMALL) for at in addresses])
         return [
-            await self._get_large(address, value, hold) if isinstance(value, int) else value
+            await self._get_large(address, value, memory) if isinstance(value, int) else value
             for address, value in zip(addresses, found, strict=True)
         ]
 
-    async def _get_large(self, address: Address, size: int, hold: Hold | None) -> bytes | None:
-        if hold:
-            await hold.cover(size)
+    async def _get_large(
+        self, address: Address, size: int, memory: ByteReservation | None
+    ) -> bytes | None:
+        if memory:
+            await memory.cover(size)
         value: bytes | None = await self._database.read(lambda rows: rows.get(address))
         return value
 
@@ -38,16 +40,16 @@ class Answers:
 
         await self._database.write(put)
 
-    async def discard(self, mark: bytes, addresses: Sequence[Address]) -> int:
+    async def discard(self, etag: bytes, addresses: Sequence[Address]) -> int:
         return await self._database.write(
-            lambda rows: sum(rows.delete(at) for at in addresses if rows.mark(at) == mark)
+            lambda rows: sum(rows.delete(at) for at in addresses if rows.etag(at) == etag)
         )
 
 
-class Leases:
+class SqliteLeases:
     """Beside a lease stand its latest `holder`, and a mark that it is `awaited`."""
 
-    def __init__(self, database: Database, answers: Answers) -> None:
+    def __init__(self, database: Database, answers: SqliteValues) -> None:
         self._database = database
         self._answers = answers
 
@@ -61,7 +63,7 @@ class Leases:
             if holder and holder != token:
                 rows.put(_beside(lease, "awaited"), b"", AWAITED_S)
                 return str(holder)
-            _hold(rows, lease, token, life_s)
+            _memory(rows, lease, token, life_s)
             return token
 
         return await self._database.write(take)
@@ -69,20 +71,22 @@ class Leases:
     async def renew(self, lease: Address, token: str, life_s: float) -> None:
         def renew(rows: Rows) -> None:
             if rows.get(lease) in (None, token):
-                _hold(rows, lease, token, life_s)
+                _memory(rows, lease, token, life_s)
 
         await self._database.write(renew)
 
-    async def poll(self, lease: Address, holder: str, hold: Hold) -> tuple[bool, bytes | None]:
+    async def poll(
+        self, lease: Address, holder: str, memory: ByteReservation
+    ) -> tuple[bool, bytes | None]:
         if await self._database.read(lambda rows: rows.get(lease)) == holder:
             return True, None
-        return False, (await self._answers.get_many([_handoff(lease, holder)], hold))[0]
+        return False, (await self._answers.get_many([_handoff(lease, holder)], memory))[0]
 
     async def finish(
         self, lease: Address, token: str, packed: bytes, writes: Sequence[Write], *, share: bool
     ) -> bool:
         def finish(rows: Rows) -> bool:
-            if any(rows.mark(each.address) not in (each.seen, mark_of(packed)) for each in writes):
+            if any(rows.etag(each.address) not in (each.seen, etag_of(packed)) for each in writes):
                 return False
             for write in writes:
                 if write.life_s:
@@ -106,7 +110,7 @@ def _revive(rows: Rows, lease: Address, life_s: float) -> str | None:
     return holder
 
 
-def _hold(rows: Rows, lease: Address, token: str, life_s: float) -> None:
+def _memory(rows: Rows, lease: Address, token: str, life_s: float) -> None:
     rows.put(lease, token, life_s)
     rows.put(_beside(lease, "holder"), token, AWAITED_S)
 

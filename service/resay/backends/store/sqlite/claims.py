@@ -9,7 +9,7 @@ from resay.core import jsontext
 from resay.protocol.messages import RunRef
 
 
-class Claims:
+class SqliteClaims:
     def __init__(self, database: Database) -> None:
         self._write = database.write
 
@@ -58,7 +58,7 @@ def _samples(repeats: Address, request_id: str) -> tuple[Address, Address, Addre
     return count._replace(kind="sample", detail=request_id), count, count._replace(kind="freed")
 
 
-class Limits:
+class SqliteLimits:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -81,7 +81,7 @@ def _snapshot(rows: Rows, name: str) -> Snapshot:
     return Snapshot(state, hashlib.sha256(state).digest(), rows.now)
 
 
-class ToolCalls:
+class SqliteToolCalls:
     """A runner's row outlives its lease, which tells a call whose runner died from a new one."""
 
     def __init__(self, database: Database) -> None:
@@ -99,7 +99,7 @@ class ToolCalls:
             if holder and until > rows.now:
                 return None
             ours = Turn.AFTER_A_DEATH if holder else Turn.FIRST
-            _hold(rows, call, (token, rows.now + lease_s, ours.value), lease_s + keep_s)
+            _memory(rows, call, (token, rows.now + lease_s, ours.value), lease_s + keep_s)
             return ours
 
         return await self._write(take)
@@ -108,7 +108,7 @@ class ToolCalls:
         def renew(rows: Rows) -> None:
             holder, _, turn = _runner(rows, call)
             if holder == token:
-                _hold(rows, call, (token, rows.now + lease_s, turn), lease_s + keep_s)
+                _memory(rows, call, (token, rows.now + lease_s, turn), lease_s + keep_s)
 
         await self._write(renew)
 
@@ -126,5 +126,5 @@ def _runner(rows: Rows, call: Address) -> tuple[str, float, int]:
     return token, until, turn
 
 
-def _hold(rows: Rows, call: Address, runner: tuple[str, float, int], life_s: float) -> None:
+def _memory(rows: Rows, call: Address, runner: tuple[str, float, int], life_s: float) -> None:
     rows.put(call._replace(kind="runner"), jsontext.encode(runner), life_s)

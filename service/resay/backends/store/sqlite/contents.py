@@ -21,7 +21,7 @@ _NEXT = f"SELECT {_ORDER}, expires_at FROM items WHERE ({_ORDER}) > (?, ?, ?, ?)
 _Place = tuple[str, ...]
 
 
-class Contents:
+class SqliteContents:
     def __init__(self, database: Database) -> None:
         self._database = database
 

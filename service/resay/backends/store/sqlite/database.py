@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from resay.backends.store.base import Address, Problem
+from resay.backends.store.base import Address, StoreProblem
 from resay.backends.store.sqlite import file
 from resay.backends.store.sqlite.rows import Rows
 from resay.core.errors import CacheCommandError, CacheDown, ConfigError
@@ -30,7 +30,7 @@ _T = TypeVar("_T")
 _LOCK_WAIT_S = 5
 _PROBE_EVERY_S = 0.5
 _SWEEP_EVERY_S = 60
-_PROBLEMS: dict[int, Problem] = {
+_PROBLEMS: dict[int, StoreProblem] = {
     sqlite3.SQLITE_BUSY: "down",
     sqlite3.SQLITE_CANTOPEN: "down",
     sqlite3.SQLITE_FULL: "full",
@@ -60,7 +60,7 @@ class Database:
     """It is also the store's Health."""
 
     def __init__(self, path: Path) -> None:
-        self.problems: dict[Problem, str] = {}
+        self.problems: dict[StoreProblem, str] = {}
         self.usable = asyncio.Event()
         self.usable.set()
         self.on_command_error: Callable[[], None] = lambda: None

@@ -19,7 +19,7 @@ def _sortable(time: float) -> str:
     return f"{time:020.6f}"
 
 
-class Digests:
+class SqliteDigests:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -41,7 +41,7 @@ class Digests:
         return [msgspec.msgpack.decode(each, type=Digest) for each in reversed(found.values())]
 
 
-class Purges:
+class SqlitePurges:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -61,7 +61,7 @@ class Purges:
         return await self._database.read(since)
 
 
-class Journal:
+class SqliteJournal:
     """A run is a group of rows. The one with no detail has the run's size and expiry."""
 
     def __init__(self, database: Database) -> None:

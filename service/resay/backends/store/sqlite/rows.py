@@ -30,7 +30,7 @@ class Rows:
         )
         return found
 
-    def mark(self, address: Address) -> bytes:
+    def etag(self, address: Address) -> bytes:
         return self._one(f"substr(value, 1, {MARK_BYTES})", address) or b""
 
     def life_s(self, address: Address) -> float:

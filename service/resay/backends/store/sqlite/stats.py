@@ -27,7 +27,7 @@ _C = TypeVar("_C", Counts, ToolCounts)
 _MODELS, _TOOLS, _SINCE = (Address("stats", "", key) for key in ("models", "tools", "since"))
 
 
-class Stats:
+class SqliteStats:
     def __init__(self, database: Database) -> None:
         self._database = database
 

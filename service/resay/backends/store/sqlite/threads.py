@@ -12,7 +12,7 @@ from resay.core.telemetry.findings import Finding
 _T = TypeVar("_T")
 
 
-class Threads:
+class SqliteThreads:
     def __init__(self, database: Database) -> None:
         self._database = database
 

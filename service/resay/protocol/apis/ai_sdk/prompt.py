@@ -96,19 +96,19 @@ def _data_url(media_type: str, data: shapes.InlineData) -> str:
     return f"data:{media_type};base64,{data.data}"
 
 
-def _assistant(content: str | list[shapes.Text | shapes.Reasoning | shapes.ToolCall]) -> Json:
+def _assistant(content: str | list[shapes.Text | shapes.Reasoning | shapes.ToolCallPart]) -> Json:
     if isinstance(content, str):
         return {"role": "assistant", "content": content}
     text = "".join(_text(part) for part in content if isinstance(part, shapes.Text))
     message: Json = {"role": "assistant", "content": text}
     if thought := "".join(_text(part) for part in content if isinstance(part, shapes.Reasoning)):
         message["reasoning_content"] = thought
-    if calls := [_call(part) for part in content if isinstance(part, shapes.ToolCall)]:
+    if calls := [_call(part) for part in content if isinstance(part, shapes.ToolCallPart)]:
         message |= {"content": text or None, "tool_calls": calls}
     return message
 
 
-def _call(part: shapes.ToolCall) -> Json:
+def _call(part: shapes.ToolCallPart) -> Json:
     if part.provider_executed:
         raise untranslatable("tool call with providerExecuted")
     function = {"name": part.tool_name, "arguments": _arguments(part.input)}
@@ -121,7 +121,7 @@ def _arguments(given: Any) -> str:
     return given if isinstance(given, str) else _json_text({} if given is None else given)
 
 
-def _result(part: shapes.ToolResult) -> Json:
+def _result(part: shapes.ToolResultPart) -> Json:
     options_of(part, _OF_CALL)  # the SDK copies a call's options to its result
     options_of(part.output)
     return {"role": "tool", "tool_call_id": part.tool_call_id, "content": _output(part.output)}
@@ -135,7 +135,7 @@ def _output(output: shapes.Output) -> str | list[Json]:
             return _json_text(output.value)
         case shapes.ErrorText() | shapes.ErrorJson():
             return _json_text({"error": output.value})  # chat has no flag for an error
-        case shapes.Denied():
+        case shapes.ExecutionDenied():
             return output.reason or "Tool call execution denied."
         case shapes.ContentOutput():
             return [_text_part(_text(part)) for part in output.value] or ""

@@ -110,7 +110,7 @@ def _take_as_written(options: Json) -> Json:
     return members
 
 
-def _tool(tool: shapes.Tool) -> Json:
+def _tool(tool: shapes.SdkTool) -> Json:
     shapes.options_of(tool)
     if tool.input_examples:
         way_out = "put them in the description, as addToolInputExamplesMiddleware does"

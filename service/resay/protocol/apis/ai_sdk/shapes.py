@@ -13,28 +13,28 @@ from resay.core.jsontext import Json
 Number = int | float  # `float` alone would turn 0 into 0.0, which has another key
 
 
-class Shape(Struct, rename="camel", forbid_unknown_fields=True):
+class SdkShape(Struct, rename="camel", forbid_unknown_fields=True):
     pass
 
 
-class WithOptions(Shape, kw_only=True):
+class WithOptions(SdkShape, kw_only=True):
     provider_options: dict[str, Json] | None = None
 
 
-class InlineData(Shape, tag="data"):
+class InlineData(SdkShape, tag="data"):
     data: str
 
 
-class UrlData(Shape, tag="url"):
+class UrlData(SdkShape, tag="url"):
     url: str
     original_url: str | None = None
 
 
-class ReferenceData(Shape, tag="reference"):
+class ReferenceData(SdkShape, tag="reference"):
     reference: dict[str, str]
 
 
-class TextData(Shape, tag="text"):
+class TextData(SdkShape, tag="text"):
     text: str
 
 
@@ -53,7 +53,7 @@ class Reasoning(WithOptions, tag="reasoning"):
     text: str
 
 
-class ToolCall(WithOptions, tag="tool-call"):
+class ToolCallPart(WithOptions, tag="tool-call"):
     tool_call_id: str
     tool_name: str
     input: Any = None
@@ -76,7 +76,7 @@ class ErrorJson(WithOptions, tag="error-json"):
     value: Any = None
 
 
-class Denied(WithOptions, tag="execution-denied"):
+class ExecutionDenied(WithOptions, tag="execution-denied"):
     reason: str | None = None
 
 
@@ -84,10 +84,10 @@ class ContentOutput(WithOptions, tag="content"):
     value: list[Text]
 
 
-Output = TextOutput | JsonOutput | ErrorText | ErrorJson | Denied | ContentOutput
+Output = TextOutput | JsonOutput | ErrorText | ErrorJson | ExecutionDenied | ContentOutput
 
 
-class ToolResult(WithOptions, tag="tool-result"):
+class ToolResultPart(WithOptions, tag="tool-result"):
     tool_call_id: str
     output: Output
     tool_name: str | None = None
@@ -102,17 +102,17 @@ class User(WithOptions, tag="user", tag_field="role"):
 
 
 class Assistant(WithOptions, tag="assistant", tag_field="role"):
-    content: str | list[Text | Reasoning | ToolCall]
+    content: str | list[Text | Reasoning | ToolCallPart]
 
 
 class ToolMessage(WithOptions, tag="tool", tag_field="role"):
-    content: list[ToolResult]
+    content: list[ToolResultPart]
 
 
 Message = System | User | Assistant | ToolMessage
 
 
-class Tool(WithOptions, tag="function"):
+class SdkTool(WithOptions, tag="function"):
     name: str
     input_schema: Json
     description: str | None = None
@@ -120,16 +120,16 @@ class Tool(WithOptions, tag="function"):
     input_examples: list[Any] | None = None
 
 
-class ToolChoice(Shape):
+class ToolChoice(SdkShape):
     type: Literal["auto", "none", "required", "tool"]
     tool_name: str | None = None
 
 
-class TextFormat(Shape, tag="text"):
+class TextFormat(SdkShape, tag="text"):
     pass
 
 
-class JsonFormat(Shape, tag="json"):
+class JsonFormat(SdkShape, tag="json"):
     schema: Json | None = None
     name: str | None = None
     description: str | None = None
@@ -148,7 +148,7 @@ class CallOptions(WithOptions):
     seed: int | None = None
     reasoning: str | None = None
     response_format: TextFormat | JsonFormat | None = None
-    tools: list[Tool] | None = None
+    tools: list[SdkTool] | None = None
     tool_choice: ToolChoice | None = None
     headers: dict[str, str | None] | None = None
     abort_signal: Any = None  # changes no answer: it only ends the caller's wait

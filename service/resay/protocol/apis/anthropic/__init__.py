@@ -56,7 +56,7 @@ class Messages(Api):
     route = path = "/v1/messages"
     default_provider = maker = "anthropic"
     not_in_key = request.NOT_IN_KEY
-    history_member = "messages"
+    history_field = "messages"
     numbers_ids = False  # thinking is signed over the history before it, ids included
     auth_header = "x-api-key"
     request_id_header = "request-id"

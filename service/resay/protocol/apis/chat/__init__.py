@@ -109,7 +109,7 @@ class Chat(Api):
     route = "/v1/chat/completions"
     path = "/chat/completions"
     not_in_key = request.NOT_IN_KEY
-    history_member = "messages"
+    history_field = "messages"
     echoed: ClassVar[tuple[str, ...]] = ("metadata", "user", "safety_identifier")
     end_of_stream = b"data: [DONE]\n\n"
     flavors = ("chat", "default")

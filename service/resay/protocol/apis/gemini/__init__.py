@@ -88,7 +88,7 @@ class Gemini(Api):
     default_provider = "gemini"
     maker = "google"
     not_in_key = request.NOT_IN_KEY
-    history_member = "contents"
+    history_field = "contents"
     keep_alive = b"\n"  # its SDK takes a comment for JSON
     auth_header = "x-goog-api-key"
     model_member = "modelVersion"
@@ -96,7 +96,7 @@ class Gemini(Api):
     usage_members = ("promptTokenCount", "candidatesTokenCount")
     flavors = ("default",)
 
-    def members_in(self, route: str, query: Mapping[str, str]) -> Json | None:
+    def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
         if not (found := _ROUTE.fullmatch(route)):
             return None
         streams = query.get("alt") == "sse"

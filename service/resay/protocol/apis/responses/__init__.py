@@ -68,12 +68,12 @@ class Responses(Api):
     route = "/v1/responses"
     path = "/responses"
     not_in_key = request.NOT_IN_KEY
-    history_member = "input"
+    history_field = "input"
     echoed = (
         *("metadata", "user", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )
-    end_user_member = "safety_identifier"
+    end_user_field = "safety_identifier"
     renews_ids = True
     usage_members = ("input_tokens", "output_tokens")
     flavors = ("responses",)
