@@ -16,14 +16,14 @@ _CHANGE_NO_ANSWER = {
     "cache": "a hint for the provider's prompt cache",
     "thinking": "chat takes none back, and LlamaIndex's own OpenAI client sends none",
 }
-_CHAT_MEMBERS = ("name", "tool_call_id", "tool_calls", "function_call")
+_CHAT_FIELDS = ("name", "tool_call_id", "tool_calls", "function_call")
 _MEDIA = {"image": "image", "audio": "audio", "document": "data"}  # where each holds its base64
 
 
 def prepare_params(
     messages: Iterable[Any], *, model: str, tools: Iterable[Any] | None = None, **params: Any
 ) -> Json:
-    """A chat body from `ChatMessage`s and tools. `params` are further members, such as `seed`.
+    """A chat body from `ChatMessage`s and tools. `params` are further fields, such as `seed`.
 
     Raises TypeError for a value that is not JSON, and ValueError for what chat cannot hold.
     """
@@ -55,7 +55,7 @@ def _message(message: Any, where: str) -> Json:
     blocks = [each for each in message.blocks if each.block_type not in _CHANGE_NO_ANSWER]
     parts = [_part(each, where) for each in blocks if each.block_type != "tool_call"]
     made = {"role": _ROLES.get(message.role.value, message.role.value), "content": _content(parts)}
-    made |= _further_members(message.additional_kwargs)
+    made |= _further_fields(message.additional_kwargs)
     if calls := [_call(each, where) for each in blocks if each.block_type == "tool_call"]:
         made["tool_calls"] = calls  # a reply holds its calls twice: as blocks, and as kwargs
     if made["content"] == "" and (made.get("tool_calls") or made.get("function_call")):
@@ -63,9 +63,9 @@ def _message(message: Any, where: str) -> Json:
     return made
 
 
-def _further_members(given: Json) -> Json:
+def _further_fields(given: Json) -> Json:
     """The rest of `additional_kwargs` is the application's own notes, which no model is sent."""
-    return {name: _plain(given[name]) for name in _CHAT_MEMBERS if given.get(name) is not None}
+    return {name: _plain(given[name]) for name in _CHAT_FIELDS if given.get(name) is not None}
 
 
 def _plain(value: Any) -> Any:

@@ -72,8 +72,8 @@ def read_request(file: str, api: str, namespace: str | None, settings: Settings)
 
 def _is_body(raw: bytes) -> bool:
     with suppress(*jsontext.UNREADABLE):
-        members = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-        return "model" in members and not members.keys() & {"body", "params"}
+        fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
+        return "model" in fields and not fields.keys() & {"body", "params"}
     return False
 
 

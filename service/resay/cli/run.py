@@ -31,7 +31,7 @@ _ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")
 @click.option("--record", type=_FILE, help="Also write the requests and answers to this file.")
 @click.option("--replay", type=_FILE, help="Answer only from this recording, and call no provider.")
 @click.option(
-    "--ignore-field", multiple=True, metavar="PATH", help="Leave this member out of the key."
+    "--ignore-field", multiple=True, metavar="PATH", help="Leave this field out of the key."
 )
 @click.option(
     "--ignore-text", multiple=True, metavar="REGEX", help="Leave matching text out of the key."

@@ -73,7 +73,7 @@ class Stream:
 
 
 class CommonOptions(TypedDict, total=False):
-    """Members of a request message that many requests can share, and then how it is sent."""
+    """Fields of a request message that many requests can share, and then how it is sent."""
 
     api: str
     provider: str
@@ -205,12 +205,12 @@ class Client:
 
     def _prepared(self, body: Json, options: Options) -> tuple[bytes, int, float]:
         """The message, its priority and its timeout."""
-        members: Json = {name: value for name, value in options.items() if value is not None}
-        priority = members.pop("priority", INTERACTIVE)
-        timeout_s = members.pop("timeout", self._timeout_s)
+        fields: Json = {name: value for name, value in options.items() if value is not None}
+        priority = fields.pop("priority", INTERACTIVE)
+        timeout_s = fields.pop("timeout", self._timeout_s)
         if type(priority) is not int or not 0 <= priority <= 255:
             raise ValueError(f"priority is {priority!r}; use 0 to 255")
-        request = _encode(body, members)
+        request = _encode(body, fields)
         check_size(len(request), self._settings.max_request_bytes)
         return request, priority, timeout_s
 
@@ -285,22 +285,22 @@ def _cache_policy(given: Mode | Mapping[str, Any] | None) -> Mapping[str, Any]:
     return {"mode": given} if isinstance(given, str) else given or {}
 
 
-def _control(members: Json) -> bytes:
+def _control(fields: Json) -> bytes:
     """Raises Refused."""
-    return jsontext.encode(decode_control(jsontext.encode(members)))
+    return jsontext.encode(decode_control(jsontext.encode(fields)))
 
 
-def _encode(body: Json, members: Json) -> bytes:
-    members = {"id": uuid.uuid4().hex, **members}
-    if "cache" in members:
-        members["cache"] = _cache_policy(members["cache"])
+def _encode(body: Json, fields: Json) -> bytes:
+    fields = {"id": uuid.uuid4().hex, **fields}
+    if "cache" in fields:
+        fields["cache"] = _cache_policy(fields["cache"])
     if not isinstance(body, dict):
         raise TypeError(f"body is a {type(body).__name__}; give the API's request as a dict")
     try:
-        jsontext.require_json(members.get("metadata"), "metadata")
-        decode_request(jsontext.encode({**members, "body": {}}))
+        jsontext.require_json(fields.get("metadata"), "metadata")
+        decode_request(jsontext.encode({**fields, "body": {}}))
         jsontext.require_json(body)
-        return jsontext.encode({**members, "body": body})
+        return jsontext.encode({**fields, "body": body})
     except RecursionError:
         raise invalid(jsontext.TOO_DEEP) from None
     except UnicodeError:

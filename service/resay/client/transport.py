@@ -92,12 +92,12 @@ class _Relay:
         digest = reply = None
         try:
             content = http.checked_body(target, request.content)
-            members = self._controls(target, request)
-            priority = members.pop("priority", INTERACTIVE)
-            if "run" in members and "id" not in members:
-                digest = hashlib.sha256(repr((api.name, members)).encode() + content).digest()
-                members["id"] = self._unanswered.take(digest)
-            message = http.to_message(api, members, content, time.time() + timeout_s)
+            fields = self._controls(target, request)
+            priority = fields.pop("priority", INTERACTIVE)
+            if "run" in fields and "id" not in fields:
+                digest = hashlib.sha256(repr((api.name, fields)).encode() + content).digest()
+                fields["id"] = self._unanswered.take(digest)
+            message = http.to_message(api, fields, content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
             channel, body = await connection.resource(), http.small_fields(content)
             sent = await http_reply.send(channel, api, body, message, timeout_s, cleanup, priority)
@@ -109,7 +109,7 @@ class _Relay:
             return http_reply.error_reply(api, Code.NO_BROKER, str(error))
         finally:
             if digest and not (reply and reply.status == 200):
-                self._unanswered.add(digest, members["id"])
+                self._unanswered.add(digest, fields["id"])
 
     def _controls(self, target: http.Target, request: httpx2.Request) -> Json:
         defaults = {"x-resay-namespace": self._namespace, "x-resay-cache": self._mode}

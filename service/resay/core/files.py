@@ -50,7 +50,7 @@ def open_text(path: str | Path) -> Iterator[TextIO]:
 def read_records(path: str | Path, wrapper: str | None = None) -> Iterator[Record]:
     """Each value of a file of JSON lines, a JSON array, or JSON documents, in flat memory.
 
-    `wrapper` names a member. A file that is `{"<wrapper>": [...]}` is then read as that array.
+    `wrapper` names a field. A file that is `{"<wrapper>": [...]}` is then read as that array.
     """
     with open_text(path) as text:
         line, first = 1, ""

@@ -86,14 +86,14 @@ def checked_object(value: object) -> Json | None:
 def require_json(value: object, path: str = "body") -> None:
     """Raise TypeError for what JSON cannot hold. msgspec would turn much of it into text."""
     if isinstance(value, dict):
-        for name, member in value.items():
+        for name, field in value.items():
             if not isinstance(name, str):
-                raise TypeError(f"{path} has the member name {name!r}, which is not a string")
-            if type(member) is not str:
-                require_json(member, f"{path}.{name}")
+                raise TypeError(f"{path} has the field name {name!r}, which is not a string")
+            if type(field) is not str:
+                require_json(field, f"{path}.{name}")
     elif isinstance(value, list | tuple):
-        for index, member in enumerate(value):
-            require_json(member, f"{path}[{index}]")
+        for index, field in enumerate(value):
+            require_json(field, f"{path}[{index}]")
     elif isinstance(value, float) and not math.isfinite(value):
         raise TypeError(f"{path} is {value}, which JSON cannot hold")
     elif value is not None and not isinstance(value, str | int | float):

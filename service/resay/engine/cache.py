@@ -221,7 +221,7 @@ def _answer_of(plan: Plan) -> Address:
 
 
 def places_of(plan: Plan) -> dict[str, Address]:
-    """Where a request looks, by the members of `CacheLookup`. Its receipt comes first."""
+    """Where a request looks, by the fields of `CacheLookup`. Its receipt comes first."""
     answer = _answer_of(plan)
     places = {"receipt": Address("receipt", plan.namespace, plan.key, plan.id), "answer": answer}
     if plan.end_user:

@@ -176,11 +176,11 @@ class Revealer:
         return held
 
     def _join(self, piece: Piece) -> None:
-        text = piece.holder[piece.member]
+        text = piece.holder[piece.field]
         if before := self._cut.pop(piece.channel, None):
-            cut = aliases.cut_alias(before.holder[before.member])
-            before.holder[before.member] = before.holder[before.member].removesuffix(cut)
-            text = piece.holder[piece.member] = aliases.reveal_in(cut + text, self._ids)
+            cut = aliases.cut_alias(before.holder[before.field])
+            before.holder[before.field] = before.holder[before.field].removesuffix(cut)
+            text = piece.holder[piece.field] = aliases.reveal_in(cut + text, self._ids)
         if aliases.cut_alias(text):
             self._cut[piece.channel] = piece
 

@@ -46,7 +46,7 @@ class Plan(Struct, frozen=True):
     deadline: float  # infinite if it has none
     publish_tool_calls: bool
     takes_fallbacks: Fallbacks
-    parameters: Json  # the members of the body for `api`, other than its history
+    parameters: Json  # the fields of the body for `api`, other than its history
     scope: Scope
     aliases: dict[str, str]  # the ids of ours that its text quotes, by their aliases
     api: Api
@@ -220,8 +220,8 @@ def _keyed_sample(policy: CachePolicy, given: int | None) -> int:
     return policy.sample if isinstance(policy.sample, int) else given or 0
 
 
-def end_user_in(members: Json, api: Api) -> str:
-    named = members.get(api.end_user_field) if api.end_user_field else None
+def end_user_in(fields: Json, api: Api) -> str:
+    named = fields.get(api.end_user_field) if api.end_user_field else None
     return "" if named is None else hashlib.sha256(jsontext.encode_sorted(named)).hexdigest()[:32]
 
 

@@ -124,7 +124,7 @@ def unplannable(request_id: str, refusal: Refused, arrived_at: float) -> Answere
 
 
 def echo_of(plan: Plan) -> bytes:
-    """A request's values of the members that its API repeats in the answer."""
+    """A request's values of the fields that its API repeats in the answer."""
     asked = plan.parameters
     if asked.keys().isdisjoint(plan.api.echoed):
         return b""
@@ -171,7 +171,7 @@ class IdMaker:
             given = call.provider_id
             path = None if given else await self._path(call, index if whole else call.position)
             made.append(path or tagged_id(self.origin, call.choice, call.position, given))
-            call.holder[call.member] = made[-1]
+            call.holder[call.field] = made[-1]
         return made
 
     async def _path(self, call: Call, index: int) -> str | None:

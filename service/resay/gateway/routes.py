@@ -114,34 +114,34 @@ class Routes:
         """Answer a request, or publish it. Its body is not held after this."""
         headers, cached = _with_key_of_query(request), request.method == "POST" and bool(target.api)
         grant = self._access.grant(headers, posts_json=cached) if self._access else EVERYTHING
-        members = http.read_controls(target, request.headers.items())
-        members["namespace"] = grant.namespace(members.get("namespace"))
+        fields = http.read_controls(target, request.headers.items())
+        fields["namespace"] = grant.namespace(fields.get("namespace"))
         credentials = {} if self._access else http.credentials_in(headers)
         if credentials:
             self._known.learn(v for name, v in credentials.items() if name in http.KEY_HEADERS)
         if not cached:
-            passed = Passed(request, target, api, members["namespace"], credentials)
-            return await self._other_route(passed, members, context)
-        priority = self._priority(members.pop("priority", None), members["namespace"])
+            passed = Passed(request, target, api, fields["namespace"], credentials)
+            return await self._other_route(passed, fields, context)
+        priority = self._priority(fields.pop("priority", None), fields["namespace"])
         with ByteReservation(self._pools.arriving, self._patience_s) as for_body:
             body = http.checked_body(target, await self.bodies.read(request, for_body))
             deadline = self._now() + self._settings.gateway_timeout_s
-            message = http.to_message(api, members, body, deadline)
+            message = http.to_message(api, fields, body, deadline)
             del body  # the message holds a copy
             return await self._source.begin(
-                Incoming(message, "id" not in members, priority, credentials), context
+                Incoming(message, "id" not in fields, priority, credentials), context
             )
 
-    async def _other_route(self, passed: Passed, members: Json, context: HttpContext) -> HttpReply:
+    async def _other_route(self, passed: Passed, fields: Json, context: HttpContext) -> HttpReply:
         request, target, api, namespace, _ = passed
         about = ROUTE.fullmatch(target.route) if request.method == "GET" else None
         if self._access and request.method in ("GET", "HEAD") and not about:
             self._access.check_reader(request.headers)
         if request.method == "GET" and target.route.startswith(_RESULTS):
             return await self._kept_result(namespace, target, context)
-        may_call = members.get("cache", {}).get("mode") != "only"
+        may_call = fields.get("cache", {}).get("mode") != "only"
         passing = self._passing if may_call else None
-        provider = passing.provider_for(api, members.get("provider")) if passing else None
+        provider = passing.provider_for(api, fields.get("provider")) if passing else None
         # Under `resay run`, a provider describes its own models unless the settings name some.
         if about and (self._access or not provider or named_in(self._settings)):
             body = jsontext.encode(describe(self._settings, api, about[1]))

@@ -92,7 +92,7 @@ def _rewritten(value: Any, rewrite: Callable[[str], str]) -> Any:
         return [_rewritten(item, rewrite) for item in value]
     if type(value) is not dict or is_signed(value):
         return value
-    return {rewrite(name): _rewritten(member, rewrite) for name, member in value.items()}
+    return {rewrite(name): _rewritten(field, rewrite) for name, field in value.items()}
 
 
 def is_signed(block: Json) -> bool:

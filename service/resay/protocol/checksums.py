@@ -16,7 +16,7 @@ from resay.core import jsontext
 from resay.core.jsontext import as_object, as_text
 from resay.protocol.apis.canonical import LARGEST_REMEMBERED_TOOLS, tool_name
 
-# What a user calls each member of KeyParts, other than the body.
+# What a user calls each field of KeyParts, other than the body.
 SCOPE = {
     "namespace": "envelope.namespace",
     "provider": "envelope.provider",
@@ -36,8 +36,8 @@ _MOST_ITEMS = 200  # of one list. The rest are one part.
 _MOST_PARTS = 500
 _LONGEST_NAME = 80
 
-_members = msgspec.json.Decoder(
-    msgspec.defstruct("Members", [("body", dict[str, Raw]), *((name, Raw, None) for name in SCOPE)])
+_fields = msgspec.json.Decoder(
+    msgspec.defstruct("Fields", [("body", dict[str, Raw]), *((name, Raw, None) for name in SCOPE)])
 ).decode
 _items = msgspec.json.Decoder(list[Raw]).decode
 
@@ -65,7 +65,7 @@ def checksums_of(encoded: bytes, history_field: str) -> dict[str, int]:
 
 
 def _parts(encoded: bytes, history_field: str) -> list[tuple[str, Raw]]:
-    scope = msgspec.structs.asdict(_members(encoded))
+    scope = msgspec.structs.asdict(_fields(encoded))
     body = scope.pop("body")
     parts = [(SCOPE[name], value) for name, value in sorted(scope.items()) if value is not None]
     for name, value in body.items():

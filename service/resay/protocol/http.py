@@ -51,7 +51,7 @@ _FALLBACKS = _Kind(
     lambda word: {"on": True, "off": False}.get(word, word),
 )
 
-# Each control: the member of the message that holds it (None is the top), its name, its kind.
+# Each control: the field of the message that holds it (None is the top), its name, its kind.
 _CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
     "idempotency-key": (None, "id", _TEXT),
     "x-resay-namespace": (None, "namespace", _TEXT),
@@ -70,7 +70,7 @@ _CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
 }
 _ACCOUNT_HEADERS = ("openai-organization", "openai-project")
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
-_decode_members = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Target(NamedTuple):
@@ -79,7 +79,7 @@ class Target(NamedTuple):
     route: str  # as OpenAI would have it, if the path is Azure's or Groq's
     api: Api | None
     controls: tuple[tuple[str, str], ...] = ()  # as the headers that would say the same
-    members: Mapping[str, object] = {}  # of the body, which they override
+    fields: Mapping[str, object] = {}  # of the body, which they override
     path: str = ""  # as it was written, without the controls
 
 
@@ -95,8 +95,8 @@ def read_path(raw_path: str, query: Callable[[], Mapping[str, str]] = dict) -> T
     for api in APIS.values():
         # Some SDKs expect the /v1 in their base URL, and others add it.
         for tried in (route, "/v1" + route):
-            if (members := api.fields_in(tried, query())) is not None:
-                return Target(route, api, tuple(controls), members | deployed, path)
+            if (fields := api.fields_in(tried, query())) is not None:
+                return Target(route, api, tuple(controls), fields | deployed, path)
     return Target(route, None, tuple(controls), path=path)
 
 
@@ -121,26 +121,24 @@ def no_such_route(method: str, path: str) -> str:
 
 
 def read_controls(target: Target, headers: Iterable[tuple[str, str]]) -> Json:
-    """The members of the message that the path and the headers give. Raises Refused.
+    """The fields of the message that the path and the headers give. Raises Refused.
 
     No other header is read, so a caller's credentials never reach the queue.
     """
-    members: Json = {}
+    fields: Json = {}
     for given, value in (*target.controls, *headers):
         name = given.lower()
         if name in _CONTROLS:
-            holder, member, kind = _CONTROLS[name]
-            (members.setdefault(holder, {}) if holder else members)[member] = _read(
-                name, value, kind
-            )
+            holder, field, kind = _CONTROLS[name]
+            (fields.setdefault(holder, {}) if holder else fields)[field] = _read(name, value, kind)
         elif name in ANSWER_HEADERS:
-            sent = members.setdefault("headers", {})
+            sent = fields.setdefault("headers", {})
             sent[name] = f"{sent[name]},{value}" if name in sent else value
         elif name.startswith("x-resay-"):
             raise invalid(f"the header {name[:80]!r} is unknown; use one of {', '.join(_CONTROLS)}")
-    if "run" in members and "id" not in members["run"]:
+    if "run" in fields and "id" not in fields["run"]:
         raise invalid("x-resay-turn and x-resay-attempt need x-resay-run")
-    return members
+    return fields
 
 
 def _read(name: str, value: str, kind: _Kind) -> object:
@@ -151,30 +149,30 @@ def _read(name: str, value: str, kind: _Kind) -> object:
 
 
 def checked_body(target: Target, body: bytes) -> bytes:
-    """With the members that the URL gives. Raises Refused."""
+    """With the fields that the URL gives. Raises Refused."""
     body = jsontext.without_bom(body)
     try:
         # The body is spliced in as it is, so it must be one object, with nothing after it.
-        members = _decode_members(body)
+        fields = _decode_fields(body)
     except jsontext.UNREADABLE as error:
         raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
-    return jsontext.encode({**members, **target.members}) if target.members else body
+    return jsontext.encode({**fields, **target.fields}) if target.fields else body
 
 
-def to_message(api: Api, members: Json, body: bytes, deadline: float) -> bytes:
+def to_message(api: Api, fields: Json, body: bytes, deadline: float) -> bytes:
     """`deadline` is when the caller gives up, so that what nobody waits for costs nothing."""
     ends = datetime.fromtimestamp(deadline, UTC)
     made = {"id": os.urandom(16).hex(), "api": api.name, "deadline": ends}
     try:
-        return jsontext.encode({**made, **members, "body": msgspec.Raw(body)})
+        return jsontext.encode({**made, **fields, "body": msgspec.Raw(body)})
     except UnicodeError:
         raise invalid("a header or the path is not UTF-8") from None
 
 
 def small_fields(body: bytes) -> Json:
     """Enough of a checked body to tell whether and how it streams, without decoding its history."""
-    members = _decode_members(body)
-    small = {name: raw for name, raw in members.items() if len(raw) < 256}
+    fields = _decode_fields(body)
+    small = {name: raw for name, raw in fields.items() if len(raw) < 256}
     return jsontext.decode_reply(jsontext.encode(small)) or {}
 
 

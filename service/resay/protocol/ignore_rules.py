@@ -65,7 +65,7 @@ def _without_field(value: Any, steps: list[str]) -> Any:
         return value
     if rest:
         return value | {step: _without_field(value[step], rest)}
-    return {name: member for name, member in value.items() if name != step}
+    return {name: field for name, field in value.items() if name != step}
 
 
 def _masked(value: Any, pattern: "regex.Pattern[str]") -> Any:
@@ -76,10 +76,10 @@ def _masked(value: Any, pattern: "regex.Pattern[str]") -> Any:
     if type(value) is not dict:
         return value
     return {
-        name: member if _names_a_thing(name, member) else _masked(member, pattern)
-        for name, member in value.items()
+        name: field if _names_a_thing(name, field) else _masked(field, pattern)
+        for name, field in value.items()
     }
 
 
-def _names_a_thing(name: str, member: Any) -> bool:
-    return type(member) is not dict and bool(_NOT_TEXT.fullmatch(name))
+def _names_a_thing(name: str, field: Any) -> bool:
+    return type(field) is not dict and bool(_NOT_TEXT.fullmatch(name))

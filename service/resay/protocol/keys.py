@@ -34,7 +34,7 @@ _LONGEST_HANDOVER = 16 << 10  # a message's headers must fit in one AMQP frame
 
 
 class KeyParts(Struct, omit_defaults=True):
-    """All that is hashed. A new member needs a default, so that existing keys stay as they are."""
+    """All that is hashed. A new field needs a default, so that existing keys stay as they are."""
 
     namespace: str
     provider: str
@@ -73,10 +73,10 @@ def key_of(encoded: bytes) -> str:
     return VERSION + hashlib.sha256(encoded).hexdigest()
 
 
-def keys_of_each(parts: KeyParts, member: str, inputs: Sequence[object]) -> tuple[str, ...]:
-    """For each input, the key of the request that has only that one in the list `member`."""
+def keys_of_each(parts: KeyParts, field: str, inputs: Sequence[object]) -> tuple[str, ...]:
+    """For each input, the key of the request that has only that one in the list `field`."""
     gap = Raw(b"\0")  # JSON never holds this byte
-    before, after = encode_sorted(replace(parts, body=parts.body | {member: [gap]})).split(b"\0")
+    before, after = encode_sorted(replace(parts, body=parts.body | {field: [gap]})).split(b"\0")
     return tuple(key_of(b"".join((before, encode_sorted(each), after))) for each in inputs)
 
 

@@ -132,11 +132,11 @@ class IdRewriter:
     def start_batch(self) -> None:
         self._batch = len(self.sent)
 
-    def call(self, holder: Json, member: str, *, optional: bool = False) -> None:
+    def call(self, holder: Json, field: str, *, optional: bool = False) -> None:
         """Where ids are `optional`, the provider gets back none that it did not give."""
-        given = holder.get(member)
+        given = holder.get(field)
         if type(given) is not str:
-            self._set_apart(holder, member)
+            self._set_apart(holder, field)
             return
         position = len(self.sent)
         sent = provider_id(given)
@@ -154,37 +154,37 @@ class IdRewriter:
         else:
             self._open[given] = position
             self._repeats.pop(given, None)
-        self._write(holder, member, position, optional)
+        self._write(holder, field, position, optional)
 
-    def result(self, holder: Json, member: str, *, optional: bool = False) -> Rank | None:
+    def result(self, holder: Json, field: str, *, optional: bool = False) -> Rank | None:
         """Rewrite a result's id, and give its rank if it has one."""
-        given = holder.get(member)
+        given = holder.get(field)
         if type(given) is not str:
-            self._set_apart(holder, member)
+            self._set_apart(holder, field)
             return None
         position = self._open.get(given)
         if position is None:
             restored = provider_id(given)
-            holder[member] = sent = given if restored is None else restored
+            holder[field] = sent = given if restored is None else restored
             self.held.append(sent)
             if restored is not None:
                 self.restored.setdefault(given, sent)
             if optional and restored == "":
-                del holder[member]
+                del holder[field]
             return -1, sent
         if repeats := self._repeats.get(given):
             self._open[given] = repeats.popleft()
-        self._write(holder, member, position, optional)
+        self._write(holder, field, position, optional)
         return position, ""
 
     def is_ours(self, given: object) -> bool:
         return type(given) is str and given in self._ours
 
-    def _write(self, holder: Json, member: str, position: int, optional: bool) -> None:
-        if optional and not self.sent[position] and self.is_ours(holder[member]):
-            del holder[member]
+    def _write(self, holder: Json, field: str, position: int, optional: bool) -> None:
+        if optional and not self.sent[position] and self.is_ours(holder[field]):
+            del holder[field]
         else:
-            holder[member] = position if self.numbered else self.sent[position]
+            holder[field] = position if self.numbered else self.sent[position]
 
     def _is_usable(self, sent: str) -> bool:
         return bool(
@@ -199,10 +199,10 @@ class IdRewriter:
         self._latest_stand_in = number
         return made
 
-    def _set_apart(self, holder: Json, member: str) -> None:
+    def _set_apart(self, holder: Json, field: str) -> None:
         """Keep an id that is not text from looking like a position."""
-        if self.numbered and member in holder:
-            holder[member] = [holder[member]]
+        if self.numbered and field in holder:
+            holder[field] = [holder[field]]
 
 
 def put_in_order(items: list[Json], end: int, ranks: list[Rank]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_object, as_text
-from resay.protocol.apis.gemini.request import declarations, member, one_or_many
+from resay.protocol.apis.gemini.request import declarations, field, one_or_many
 from resay.testing.model import INPUT_TOKENS, OUTPUT_TOKENS, MakeId, Rejected, random_id
 from resay.testing.script import Asked, Say
 
@@ -18,13 +18,13 @@ class GeminiModel:
     def generate(self, asked: Asked) -> Callable[[Say], Json]:
         contents = one_or_many(asked.body.get("contents"))
         parts = [(each.get("role"), p) for each in contents for p in one_or_many(each.get("parts"))]
-        calls = [part for _, part in parts if member(part, "functionCall")]
-        results = [as_object(r) for _, part in parts if (r := member(part, "functionResponse"))]
+        calls = [part for _, part in parts if field(part, "functionCall")]
+        results = [as_object(r) for _, part in parts if (r := field(part, "functionResponse"))]
         _check_pairs(calls, results)
         said = [as_text(part.get("text")) for role, part in parts if role != "model"]
         asked.prompt = next(filter(None, reversed(said)), "")
         asked.tools = {
-            name: as_object(member(each, "parametersJsonSchema") or each.get("parameters"))
+            name: as_object(field(each, "parametersJsonSchema") or each.get("parameters"))
             for name, each in (declarations(asked.body) or {}).items()
         }
         asked.results = [str(*as_object(each.get("response")).values()) for each in results]
@@ -51,9 +51,9 @@ class GeminiModel:
 
 def _check_pairs(parts: list[Json], results: list[Json]) -> None:
     """A call must come back as it was given, and a result with no id is paired by its place."""
-    calls = [as_object(member(part, "functionCall")) for part in parts]
+    calls = [as_object(field(part, "functionCall")) for part in parts]
     for part, call in zip(parts, calls, strict=True):
-        if member(part, "thoughtSignature") != _sign(call):
+        if field(part, "thoughtSignature") != _sign(call):
             raise Rejected("a function call's thought signature is missing or does not fit")
     if [each.get("name") for each in calls] != [each.get("name") for each in results]:
         raise Rejected("the function calls and their responses do not pair up")

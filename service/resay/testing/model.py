@@ -34,8 +34,8 @@ def _prompt(messages: list[Json]) -> str:
     return next(filter(None, reversed(said)), "")
 
 
-def _schemas(tools: list[Json], member: str) -> dict[str, Json]:
-    return {tool["name"]: as_object(tool.get(member)) for tool in tools if "name" in tool}
+def _schemas(tools: list[Json], field: str) -> dict[str, Json]:
+    return {tool["name"]: as_object(tool.get(field)) for tool in tools if "name" in tool}
 
 
 def _check_pairs(calls: list[Any], results: list[Any]) -> None:

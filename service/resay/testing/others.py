@@ -65,8 +65,8 @@ def _choice(body: Json, prompt: Any, say: Say) -> Json:
     return {"text": " ".join(tokens), "logprobs": shown, "finish_reason": "stop"}
 
 
-def count(member: str, asked: Asked) -> _Write:
-    return lambda _: {member: len(jsontext.encode(asked.body)) // 4}
+def count(field: str, asked: Asked) -> _Write:
+    return lambda _: {field: len(jsontext.encode(asked.body)) // 4}
 
 
 def compaction(asked: Asked) -> _Write:

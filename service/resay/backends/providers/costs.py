@@ -38,7 +38,7 @@ def usage_of(provider: Provider, api: Api, asked: str, answer: Json) -> Usage:
     counts = [_counts(charge.usage, api, provider.base_url) for charge in charges]
     fees = _take_fees(counts, api.fees(answer))
     # The name in the answer is the more exact, as it has the model's date.
-    models = [_models(each, as_text(answer.get(api.model_member)), asked) for each in charges]
+    models = [_models(each, as_text(answer.get(api.model_field)), asked) for each in charges]
     costs = [_configured(provider, *each) for each in zip(models, counts, strict=True)]
     total = _stated(as_object(answer.get("usage"))) if None in costs else None
     if total is None:
@@ -91,8 +91,8 @@ def _models(charge: Charge, answered: str, asked: str) -> list[str]:
 
 
 def _counts(usage: Json, api: Api, base_url: str) -> Counts:
-    given = [as_count(usage.get(name)) for name in api.usage_members]
-    checked = usage | dict(zip(api.usage_members, given, strict=True))
+    given = [as_count(usage.get(name)) for name in api.usage_fields]
+    checked = usage | dict(zip(api.usage_fields, given, strict=True))
     counts = next(_extracted(checked, api, base_url), None)
     counts = counts or Counts(input_tokens=given[0], output_tokens=given[1])
     if total := as_count(usage.get("total_tokens")):
@@ -110,7 +110,7 @@ def _extracted(usage: Json, api: Api, base_url: str) -> Iterator[Counts]:
     )
     for place, flavor in itertools.product(places, api.flavors):
         with suppress(*_NOT_FOUND):
-            answer = {api.usage_member: usage}
+            answer = {api.usage_field: usage}
             yield genai_prices.extract_usage(answer, api_flavor=flavor, **place).usage
 
 

@@ -190,8 +190,8 @@ def stated_status(error: Json) -> int | None:
 
 def _implied_status(error: Json) -> int:
     """A code is more exact than a type: OpenAI's rate limit can be an `invalid_request_error`."""
-    for member in ("status_code", "code", "status", "type"):
-        said = str(error.get(member)).lower()
+    for name in ("status_code", "code", "status", "type"):
+        said = str(error.get(name)).lower()
         if _ERROR_STATUS.fullmatch(said):
             return int(said)
         if said in _STATUS_OF:

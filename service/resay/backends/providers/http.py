@@ -43,7 +43,7 @@ class Try(NamedTuple):
     secrets: Secrets
     headers: dict[str, str]
     body: bytes
-    parameters: Json  # the body's members, other than its history
+    parameters: Json  # the body's fields, other than its history
     assembler: Assembler | None
     listener: StreamListener
     memory: ByteReservation  # is to cover a reply that is not a stream

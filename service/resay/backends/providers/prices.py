@@ -12,7 +12,7 @@ from resay.protocol.messages import Usage
 _BYTES_PER_TOKEN = 4
 _INLINE_MEDIA_TOKENS = 1500  # about what an image counts as, whatever its size
 _MEDIA_TYPES = ("format", "mimeType", "mime_type")
-_DATA_URL_MEMBERS = ("url", "image_url", "file_url", "video_url")
+_DATA_URL_FIELDS = ("url", "image_url", "file_url", "video_url")
 
 
 class Costs(NamedTuple):
@@ -45,7 +45,7 @@ def estimate_tokens(body: Json) -> int:
 
 def _weight(value: object) -> int:
     if type(value) is dict:
-        return sum(len(name) + _weight_of_member(value, name) for name in value)
+        return sum(len(name) + _weight_of_field(value, name) for name in value)
     if type(value) is list:
         return sum(map(_weight, value))
     if type(value) is not str:
@@ -53,7 +53,7 @@ def _weight(value: object) -> int:
     return len(value) if value.isascii() else len(value.encode())
 
 
-def _weight_of_member(holder: Json, name: str) -> int:
+def _weight_of_field(holder: Json, name: str) -> int:
     value = holder[name]
     if type(value) is str and _is_inline_media(holder, name):
         return min(len(value), _INLINE_MEDIA_TOKENS * _BYTES_PER_TOKEN)
@@ -66,4 +66,4 @@ def _is_inline_media(holder: Json, name: str) -> bool:
         return holder.get("type") == "base64" or not holder.keys().isdisjoint(_MEDIA_TYPES)
     if name == "result":
         return holder.get("type") == "image_generation_call"
-    return name == "file_data" or (name in _DATA_URL_MEMBERS and holder[name].startswith("data:"))
+    return name == "file_data" or (name in _DATA_URL_FIELDS and holder[name].startswith("data:"))

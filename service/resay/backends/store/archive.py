@@ -1,7 +1,7 @@
 """The export file, without I/O.
 
 Format 1: JSON lines. A header, then answers, embeddings, cached tool results and digests, then an
-end mark with their count. A member that is added needs a default.
+end mark with their count. A field that is added needs a default.
 """
 
 from collections.abc import Iterable, Iterator

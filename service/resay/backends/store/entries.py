@@ -1,7 +1,7 @@
 """What is stored for an answer, and its bytes.
 
 Format 1: the byte 1, a byte that says whether the rest is compressed, a CRC-32 of the rest, then
-MessagePack with named members. A member that is added needs a default.
+MessagePack with named fields. A field that is added needs a default.
 """
 
 import zlib
@@ -30,7 +30,7 @@ class Entry(Struct, tag="entry", omit_defaults=True):
     stored_at: float
     usage: Usage | None = None
     has_calls: bool = False
-    echo: bytes = b""  # JSON: the first caller's values of the members that the API echoes
+    echo: bytes = b""  # JSON: the first caller's values of the fields that the API echoes
     flaw: str | None = None
     habit: str | None = None  # how its provider streams, where the answer does not show that
     payer: str | None = None  # the id of the request that made the call

@@ -1,11 +1,11 @@
 """What the journal keeps of each request, and its bytes.
 
-A request is cut into pieces, each stored once for a run under its hash: each member of the body,
+A request is cut into pieces, each stored once for a run under its hash: each field of the body,
 and each turn of its history. So a long conversation does not repeat its earlier turns. A piece's
 name ends in its likeness: a checksum without digits, which a new date or id does not change.
 
 Format 1: a record is JSON, as `packing.py` stores it. Its name is `s` and a random id for a list
-of steps, `p` and a hash for a piece, or `label`. A member that is added needs a default.
+of steps, `p` and a hash for a piece, or `label`. A field that is added needs a default.
 """
 
 import hashlib

@@ -56,7 +56,7 @@ class Totals(NamedTuple):
 
 
 class Digest(Struct):
-    """A checksum of each part of a request. It holds names of members and tools, and no text."""
+    """A checksum of each part of a request. It holds names of fields and tools, and no text."""
 
     key: str
     stored_at: float

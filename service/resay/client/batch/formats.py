@@ -19,7 +19,7 @@ _API_AT = {
     if "{" not in api.route
     for url in (api.route, api.path)
 }
-_EMBEDDING_MEMBERS = {"encoding_format", "dimensions", "output_dimension"}
+_EMBEDDING_FIELDS = {"encoding_format", "dimensions", "output_dimension"}
 
 # Gives the output line for a result. The first argument is the id that the user gave.
 LineWriter = Callable[[str, Result], object]
@@ -42,7 +42,7 @@ class _AnthropicLine(Struct, forbid_unknown_fields=True):
     params: Raw
 
 
-_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _openai_line = msgspec.json.Decoder(_OpenAiLine).decode
 _anthropic_line = msgspec.json.Decoder(_AnthropicLine).decode
 
@@ -57,17 +57,17 @@ def parse(raw: bytes, model: str | None = None) -> Parsed:
 
 def _parse(raw: bytes, model: str | None) -> Parsed:
     try:
-        members = _members(raw)
-        if "params" in members:
+        fields = _fields(raw)
+        if "params" in fields:
             given = _anthropic_line(raw)
             return Parsed(_request(given.custom_id, _MESSAGES.name, given.params), _anthropic)
-        if "custom_id" in members or "url" in members:
+        if "custom_id" in fields or "url" in fields:
             line = _openai_line(raw)
             api = _api_of(line.body, model) if line.url is None else _api_at(line.url)
             return Parsed(_request(line.custom_id, api, line.body), _openai)
     except jsontext.UNREADABLE as error:
         raise invalid(jsontext.why_unreadable(error, raw)) from None
-    if "body" not in members:
+    if "body" not in fields:
         raise invalid("it needs custom_id and body; or custom_id and params; or id and body")
     request = decode_request(raw)
     apis.find(request.api)
@@ -80,7 +80,7 @@ def _api_of(given: Raw, model: str | None) -> str:
         return "openai.chat"
     if "input" not in body:
         raise invalid("it has no url, and its body has neither messages nor input; add a url")
-    embeds = "embed" in as_text(body.get("model")).lower() or body.keys() & _EMBEDDING_MEMBERS
+    embeds = "embed" in as_text(body.get("model")).lower() or body.keys() & _EMBEDDING_FIELDS
     return "openai.embeddings" if embeds else "openai.responses"
 
 
@@ -101,8 +101,8 @@ def _request(custom_id: str, api: str, body: Raw) -> Request:
 
 
 def name_in(output_line: bytes) -> str:
-    members = _members(output_line)
-    return as_text(jsontext.decode(members["custom_id" if "custom_id" in members else "id"]))
+    fields = _fields(output_line)
+    return as_text(jsontext.decode(fields["custom_id" if "custom_id" in fields else "id"]))
 
 
 def _envelope(name: str, result: Result) -> Result:

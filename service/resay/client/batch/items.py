@@ -135,9 +135,9 @@ class ItemReader:
 
 def _checksum(request: Request, number: int | None) -> int:
     scope = (request.api, request.namespace, request.provider, number or request.cache.sample or 0)
-    members = jsontext.encode_sorted((scope, request.headers, request.body))
-    order = "\n".join(_property_names(request.body)) if b'"properties"' in members else ""
-    return zlib.crc32(order.encode()) >> 1 << 32 | zlib.crc32(members)
+    fields = jsontext.encode_sorted((scope, request.headers, request.body))
+    order = "\n".join(_property_names(request.body)) if b'"properties"' in fields else ""
+    return zlib.crc32(order.encode()) >> 1 << 32 | zlib.crc32(fields)
 
 
 def _property_names(body: Json) -> Iterator[str]:

@@ -49,9 +49,9 @@ class Tool:
 
     def keywords(self, arguments: Any, tool_call_id: str) -> Json:
         """A model's arguments as the function's types, or ToolError."""
-        members = _as_object(arguments)
+        fields = _as_object(arguments)
         try:
-            given = msgspec.convert(members, self.arguments, str_keys=True)
+            given = msgspec.convert(fields, self.arguments, str_keys=True)
         except Exception as error:  # the user's code too: a `__post_init__` may raise anything
             raise ToolError(f"the arguments do not fit {self.name}: {error}") from None
         values = msgspec.structs.asdict(given)
@@ -149,7 +149,7 @@ def _as_object(arguments: Any) -> Json:
 
 
 def canonical(value: Any) -> bytes:
-    """JSON in which member order, and `1` against `1.0`, make no difference."""
+    """JSON in which field order, and `1` against `1.0`, make no difference."""
     return jsontext.encode_sorted(_decode_plain(jsontext.encode(value)))
 
 

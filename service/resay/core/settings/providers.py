@@ -63,8 +63,8 @@ def _provider(name: str, given: object, environ: Mapping[str, str]) -> Provider:
         check_url(variable, url, ("http", "https"))
         table["base_url"] = url
     table["prices"] = build_each(Price, table.get("prices", {}), f"{where}.prices")
-    for member, kind in (("endpoints", EndpointSettings), ("fallbacks", Fallback)):
-        table[member] = build_list(kind, table.get(member, []), f"{where}.{member}")
+    for field, kind in (("endpoints", EndpointSettings), ("fallbacks", Fallback)):
+        table[field] = build_list(kind, table.get(field, []), f"{where}.{field}")
     return _with_endpoints(_checked(build(Provider, table, f"{where}.", {}), where), where)
 
 

@@ -11,14 +11,14 @@ from datetime import UTC, datetime
 # These write whole frames, request lines and URLs. resay logs their failures in its own words.
 _SILENCED = ("aiormq", "aio_pika", "pamqp", "aiohttp")
 _REPEAT_EVERY_S = 60
-_OWN_MEMBERS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+_OWN_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 _encode = json.JSONEncoder(default=repr).encode
 
 
 class Logger:
     """It writes through `logging`, so that a program using resay stays in charge.
 
-    Facts become a record's extra members. `facts` are those of every record.
+    Facts become a record's extra fields. `facts` are those of every record.
     """
 
     def __init__(self, name: str, **facts: object) -> None:
@@ -53,7 +53,7 @@ class Throttled:
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         at = datetime.fromtimestamp(record.created, UTC).isoformat().replace("+00:00", "Z")
-        extra = {name: value for name, value in vars(record).items() if name not in _OWN_MEMBERS}
+        extra = {name: value for name, value in vars(record).items() if name not in _OWN_FIELDS}
         line = {"event": record.getMessage(), **extra}
         line |= {"level": record.levelname.lower(), "timestamp": at}
         if (info := record.exc_info) and info[0]:

@@ -16,7 +16,7 @@ from resay.engine.plan import Plan, make_keyed_plan
 from resay.protocol.checksums import SCOPE, field_label, tool_labels
 from resay.protocol.messages import decode_request
 
-Path: TypeAlias = tuple[str, ...]  # each step is `.member` or `[item]`
+Path: TypeAlias = tuple[str, ...]  # each step is `.field` or `[item]`
 
 _ORDER = " (order)"
 _NUMBERED = re.compile(r"[0-9]{1,9}:")
@@ -127,7 +127,7 @@ def _written_differences(a: Json, b: Json) -> Iterator[_Found]:
 
 def _walk(path: Path, a: Any, b: Any) -> Iterator[_Found]:
     if type(a) is dict and type(b) is dict:
-        yield from _walk_members(path, a, b)
+        yield from _walk_fields(path, a, b)
     elif path == (".tools",) and all(type(side) is list or side is UNSET for side in (a, b)):
         steps = [{f"[{name}]": tool for name, tool in _by_label(side).items()} for side in (a, b)]
         yield from _walk_named(path, *steps)
@@ -141,7 +141,7 @@ def _walk(path: Path, a: Any, b: Any) -> Iterator[_Found]:
         yield _Found(path, a, b)
 
 
-def _walk_members(path: Path, a: Json, b: Json) -> Iterator[_Found]:
+def _walk_fields(path: Path, a: Json, b: Json) -> Iterator[_Found]:
     if path[-1:] == (".properties",) and all(map(_NUMBERED.match, [*a, *b])):
         a, b = _without_numbers(a), _without_numbers(b)
         yield from _order(path, list(a), list(b))

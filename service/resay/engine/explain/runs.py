@@ -84,8 +84,8 @@ class RunReader:
         values = await self.pieces([name or outline.scope for name in outline.members.values()])
         if scope is None or None in blocks or None in turns:
             return None
-        members = zip(outline.members.items(), values, strict=True)
-        body = {member: value if name else turns for (member, name), value in members}
+        fields = zip(outline.members.items(), values, strict=True)
+        body = {field: value if name else turns for (field, name), value in fields}
         return Question(msgspec.convert(scope, JournalScope), step.sample, body)
 
     async def got(self, step: JournalStep) -> JournalAnswer:

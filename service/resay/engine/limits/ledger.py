@@ -4,7 +4,7 @@ A call reserves the most that it can cost, and is settled at what it did cost. O
 spending and reservations together are below the budget, so only the last can pass it. A call whose
 end nobody knows counts as spent, at what it was likely to cost. Times are on the store's clock.
 
-Format 1: MessagePack with named members. A member that is added needs a default.
+Format 1: MessagePack with named fields. A field that is added needs a default.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,6 +1,6 @@
 """One provider's limits and circuit breakers, which all workers share. Times are the store's.
 
-Format 1: MessagePack with named members. A member that is added needs a default.
+Format 1: MessagePack with named fields. A field that is added needs a default.
 """
 
 from contextlib import suppress

@@ -1,7 +1,7 @@
 """A run's requests with their answers, as a file that reads well in a diff.
 
 Format 1: indented JSON. It holds no keys, so a replay computes them by its own settings and
-rules. Steps are sorted by their requests, so that concurrency does not reorder them. A member that
+rules. Steps are sorted by their requests, so that concurrency does not reorder them. A field that
 is added needs a default.
 """
 
@@ -109,10 +109,10 @@ def _of_this_format(document: Any) -> Any:
 
 def _split(step: RecordedStep) -> tuple[str, list[Any], Json]:
     """The name of its history, its turns, and the rest of its request."""
-    member, request = apis.find(step.api)[0].history_field, step.request or {}
-    if type(turns := request.get(member)) is not list:
-        return member, [], request
-    return member, turns, request | {member: None}
+    history, request = apis.find(step.api)[0].history_field, step.request or {}
+    if type(turns := request.get(history)) is not list:
+        return history, [], request
+    return history, turns, request | {history: None}
 
 
 def _order(step: RecordedStep) -> tuple[Any, ...]:
@@ -137,8 +137,8 @@ def _whole(steps: list[RecordedStep]) -> Iterator[RecordedStep]:
         if step.request is None:
             if before is None or step.new_turns is None:
                 raise InputError(f"step {number} has no request. Record it again")
-            member, turns, rest = _split(before)
-            step = replace(step, request=rest | {member: turns + step.new_turns}, new_turns=None)
+            history, turns, rest = _split(before)
+            step = replace(step, request=rest | {history: turns + step.new_turns}, new_turns=None)
         yield (before := step)
 
 
@@ -146,7 +146,7 @@ def _in_lines(value: Any) -> Any:
     if type(value) is str and "\n" in value:
         return {_LINES: value.split("\n")}
     if type(value) is dict:
-        return {name: _in_lines(member) for name, member in value.items()}
+        return {name: _in_lines(each) for name, each in value.items()}
     return list(map(_in_lines, value)) if type(value) is list else value
 
 
@@ -155,7 +155,7 @@ def _joined(value: Any) -> Any:
         return list(map(_joined, value)) if type(value) is list else value
     if value.keys() == {_LINES}:
         return "\n".join(msgspec.convert(value[_LINES], list[str]))
-    return {name: _joined(member) for name, member in value.items()}
+    return {name: _joined(each) for name, each in value.items()}
 
 
 class Recorder:

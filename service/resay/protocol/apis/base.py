@@ -33,7 +33,7 @@ class Call(Struct, frozen=True):
     """A call that the caller is to run, and where its id sits in the answer."""
 
     holder: Json
-    member: str
+    field: str
     choice: int
     position: int  # within its choice
     name: str
@@ -42,7 +42,7 @@ class Call(Struct, frozen=True):
 
     @property
     def provider_id(self) -> str:
-        return as_text(self.holder.get(self.member))
+        return as_text(self.holder.get(self.field))
 
 
 class Charge(NamedTuple):
@@ -108,7 +108,7 @@ class Api(ABC):
     not_in_key: ClassVar[Mapping[str, str]] = {}  # each path left out of the key, with the reason
     history_field: ClassVar[str]
     numbers_ids: ClassVar[bool] = True  # whether call ids are keyed by position
-    echoed: ClassVar[tuple[str, ...]] = ()  # members that an answer repeats from its request
+    echoed: ClassVar[tuple[str, ...]] = ()  # fields that an answer repeats from its request
     end_user_field: ClassVar[str | None] = None  # one of those, to which an answer may be bound
     renews_ids: ClassVar[bool] = False  # whether `renew_ids` does anything
     end_of_stream: ClassVar[bytes] = b""
@@ -117,16 +117,16 @@ class Api(ABC):
     request_id_header: ClassVar[str] = "x-request-id"  # where its SDK looks
     generates: ClassVar[bool] = True  # whether an answer has output tokens
     free: ClassVar[bool] = False  # if so, a call costs nothing and has rate limits of its own
-    model_member: ClassVar[str] = "model"  # of an answer, as is the next
-    usage_member: ClassVar[str] = "usage"
-    usage_members: ClassVar[tuple[str, str]] = ("prompt_tokens", "completion_tokens")
+    model_field: ClassVar[str] = "model"  # of an answer, as is the next
+    usage_field: ClassVar[str] = "usage"
+    usage_fields: ClassVar[tuple[str, str]] = ("prompt_tokens", "completion_tokens")
     flavors: ClassVar[tuple[str, ...]] = ()  # the names that genai-prices gives its extractors
     splitter: ClassVar[Splitter | None] = None
 
     # URLs
 
     def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
-        """The members of the body that a URL gives, or None if it is not this API's URL."""
+        """The fields of the body that a URL gives, or None if it is not this API's URL."""
         return {} if route == self.route else None
 
     def url(self, base_url: str, body: Json) -> str:
@@ -200,7 +200,7 @@ class Api(ABC):
         return False
 
     def charges(self, answer: Json) -> list[Charge]:
-        usage = as_object(answer.get(self.usage_member))
+        usage = as_object(answer.get(self.usage_field))
         return [Charge(usage)] if usage else []
 
     def fees(self, answer: Json) -> dict[str, int]:
@@ -274,7 +274,7 @@ class Api(ABC):
         return self.error_body(status, code, message)
 
     def passed_on(self, reply: Json) -> Json | None:
-        """A provider's error with all its members, in a form that the API's SDK raises."""
+        """A provider's error with all its fields, in a form that the API's SDK raises."""
         if (error := self.error_in(reply)) is None:
             return None
         return reply if reply.get("error") else reply | {"error": error or {"message": "failed"}}

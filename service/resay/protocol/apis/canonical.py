@@ -33,21 +33,21 @@ def keep_property_order(value: Any) -> Any:
     if type(value) is not dict:
         return value
     kept = value.copy()
-    for name, member in value.items():
-        if name == "properties" and type(member) is dict:
+    for name, field in value.items():
+        if name == "properties" and type(field) is dict:
             kept[name] = {
                 f"{position}:{field}": keep_property_order(schema)
-                for position, (field, schema) in enumerate(member.items())
+                for position, (field, schema) in enumerate(field.items())
             }
-        elif type(member) is not str:
-            kept[name] = keep_property_order(member)
+        elif type(field) is not str:
+            kept[name] = keep_property_order(field)
     return kept
 
 
 class Shape:
     """How one kind of object is keyed.
 
-    A member that is not named here counts as it stands, even if it is null.
+    A field that is not named here counts as it stands, even if it is null.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Shape:
         defaults: Mapping[str, Any] = {},
         **inner: Rule,
     ) -> None:
-        """`known` lists the members for which null, an empty list and absence are the same."""
+        """`known` lists the fields for which null, an empty list and absence are the same."""
         self._ignored = frozenset(ignore)
         self._defaults = dict(defaults)
         self._rules = dict.fromkeys([*known.split(), *defaults], keep_property_order) | inner
@@ -67,20 +67,20 @@ class Shape:
         if type(value) is not dict:
             return keep_property_order(value)
         kept = {}
-        for name, member in value.items():
+        for name, field in value.items():
             if name in self._ignored:
                 continue
             rule = self._rules.get(name)
             if rule is None:
-                kept[name] = keep_property_order(member)
+                kept[name] = keep_property_order(field)
                 continue
-            if member is None or member == []:
+            if field is None or field == []:
                 continue
-            if rule is not keep_property_order or type(member) is not str:
-                member = rule(member)
+            if rule is not keep_property_order or type(field) is not str:
+                field = rule(field)
             default = self._defaults.get(name)
-            if type(member) is not type(default) or member != default:  # `true` is not `1`
-                kept[name] = member
+            if type(field) is not type(default) or field != default:  # `true` is not `1`
+                kept[name] = field
         return kept
 
 
@@ -121,7 +121,7 @@ def stop_sequences(value: Any) -> Any:
 
 
 def tool_name(tool: Json) -> str:
-    """The name of a tool, flat or inside the member that its type names. Mistral needs no type."""
+    """The name of a tool, flat or inside the field that its type names. Mistral needs no type."""
     return as_text(as_object(tool.get(as_text(tool.get("type")) or "function", tool)).get("name"))
 
 

@@ -8,7 +8,7 @@ from resay.core.jsontext import Json, as_object, as_text
 
 _WORDS = ("text", "content", "output", "parts", "functionResponse", "response", "result")
 
-# Members whose text is an id that an account holds, or something that it has signed.
+# Fields whose text is an id that an account holds, or something that it has signed.
 _TEXTS = frozenset(
     """previous_response_id conversation container container_id file_id file_ids vector_store_ids
     signature thought_signature encrypted_content fallback_credit_token thoughtSignature
@@ -71,10 +71,10 @@ def references_in(value: Any) -> Iterator[str]:
     elif type(value) is dict:
         yield from filter(None, _of_item(value))
         is_call = as_text(value.get("type")).endswith("tool_use")
-        for name, member in value.items():
-            yield from filter(None, _of_member(name, member))
+        for name, field in value.items():
+            yield from filter(None, _of_field(name, field))
             if not (name in _CALLERS_OWN or (is_call and name == "input")):
-                yield from references_in(member)
+                yield from references_in(field)
 
 
 def _of_item(item: Json) -> Iterator[str]:
@@ -90,8 +90,8 @@ def _of_item(item: Json) -> Iterator[str]:
         yield as_text(item.get("id"))
 
 
-def _of_member(name: str, member: Any) -> Iterator[str]:
+def _of_field(name: str, field: Any) -> Iterator[str]:
     if name in _TEXTS:
-        yield from map(as_text, member if type(member) is list else [member])
+        yield from map(as_text, field if type(field) is list else [field])
     if name in _WITH_ID:
-        yield as_text(as_object(member).get("id"))
+        yield as_text(as_object(field).get("id"))

@@ -25,7 +25,7 @@ _BODY = Shape(
 )
 
 
-# A request with any other member stays whole. Jina's `late_chunking`, for one, makes each vector
+# A request with any other field stays whole. Jina's `late_chunking`, for one, makes each vector
 # depend on the other inputs.
 _PLAIN = frozenset(
     {"model", "input", "encoding_format", "dimensions", "output_dimension", "provider"}

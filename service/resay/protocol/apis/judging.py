@@ -28,8 +28,8 @@ class Expected(NamedTuple):
     strict: bool
 
     @classmethod
-    def of(cls, definition: Json, member: str) -> "Expected":
-        return cls(as_object(definition.get(member)), definition.get("strict") is True)
+    def of(cls, definition: Json, field: str) -> "Expected":
+        return cls(as_object(definition.get(field)), definition.get("strict") is True)
 
     def is_met_by(self, value: Any) -> bool:
         return not self.strict or fits(value, self.schema)
@@ -111,9 +111,9 @@ def _without_dialect(schema: Any) -> Any:
     if type(schema) is not dict:
         return schema
     return {
-        name: _without_dialect(member)
-        for name, member in schema.items()
-        if name != "$schema" or type(member) is not str
+        name: _without_dialect(field)
+        for name, field in schema.items()
+        if name != "$schema" or type(field) is not str
     }
 
 

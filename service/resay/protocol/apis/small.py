@@ -8,7 +8,7 @@ from resay.protocol.apis import base
 from resay.protocol.apis.anthropic import Messages
 from resay.protocol.apis.base import Api, Bypass, Call
 from resay.protocol.apis.gemini import Gemini
-from resay.protocol.apis.gemini.request import member
+from resay.protocol.apis.gemini.request import field
 from resay.protocol.apis.responses import Responses
 from resay.protocol.tool_ids import IdRewriter
 
@@ -54,7 +54,7 @@ class _Counting(Api):
     numbers_ids = False  # a longer id is more tokens
     generates = renews_ids = False
     free = True
-    count_member: ClassVar[str] = "input_tokens"
+    count_field: ClassVar[str] = "input_tokens"
 
     def bypass(self, body: Json) -> Bypass | None:
         """No tool is run for a count."""
@@ -62,7 +62,7 @@ class _Counting(Api):
         return None if bypass == base.PROVIDER_TOOLS else bypass
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
-        return None if type(answer.get(self.count_member)) is int else "empty"
+        return None if type(answer.get(self.count_field)) is int else "empty"
 
     def calls(self, answer: Json) -> list[Call]:
         return []
@@ -85,10 +85,10 @@ class ResponsesCount(_Counting, Responses):
 class GeminiCount(_Counting, Gemini):
     name = "google.count_tokens"
     route = "/v1beta/models/{model}:countTokens"
-    count_member = "totalTokens"
+    count_field = "totalTokens"
 
     def restore_ids(self, body: Json, ids: IdRewriter) -> None:
-        super().restore_ids(as_object(member(body, "generateContentRequest")) or body, ids)
+        super().restore_ids(as_object(field(body, "generateContentRequest")) or body, ids)
 
 
 class Compaction(Responses):

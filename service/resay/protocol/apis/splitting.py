@@ -30,7 +30,7 @@ class Part(NamedTuple):
 class Splitter(ABC):
     @abstractmethod
     def split(self, canonical: Json) -> tuple[Json, list[Any]] | None:
-        """The members that count for every input, and the inputs. None if it must stay whole."""
+        """The fields that count for every input, and the inputs. None if it must stay whole."""
 
     @abstractmethod
     def only(self, body: Json, positions: Sequence[int]) -> Json:
@@ -72,8 +72,8 @@ def shared_out(figures: Json, weights: Sequence[int]) -> list[Json]:
 def added_up(shares: Sequence[Any], blank: Any) -> Any:
     """The inverse of `shared_out`. `blank` has the shape, and what is not a number."""
     if type(blank) is dict:
-        members = [each for each in shares if type(each) is dict]
-        return {name: added_up([m.get(name) for m in members], one) for name, one in blank.items()}
+        fields = [each for each in shares if type(each) is dict]
+        return {name: added_up([m.get(name) for m in fields], one) for name, one in blank.items()}
     if type(blank) not in (int, float):
         return blank
     return round(sum(each for each in shares if type(each) in (int, float)), 15)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from resay.core import jsontext
 from resay.core.jsontext import Json
 
-# The members in which one API or another streams text.
+# The fields in which one API or another streams text.
 _STREAMED = frozenset(
     {"content", "text", "delta", "refusal", "transcript"}
     | {"arguments", "partial_json", "input"}
@@ -25,7 +25,7 @@ class Piece(NamedTuple):
 
     channel: tuple[str, ...]
     holder: Json
-    member: str
+    field: str
 
 
 def pieces_in(
@@ -36,9 +36,9 @@ def pieces_in(
             yield from pieces_in(item, skip, path)
     elif type(value) is dict and not skip(value):
         path += tuple(str(value[name]) for name in _PLACES if name in value)
-        for name, member in value.items():
-            if type(member) is not str:
-                yield from pieces_in(member, skip, (*path, name))
+        for name, field in value.items():
+            if type(field) is not str:
+                yield from pieces_in(field, skip, (*path, name))
             elif name in _STREAMED:
                 yield Piece((*path, name), value, name)
 
@@ -61,9 +61,9 @@ class EventDecoder:
     def _mend(self, data: bytes) -> Json | None:
         try:
             event = json.loads(data.decode(errors="surrogateescape"))
-            for channel, holder, member in pieces_in(event):
-                text = self._halves.pop(channel, "") + holder[member]
-                holder[member], self._halves[channel] = _whole_characters(text)
+            for channel, holder, field in pieces_in(event):
+                text = self._halves.pop(channel, "") + holder[field]
+                holder[field], self._halves[channel] = _whole_characters(text)
             return jsontext.decode_reply(json.dumps(event).encode())
         except jsontext.UNREADABLE:
             return None

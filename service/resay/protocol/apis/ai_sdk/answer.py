@@ -32,8 +32,8 @@ def generate_result(answer: Json) -> Json:
     }
 
 
-def _known(**members: Any) -> Json:
-    return {name: value for name, value in members.items() if value}
+def _known(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _content(message: Json) -> list[Json]:

@@ -23,7 +23,7 @@ _OF_CALL = {
     "openai.textVerbosity": "verbosity",
     "openai.user": "user",
 }
-_AS_WRITTEN = "openaiCompatible."  # options for a server's own members, such as `min_p`
+_AS_WRITTEN = "openaiCompatible."  # options for a server's own fields, such as `min_p`
 _UNDER_EITHER = ("reasoningEffort", "strictJsonSchema", "textVerbosity")
 _NOT_AS_WRITTEN = ("stream", "stream_options", "n")  # a generate result is one whole answer
 
@@ -68,12 +68,12 @@ def _with_openai_names(options: Json) -> Json:
     return options
 
 
-def _without_nulls(**members: Any) -> Json:
-    return {name: value for name, value in members.items() if value is not None}
+def _without_nulls(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def _add(target: Json, members: Json) -> None:
-    for name, value in members.items():
+def _add(target: Json, fields: Json) -> None:
+    for name, value in fields.items():
         if target.setdefault(name, value) != value:
             raise invalid(f"providerOptions and another option both set `{name}`; keep one")
 
@@ -103,11 +103,11 @@ def _logprobs(given: object) -> Json:
 
 def _take_as_written(options: Json) -> Json:
     paths = [path for path in options if path.startswith(_AS_WRITTEN)]
-    members = {path.removeprefix(_AS_WRITTEN): options.pop(path) for path in paths}
+    fields = {path.removeprefix(_AS_WRITTEN): options.pop(path) for path in paths}
     for name in _NOT_AS_WRITTEN:
-        if name in members:
+        if name in fields:
             raise invalid(f"providerOptions.{_AS_WRITTEN}{name}: ai-sdk gives one whole answer")
-    return members
+    return fields
 
 
 def _tool(tool: shapes.SdkTool) -> Json:

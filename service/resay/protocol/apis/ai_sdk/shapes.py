@@ -1,4 +1,4 @@
-"""The call options that have a form in chat. Any other member or `type` is refused by name."""
+"""The call options that have a form in chat. Any other field or `type` is refused by name."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal

@@ -60,7 +60,7 @@ class Messages(Api):
     numbers_ids = False  # thinking is signed over the history before it, ids included
     auth_header = "x-api-key"
     request_id_header = "request-id"
-    usage_members = ("input_tokens", "output_tokens")
+    usage_fields = ("input_tokens", "output_tokens")
     flavors = ("anthropic", "default")
 
     def canonical(self, body: Json) -> Json:

@@ -22,7 +22,7 @@ class MessagesAssembler(Assembler):
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}
         self._inputs: dict[int, list[str]] = {}
-        self._texts: dict[int, dict[str, list[str]]] = {}  # by block and member
+        self._texts: dict[int, dict[str, list[str]]] = {}  # by block and field
         self._calls = 0
         self._incomplete: list[Json] = []
 

@@ -68,7 +68,7 @@ def _flaw_of_ending(choice: Json) -> str | None:
 def _choice_flaw(body: Json, choice: Json) -> str | None:
     message, reason = as_object(choice.get("message")), _reason(choice)
     calls = _calls(message, 0)
-    # Snowflake sends every member that a message can have, with empty text in each.
+    # Snowflake sends every field that a message can have, with empty text in each.
     if any((legacy := as_object(message.get("function_call"))).values()):
         calls.append(_call({"function": legacy}, 0, 0))
     if not calls and (any(as_object(message.get("audio")).values()) or message.get("images")):
@@ -164,7 +164,7 @@ class Chat(Api):
         )
 
     def charges(self, answer: Json) -> list[Charge]:
-        # Groq has a member of its own in streams, and its systems use several models.
+        # Groq has a field of its own in streams, and its systems use several models.
         groq = as_object(answer.get("x_groq"))
         breakdown = as_object(answer.get("usage_breakdown") or groq.get("usage_breakdown"))
         return [
@@ -177,7 +177,7 @@ class Chat(Api):
         return {"web_searches": _searches_in(answer) or int(self.used_provider_tools(answer))}
 
     def error_in(self, reply: Json) -> Json | None:
-        # OpenRouter may put it in a choice, and Groq in its own member.
+        # OpenRouter may put it in a choice, and Groq in its own field.
         for holder in (reply, *objects(reply.get("choices")), as_object(reply.get("x_groq"))):
             if (error := super().error_in(holder)) is not None:
                 return error

@@ -86,7 +86,7 @@ class ObjectEnd:
         self._closed = self._in_string = self._escaped = False
 
     def reached(self, text: Any) -> bool:
-        """`text` is a member of a total. Each of its pieces is read only once."""
+        """`text` is a field of a total. Each of its pieces is read only once."""
         if type(text) is not str and type(text) is not _Pieces:
             return type(text) is dict
         for piece in ([text] if type(text) is str else text)[self._read :]:

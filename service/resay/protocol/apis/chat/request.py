@@ -98,7 +98,7 @@ _BODY = Shape(
 )
 
 
-# Members for which null is not absence at vLLM, each with the member that makes that matter.
+# Fields for which null is not absence at vLLM, each with the field that makes that matter.
 _NULL_COUNTS = {
     "tool_choice": "tools",  # null turns the parsing of tool calls off
     "top_logprobs": "logprobs",  # null turns logprobs off

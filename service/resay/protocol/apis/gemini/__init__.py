@@ -1,7 +1,7 @@
 """Google's own API for Gemini.
 
 Its URL names the model and the API's version, and asks for a stream. In a request message those
-are the body's members `model`, `api_version` and `stream`.
+are the body's fields `model`, `api_version` and `stream`.
 """
 
 import re
@@ -13,7 +13,7 @@ from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.protocol.apis import base
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.gemini import request, stream
-from resay.protocol.apis.gemini.request import generation_config, member, one_or_many
+from resay.protocol.apis.gemini.request import field, generation_config, one_or_many
 from resay.protocol.apis.judging import Expected, flaw_of
 from resay.protocol.tool_ids import IdRewriter
 
@@ -57,7 +57,7 @@ def _tools(body: Json) -> dict[str, Expected] | None:
         return None
     return {
         name: Expected(
-            as_object(member(each, "parametersJsonSchema") or each.get("parameters")), False
+            as_object(field(each, "parametersJsonSchema") or each.get("parameters")), False
         )
         for name, each in declared.items()
     }
@@ -66,9 +66,9 @@ def _tools(body: Json) -> dict[str, Expected] | None:
 def _output(body: Json) -> Expected | None:
     """`responseSchema` is OpenAPI's dialect, so only `responseJsonSchema` is checked."""
     config = generation_config(body)
-    if member(config, "responseMimeType") != "application/json":
+    if field(config, "responseMimeType") != "application/json":
         return None
-    return Expected(as_object(member(config, "responseJsonSchema")), strict=True)
+    return Expected(as_object(field(config, "responseJsonSchema")), strict=True)
 
 
 def _flaw(body: Json, candidate: Json) -> str | None:
@@ -91,18 +91,18 @@ class Gemini(Api):
     history_field = "contents"
     keep_alive = b"\n"  # its SDK takes a comment for JSON
     auth_header = "x-goog-api-key"
-    model_member = "modelVersion"
-    usage_member = "usageMetadata"
-    usage_members = ("promptTokenCount", "candidatesTokenCount")
+    model_field = "modelVersion"
+    usage_field = "usageMetadata"
+    usage_fields = ("promptTokenCount", "candidatesTokenCount")
     flavors = ("default",)
 
     def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
         if not (found := _ROUTE.fullmatch(route)):
             return None
         streams = query.get("alt") == "sse"
-        members = {"model": unquote(found[2]), "stream": streams}
-        members |= {} if found[1] == _VERSIONS[0] else {"api_version": found[1]}
-        return members if found[3] == self._method(members) else None
+        fields = {"model": unquote(found[2]), "stream": streams}
+        fields |= {} if found[1] == _VERSIONS[0] else {"api_version": found[1]}
+        return fields if found[3] == self._method(fields) else None
 
     def url(self, base_url: str, body: Json) -> str:
         model = quote(request.model_name(as_text(body.get("model"))), safe="")
@@ -126,15 +126,15 @@ class Gemini(Api):
         return None if as_text(body.get("model")) else invalid("its body names no `model`")
 
     def bypass(self, body: Json) -> Bypass | None:
-        if member(body, "continuationToken"):
+        if field(body, "continuationToken"):
             return base.PROVIDER_STATE
         if any(map(request.provider_runs, one_or_many(body.get("tools")))):
             return base.PROVIDER_TOOLS
         # Cached content never changes, but it may hold tools that the provider runs.
-        return Bypass("provider_state", unless_ttl=True) if member(body, "cachedContent") else None
+        return Bypass("provider_state", unless_ttl=True) if field(body, "cachedContent") else None
 
     def output_limit(self, body: Json) -> int:
-        return as_count(member(generation_config(body), "maxOutputTokens")) * self._count(body)
+        return as_count(field(generation_config(body), "maxOutputTokens")) * self._count(body)
 
     def samples(self, body: Json) -> bool:
         return self.generates and generation_config(body).get("temperature") != 0
@@ -143,7 +143,7 @@ class Gemini(Api):
         return self._count(body) > 1
 
     def _count(self, body: Json) -> int:
-        return as_count(member(generation_config(body), "candidateCount")) or 1
+        return as_count(field(generation_config(body), "candidateCount")) or 1
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         if as_object(answer.get("promptFeedback")).get("blockReason"):
@@ -161,7 +161,7 @@ class Gemini(Api):
 
     def fees(self, answer: Json) -> dict[str, int]:
         queries = sum(len(_search_queries(each)) for each in objects(answer.get("candidates")))
-        by_prompt = _BILLED_BY_PROMPT.search(as_text(answer.get(self.model_member)))
+        by_prompt = _BILLED_BY_PROMPT.search(as_text(answer.get(self.model_field)))
         return {"web_searches": min(queries, 1) if by_prompt else queries}
 
     def price_context(self, answer: Json) -> Json:

@@ -1,6 +1,6 @@
 """A Gemini request: its canonical form, the ids in its history, and who runs its tools.
 
-Google reads each member's name in camelCase or in snake_case, and its own SDK mixes the two.
+Google reads each field's name in camelCase or in snake_case, and its own SDK mixes the two.
 """
 
 import functools
@@ -46,8 +46,8 @@ def _snake_case(name: str) -> str:
     return re.sub("[A-Z]", r"_\g<0>", name).lower()
 
 
-def member(holder: Json, name: str) -> Any:
-    """The member with this camelCase name, in either spelling."""
+def field(holder: Json, name: str) -> Any:
+    """The field with this camelCase name, in either spelling."""
     found = holder.get(name)
     return holder.get(_snake_case(name)) if found is None else found
 
@@ -58,7 +58,7 @@ def one_or_many(value: Any) -> list[Json]:
 
 
 def generation_config(body: Json) -> Json:
-    return as_object(member(body, "generationConfig"))
+    return as_object(field(body, "generationConfig"))
 
 
 def restore_ids(contents: Any, ids: IdRewriter) -> None:
@@ -71,13 +71,13 @@ def restore_ids(contents: Any, ids: IdRewriter) -> None:
 def _restore_parts(parts: list[Any], ids: IdRewriter) -> None:
     ranks: list[Rank] = []
     for index, part in enumerate(map(as_object, parts)):
-        if result := as_object(member(part, "functionResponse")):
+        if result := as_object(field(part, "functionResponse")):
             # Without ids Gemini pairs by order, so results that lose ours must be put in order.
             ours = ids.is_ours(result.get("id"))
             if (rank := ids.result(result, "id", optional=True)) and ours:
                 ranks.append(rank)
                 continue
-        elif call := as_object(member(part, "functionCall")):
+        elif call := as_object(field(part, "functionCall")):
             ids.call(call, "id", optional=True)
         if ranks:
             put_in_order(parts, index, ranks)
@@ -92,7 +92,7 @@ def provider_runs(tool: Json) -> bool:
 def declarations(body: Json) -> dict[str, Json] | None:
     """The functions by name, or None if the model may call others too."""
     tools = one_or_many(body.get("tools"))
-    if member(body, "cachedContent") or any(member(t, "computerUse") is not None for t in tools):
+    if field(body, "cachedContent") or any(field(t, "computerUse") is not None for t in tools):
         return None
-    declared = [each for t in tools for each in one_or_many(member(t, "functionDeclarations"))]
+    declared = [each for t in tools for each in one_or_many(field(t, "functionDeclarations"))]
     return {as_text(each.get("name")): each for each in declared}

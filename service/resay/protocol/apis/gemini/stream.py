@@ -162,7 +162,7 @@ def _cuts(parts: list[Json], cut: Cut) -> Cuts:
 
 
 def _contents(content: Json, cuts: Cuts) -> list[Json]:
-    """For each event, its member `content` if it has one."""
+    """For each event, its field `content` if it has one."""
     parts, flat = objects(content["parts"]), [piece for pieces in cuts for piece in pieces or ()]
     ends = [end if same == at else None for (at, _), (same, end) in itertools.pairwise(flat)]
     cut_parts = (

@@ -75,7 +75,7 @@ class Responses(Api):
     )
     end_user_field = "safety_identifier"
     renews_ids = True
-    usage_members = ("input_tokens", "output_tokens")
+    usage_fields = ("input_tokens", "output_tokens")
     flavors = ("responses",)
 
     def canonical(self, body: Json) -> Json:
@@ -184,7 +184,7 @@ class Responses(Api):
         return stream.replay(answer, cut)
 
     def error_event(self, status: int, code: str, message: str) -> Json:
-        # The API documents the flat members, and OpenAI's SDK raises only on `error`.
+        # The API documents the flat fields, and OpenAI's SDK raises only on `error`.
         flat = {"type": "error", "code": code, "message": message, "param": None}
         return {**flat, "sequence_number": 0, **self.error_body(status, code, message)}
 

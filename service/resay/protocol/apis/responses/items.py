@@ -71,8 +71,8 @@ def _restore_item(item: Any, sources: dict[str, str]) -> bool:
     return False
 
 
-def _restore(holder: Json, member: str) -> str:
-    original, tag = original_id(as_text(holder.get(member)))
+def _restore(holder: Json, field: str) -> str:
+    original, tag = original_id(as_text(holder.get(field)))
     if tag:
-        holder[member] = original
+        holder[field] = original
     return tag

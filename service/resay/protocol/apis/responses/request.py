@@ -25,7 +25,7 @@ NOT_IN_KEY = {
     "input[].output[].prompt_cache_breakpoint": rules.PROMPT_CACHE,
 }
 
-# The items with which a model asks its caller to do something, and the member that says what.
+# The items with which a model asks its caller to do something, and the field that says what.
 CALLS = {
     "function_call": "arguments",
     "custom_tool_call": "input",
@@ -111,9 +111,9 @@ def restore_ids(items: list[Any], ids: IdRewriter) -> None:
         kind = as_text(as_object(item).get("type"))
         if kind in RESULTS:
             # This one result has its call's id in `id`.
-            member = "id" if kind == "local_shell_call_output" else "call_id"
+            field = "id" if kind == "local_shell_call_output" else "call_id"
             ids.start_batch()
-            if rank := ids.result(item, "call_id" if "call_id" in item else member):
+            if rank := ids.result(item, "call_id" if "call_id" in item else field):
                 ranks.append(rank)
                 continue
         elif kind in CALLS:

@@ -14,7 +14,7 @@ from resay.protocol.apis.responses import items
 
 _ENDINGS = ("response.completed", "response.incomplete")
 
-# The member of a call that arrives in pieces, and the name of its events.
+# The field of a call that arrives in pieces, and the name of its events.
 _CALL_TEXT = {
     "function_call": ("arguments", "function_call_arguments"),
     "custom_tool_call": ("input", "custom_tool_call_input"),
@@ -134,15 +134,15 @@ def _item_events(item: Json, index: int, cut: Cut) -> Iterator[Json]:
     if "status" in item and (kind in ("message", "reasoning") or kind.endswith("_call")):
         opening["status"] = "in_progress"
     if kind in _CALL_TEXT:
-        member, events = _CALL_TEXT[kind]
-        opening[member] = ""
-        middle += _text_events(item, member, events, at, cut)
+        text_field, events = _CALL_TEXT[kind]
+        opening[text_field] = ""
+        middle += _text_events(item, text_field, events, at, cut)
         if kind == "function_call":
             middle[-1]["name"] = item.get("name")
     elif kind in ("message", "reasoning"):
-        for member, index_name, events in _PART_LISTS:
-            for position, part in enumerate(objects(item.get(member))):
-                opening[member] = []
+        for parts_field, index_name, events in _PART_LISTS:
+            for position, part in enumerate(objects(item.get(parts_field))):
+                opening[parts_field] = []
                 middle += _part_events(part, events, {**at, index_name: position}, cut)
     yield {"type": "response.output_item.added", "output_index": index, "item": opening}
     yield from middle
@@ -164,13 +164,13 @@ def _part_events(part: Json, name: str, at: Json, cut: Cut) -> Iterator[Json]:
     yield {"type": f"response.{name}.done", **at, "part": part}
 
 
-def _text_events(holder: Json, member: str, name: str, at: Json, cut: Cut) -> Iterator[Json]:
-    text = as_text(holder.get(member))
+def _text_events(holder: Json, text_field: str, name: str, at: Json, cut: Cut) -> Iterator[Json]:
+    text = as_text(holder.get(text_field))
     scored = name == "output_text"
     for piece in cut(text):
         yield {"type": f"response.{name}.delta", **at, "delta": piece} | (
             {"logprobs": []} if scored else {}
         )
-    yield {"type": f"response.{name}.done", **at, member: text} | (
+    yield {"type": f"response.{name}.done", **at, text_field: text} | (
         {"logprobs": holder.get("logprobs") or []} if scored else {}
     )
