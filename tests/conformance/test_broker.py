@@ -1,4 +1,4 @@
-"""What every Broker must do. A backend joins by adding its name to the `broker` fixture."""
+"""What a Broker must do."""
 
 import asyncio
 
@@ -13,10 +13,8 @@ from tests.support.lab import eventually
 PLAIN = Outgoing(b"{}")
 
 
-@pytest.fixture(params=["rabbitmq", "memory"])
-def broker(request, lab):
-    if request.param == "memory":
-        lab.embed()
+@pytest.fixture
+def broker(lab):
     return lab.broker()
 
 

@@ -265,5 +265,5 @@ async def test_a_user_whose_name_is_not_the_one_in_its_url_learns_it(lab):
     """As with a token or a certificate."""
     await lab.worker()
     client = await lab.client()
-    client.line._broker._publishing.user = "another"
+    client.channel._broker._publishing.user = "another"
     assert (await client.request(ask())).status == "ok"

@@ -176,7 +176,7 @@ async def test_a_client_whose_reply_queue_stops_answering_moves_and_asks_again(
     provider.hold()
     waiting = asyncio.create_task(client.request(ask(), cache="off", timeout=60))
     await provider.wait_for_calls(1)
-    stuck = client.line._consumer.queue.name.encode()
+    stuck = client.channel._consumer.queue.name.encode()
     proxy.loses = lambda data: stuck in data
     proxy.cut()
     provider.release()

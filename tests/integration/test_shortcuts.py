@@ -14,7 +14,7 @@ from tests.support.lab import eventually
 @pytest.fixture(autouse=True)
 def trusting(monkeypatch):
     """A slow machine must not run out of the time for which a route is trusted."""
-    monkeypatch.setattr("resay.gateway.shortcuts._TRUSTED_S", 600)
+    monkeypatch.setattr("resay.engine.channel.shortcuts._TRUSTED_S", 600)
 
 
 @pytest.fixture

@@ -47,10 +47,6 @@ async def open_store(settings: Settings) -> AsyncIterator[Store]:
 
 def make_broker(settings: Settings, purpose: str, *, unattended: bool = False) -> Broker:
     """`purpose` names its connections. An `unattended` one waits for a right that it lacks."""
-    if settings.cache_file:
-        from resay.backends.broker.memory import MemoryBroker
-
-        return MemoryBroker()
     from resay.backends.broker.rabbitmq import RabbitBroker
 
     return RabbitBroker(settings.amqp_url, purpose, unattended=unattended)

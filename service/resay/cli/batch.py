@@ -313,7 +313,7 @@ async def _run(
     async with AsyncExitStack() as stack:
         try:
             connecting = connect_with(source.settings, limits.timeout_s, 5, stopping)
-            line = (await stack.enter_async_context(connecting)).line
+            line = (await stack.enter_async_context(connecting)).channel
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
         job = stack.enter_context(open_job(output, source.shared))

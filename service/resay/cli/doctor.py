@@ -29,11 +29,7 @@ _COLORS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
 async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Finding]:
-    async with open_broker(settings, "doctor") as broker:
-        findings = await broker.examine(Queues(settings.prefix, settings.teams), settings.providers)
-        if not any(each.level == "fail" for each in findings):
-            with suppress(BrokerDown):
-                findings += await _lanes(broker, settings)
+    findings = await _queues(settings)
     store, views = make_store(settings), []
     try:
         findings += await store.examine()
@@ -68,6 +64,17 @@ async def _sessions(settings: Settings) -> list[Finding]:
         return [Finding("fail", "sessions", found, "Check RESAY_SESSIONS_REDIS_URL.")] * has_own
     finally:
         await store.close()
+
+
+async def _queues(settings: Settings) -> list[Finding]:
+    if settings.cache_file:
+        return [Finding("ok", "queue", "is inside each process, and needs no server")]
+    async with open_broker(settings, "doctor") as broker:
+        findings = await broker.examine(Queues(settings.prefix, settings.teams), settings.providers)
+        if not any(each.level == "fail" for each in findings):
+            with suppress(BrokerDown):
+                findings += await _lanes(broker, settings)
+    return findings
 
 
 async def _lanes(broker: Broker, settings: Settings) -> list[Finding]:

@@ -5,14 +5,13 @@ import uuid
 
 import click
 
-from resay.backends.broker.headers import NO_WAIT
 from resay.cli.shell import checked_name, complain, print_json, run, settings_here
 from resay.client.client import connect_with
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused, ResayError
 from resay.core.files import read_records
 from resay.core.settings import load_settings
-from resay.engine.channel.amqp import INTERACTIVE
+from resay.engine.channel.base import INTERACTIVE, Submission
 from resay.engine.plan import make_plan
 from resay.protocol.messages import Result, check_size, decode_request
 
@@ -93,10 +92,10 @@ def _checked_requests(file: str) -> list[bytes]:
 async def _send(requests: list[bytes], timeout_s: float) -> bool:
     failed = False
     async with connect_with(settings_here(), timeout_s, min(timeout_s, 5)) as client:
-        if problem := await client.line.why_no_worker():
+        if problem := await client.channel.why_no_worker():
             complain(f"{problem}. Waiting up to {timeout_s:g} s.")
         for request in requests:
-            sending = client.line.send(request, INTERACTIVE, timeout_s, headers={NO_WAIT: "true"})
+            sending = client.channel.send(Submission(request, INTERACTIVE, timeout_s, no_wait=True))
             async with sending as replies:
                 result = await replies.result()
             print_json(result, indent=sys.stdout.isatty())
@@ -126,7 +125,7 @@ def result(request_id: str, namespace: str, wait: float) -> None:
 
     async def fetch() -> Result:
         async with connect_with(settings_here(), _TIMEOUT_S, _CONNECT_S) as client:
-            if not (wait or await client.line.has_control()):
+            if not (wait or await client.channel.has_control()):
                 raise ResayError("No worker is running to fetch it. Start one with `resay worker`")
             return await client.result(request_id, namespace=namespace, timeout=wait, check=False)
 

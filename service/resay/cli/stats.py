@@ -50,7 +50,7 @@ async def reports(settings: Settings, only: str | None, clock: Clock) -> AsyncGe
             except CacheDown as down:
                 report["problems"].append(f"{down}. Check RESAY_REDIS_URL")
             try:
-                report["queues"] = await _queues(broker, settings)
+                report["queues"] = [] if settings.cache_file else await _queues(broker, settings)
             except BrokerDown as down:
                 report["problems"].append(f"{down}. Check RESAY_AMQP_URL")
             yield report

@@ -1,6 +1,7 @@
 """The Python client."""
 
 import asyncio
+import os
 import threading
 import uuid
 from collections import deque
@@ -18,9 +19,8 @@ from resay.core.settings import Settings, client_settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.telemetry import traces
 from resay.engine.channel import open_channel
-from resay.engine.channel.amqp import BULK, INTERACTIVE, RequestChannel
+from resay.engine.channel.base import BULK, INTERACTIVE, Channel, Submission, Withdrawable
 from resay.engine.channel.replies import ChunkReader, Replies
-from resay.engine.channel.withdrawing import Withdrawable
 from resay.engine.repeats import RunSamples, repeat_key
 from resay.protocol import apis
 from resay.protocol.apis.base import Api
@@ -97,8 +97,8 @@ class Options(CommonOptions, total=False):
 class Client:
     """Made by `connect`."""
 
-    def __init__(self, line: RequestChannel, settings: Settings, timeout_s: float) -> None:
-        self.line = line
+    def __init__(self, channel: Channel, settings: Settings, timeout_s: float) -> None:
+        self.channel = channel
         self._settings = settings
         self._timeout_s = timeout_s
         self._maps: set[MapJob] = set()  # those that have sent something, and are not closed
@@ -147,7 +147,7 @@ class Client:
         request_id = options.get("id") or uuid.uuid4().hex
         keep_s = options.get("keep_result_s") or _KEEP_RESULT_S
         message = self._prepared(body, {**options, "id": request_id, "keep_result_s": keep_s})
-        await self.line.post(*message)
+        await self.channel.submit(message)
         return request_id
 
     async def result(
@@ -163,7 +163,7 @@ class Client:
         clock, pause_s = asyncio.get_running_loop().time, _FIRST_POLL_S
         give_up_at = clock() + (self._timeout_s if timeout is None else timeout)
         while True:
-            result = await self._ask_control(fetch, max(give_up_at - clock(), _CONTROL_S))
+            result = await self.channel.control(fetch, max(give_up_at - clock(), _CONTROL_S))
             if not (result.error and result.error.code == Code.NO_RESULT):
                 break
             if clock() >= give_up_at:
@@ -182,17 +182,12 @@ class Client:
         then take the cancel before any request when they start.
         """
         cancel = _control({"type": "cancel", "id": id, "run": run, "namespace": namespace})
-        if not await self.line.has_control():
-            await self.line.post(cancel, INTERACTIVE, self._timeout_s, self.line.queues.control)
+        if not await self.channel.has_control():
+            await self.channel.post_control(cancel, self._timeout_s)
             return False
-        if (result := await self._ask_control(cancel, self._timeout_s)).error:
+        if (result := await self.channel.control(cancel, self._timeout_s)).error:
             raise RequestFailed(result)
         return True
-
-    async def _ask_control(self, message: bytes, timeout_s: float) -> Result:
-        control = self.line.queues.control
-        async with self.line.send(message, INTERACTIVE, timeout_s, queue=control) as replies:
-            return await replies.result()
 
     def run(
         self, id: str | None = None, *, turn: str = "turn-1", **options: Unpack[CommonOptions]
@@ -201,10 +196,9 @@ class Client:
         return Run(RunClient(self), id or uuid.uuid4().hex, turn, options)
 
     def _send(self, body: Json, options: Options) -> AbstractAsyncContextManager[Replies]:
-        return self.line.send(*self._prepared(body, options))
+        return self.channel.send(self._prepared(body, options))
 
-    def _prepared(self, body: Json, options: Options) -> tuple[bytes, int, float]:
-        """The message, its priority and its timeout."""
+    def _prepared(self, body: Json, options: Options) -> Submission:
         fields: Json = {name: value for name, value in options.items() if value is not None}
         priority = fields.pop("priority", INTERACTIVE)
         timeout_s = fields.pop("timeout", self._timeout_s)
@@ -212,23 +206,23 @@ class Client:
             raise ValueError(f"priority is {priority!r}; use 0 to 255")
         request = _encode(body, fields)
         check_size(len(request), self._settings.max_request_bytes)
-        return request, priority, timeout_s
+        return Submission(request, priority, timeout_s)
 
 
 class RunClient(Client):
     """The client of one `Run`. It gives each repeat of a request the next sample."""
 
     def __init__(self, client: Client) -> None:
-        super().__init__(client.line, client._settings, client._timeout_s)
+        super().__init__(client.channel, client._settings, client._timeout_s)
         self._samples = RunSamples()
 
     @asynccontextmanager
     async def _send(self, body: Json, options: Options) -> AsyncIterator[Replies]:
-        message, priority, timeout_s = self._prepared(body, options)
-        key, replies = repeat_key(message, self._settings), None
+        submission = self._prepared(body, options)
+        key, replies = repeat_key(submission.message, self._settings), None
         sample = self._samples.take(key) if key else None
         try:
-            async with self.line.send(message, priority, timeout_s, sample=sample) as replies:
+            async with self.channel.send(submission._replace(sample=sample)) as replies:
                 yield replies
         finally:
             if key and sample is not None and not (replies and replies.gave_answer):
@@ -245,7 +239,7 @@ class MapJob:
         self._options = cast(Options, {"priority": BULK, "fallbacks": "same_model", **options})
         self._slots = asyncio.Semaphore(concurrency)
         self._opened = ExitStack()
-        self._sent, self._unanswered = Withdrawable(client.line), 0
+        self._sent, self._unanswered = Withdrawable(client.channel), 0
         self._closing = False
 
     @cached_property
@@ -258,10 +252,10 @@ class MapJob:
             if self._closing:
                 raise ClientClosed("The map has ended")
             self._client._maps.add(self)
-            message = self._client._prepared(body, options)
-            headers = self._sent.headers(options.get("namespace") or "default")
+            submission = self._client._prepared(body, options)
+            job = self._sent.terms_in(options.get("namespace") or "default")
             self._unanswered += 1
-            async with self._client.line.send(*message, headers=headers) as replies:
+            async with self._client.channel.send(submission._replace(job=job)) as replies:
                 result = await replies.result()
             self._unanswered -= 1
             return result
@@ -274,7 +268,7 @@ class MapJob:
         self._client._maps.discard(self)
 
     def _numbered(self, body: Json) -> Options:
-        message = self._client._prepared(body, self._options)[0]
+        message = self._client._prepared(body, self._options).message
         if (key := repeat_key(message, self._client._settings)) is None:
             return self._options
         policy = _cache_policy(self._options.get("cache"))
@@ -366,9 +360,11 @@ async def connect(
 async def connect_with(
     settings: Settings, timeout_s: float, connect_timeout_s: float, stopping: Stopping | None = None
 ) -> AsyncIterator[Client]:
-    async with open_channel(settings, traces.for_library(), stopping=stopping) as line:
-        await line.wait_connected(connect_timeout_s)
-        client = Client(line, settings, timeout_s)
+    async with open_channel(
+        settings, traces.for_library(), os.environ, stopping=stopping
+    ) as channel:
+        await channel.wait_connected(connect_timeout_s)
+        client = Client(channel, settings, timeout_s)
         try:
             yield client
         finally:

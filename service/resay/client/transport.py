@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import secrets
 import time
 from collections import deque
@@ -20,7 +21,7 @@ from resay.core.settings import Settings, client_settings
 from resay.core.telemetry import traces
 from resay.core.telemetry.logs import Logger, Throttled
 from resay.engine.channel import http_reply, open_channel
-from resay.engine.channel.amqp import INTERACTIVE, RequestChannel
+from resay.engine.channel.base import INTERACTIVE, Channel, Submission
 from resay.engine.channel.http_reply import HttpReply
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
@@ -29,15 +30,17 @@ from resay.protocol.messages import Mode, check_size
 _FIRST_CONNECT_S = 3
 _MOST_UNANSWERED = 4096
 
-_Connection: TypeAlias = LoopThread[RequestChannel]
+_Connection: TypeAlias = LoopThread[Channel]
 
 
 def _connect(settings: Settings) -> _Connection:
     """Frameworks use one HTTP client from several threads and event loops."""
 
     @asynccontextmanager
-    async def channel() -> AsyncIterator[RequestChannel]:
-        async with open_channel(settings, traces.for_library(), fail_fast=True) as opened:
+    async def channel() -> AsyncIterator[Channel]:
+        async with open_channel(
+            settings, traces.for_library(), os.environ, over_http=True
+        ) as opened:
             with suppress(BrokerDown):  # the request goes on to say so in its API's shape
                 await opened.wait_connected(_FIRST_CONNECT_S)
             yield opened
@@ -100,7 +103,8 @@ class _Relay:
             message = http.to_message(api, fields, content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
             channel, body = await connection.resource(), http.small_fields(content)
-            sent = await http_reply.send(channel, api, body, message, timeout_s, cleanup, priority)
+            submission = Submission(message, priority, timeout_s)
+            sent = await http_reply.send(channel, api, body, submission, cleanup)
             reply = sent if isinstance(sent, HttpReply) else await http_reply.reply_to(sent)
             return reply
         except Refused as refusal:

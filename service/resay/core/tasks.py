@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -87,7 +88,7 @@ class Interruptible:
     async def wait(self, seconds: float | None = None) -> AsyncIterator[None]:
         if self.closed or (seconds is not None and seconds <= 0):
             raise Interrupted
-        timeout = asyncio.timeout(seconds)
+        timeout = asyncio.timeout(None if seconds == math.inf else seconds)
         self._waits.add(timeout)
         try:
             async with timeout:

@@ -1,40 +1,49 @@
-"""One try at a provider, from a planned request to an entry, with its metrics and its span."""
+"""Step 3: one call to a provider. Choose the endpoints, wait for admission, and make the tries."""
 
 import asyncio
 import functools
 import itertools
+import math
 import random
-from collections.abc import Mapping
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from resay.backends.providers import failures
-from resay.backends.providers import prices as estimates
-from resay.backends.providers.allowances import Allowance
 from resay.backends.providers.auth import Keyring
-from resay.backends.providers.failures import FailedTry
+from resay.backends.providers.failures import FAILURE_CODES, FailedTry
 from resay.backends.providers.http import ProviderClient, Reply, Try
-from resay.backends.providers.prices import Prices
+from resay.backends.providers.prices import Prices, estimate_tokens
 from resay.backends.providers.streams import StreamListener
+from resay.backends.store.base import Store
 from resay.backends.store.entries import Entry, FailedCall
+from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.jsontext import Json
-from resay.core.settings import FIRST_ENDPOINT, Provider, Secrets
-from resay.core.tasks import Interrupted, Interruptible
+from resay.core.settings import FIRST_ENDPOINT, Secrets, Settings, endpoints_of
+from resay.core.tasks import Interruptible
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
-from resay.engine import retries as rules
+from resay.engine import retries
 from resay.engine.affinity import Placement, Placer
-from resay.engine.hangs import Hangs, Watch
+from resay.engine.hangs import Hangs, Watch, left_hanging
 from resay.engine.lease import Twins
-from resay.engine.limits.admission import AdmissionRequest, Throttle, Unavailable
+from resay.engine.limits import state
+from resay.engine.limits.admission import (
+    AdmissionRequest,
+    NotAdmitted,
+    Requeue,
+    Throttle,
+    Unavailable,
+)
+from resay.engine.limits.learning import TryReport
 from resay.engine.limits.ledger import Need, Reservation, Settlement
-from resay.engine.limits.quota import Denied, Quota, Quotas
+from resay.engine.limits.quota import OverQuota, Quota, Quotas
 from resay.engine.limits.schedule import WaitQueueKey
+from resay.engine.limits.shared import SharedState
 from resay.engine.limits.tickets import Estimate, Ticket, Tokens
 from resay.engine.pending import PendingRequest
 from resay.engine.plan import Plan
@@ -47,140 +56,276 @@ from resay.protocol.redaction import KnownSecrets
 
 log = Logger(__name__)
 
-_LARGE = 1 << 20
+NotCalled = NotAdmitted | OverQuota
+CallOutcome = Entry | FailedCall | NotCalled
 
-# What a request may use, for all that it says, when the most that it can cost is reserved.
+_LARGE = 1 << 20  # a larger body is decoded again after the call, and not held through it
+# The most that a request is taken to use, if it does not say, when its cost is reserved.
 _MOST_OUTPUT = 128_000  # tokens
 _MOST_SEARCHES = 20
+_EXTRA_PLACES, _MOST_EXTRAS = 256, 16
 
 
-class Prepared(NamedTuple):
-    """What all tries of one call share."""
+@dataclass
+class CallServices:
+    """What the calls to all providers share."""
 
-    encoded: bytes
-    decoded: Json | None  # a large body is decoded again after the call, and not held through it
-    begun_at: float
+    store: Store
+    pins: Pins
+    quotas: Quotas
+    prices: Prices
+    secrets: KnownSecrets
+    metrics: Metrics
+    tracer: Tracer
+    until_drain: Interruptible
+    clock: Clock
 
 
-class Answer(NamedTuple):
-    entry: Entry
-    allowances: dict[str, Allowance]
-    unmetered_tokens: int
+class _Call:
+    """One call, over all its tries."""
 
-
-class Trier:
     def __init__(
-        self,
-        name: str,
-        provider: Provider,
-        clients: Mapping[str, ProviderClient],
-        keyring: Keyring,
-        known: KnownSecrets,
-        prices: Prices,
-        metrics: Metrics,
-        tracer: Tracer,
-        clock: Clock,
+        self, request: PendingRequest, placement: Placement, tries: RetryState, number: int
     ) -> None:
-        self._name = name
-        self._provider = provider
-        self._clients = clients
-        self._keyring = keyring
-        self._known = known
-        self._prices = prices
-        self._tracer = tracer
-        self._now = clock.now
+        self.request = request
+        self.placement = placement
+        self.tries = tries
+        self.rank = (-request.requester.priority, request.requester.arrived_at, number)
+        self.estimate: Estimate = functools.cache(functools.partial(_estimate, request.plan))
+        self.trying = False  # whether a try is under way
+        # These are set at its first try.
+        self.begun_at = 0.0
+        self.encoded = b""
+        self.decoded: Json | None = None
+
+    def admission_request(self) -> AdmissionRequest:
+        request, tries = self.request, self.tries
+        line = WaitQueueKey.of(request.plan.limited_as, tries.allowed, request.plan.team)
+        return AdmissionRequest(
+            line._replace(home=self.placement.home, failed=tries.failed),
+            self.rank,
+            tries.allowed,
+            self.estimate,
+            may_leave=tries.only_limited,
+            may_move=not tries.billed,
+            blocks_queue=request.requester.blocks_queue,
+            has_fallback=request.terms.has_fallback,
+            no_wait=request.requester.no_wait,
+        )
+
+
+class ProviderCaller:
+    """Makes the calls to one provider. Its methods follow one call, from top to bottom."""
+
+    def __init__(
+        self, name: str, settings: Settings, keyring: Keyring, services: CallServices
+    ) -> None:
+        self._name, self._provider = name, settings.providers[name]
+        self._settings, self._keyring, self._services = settings, keyring, services
+        self._now, self._monotonic = services.clock
+        shared = SharedState(services.store.limits, name, state.FORMAT, services.clock)
+        weights = {team: each.share for team, each in settings.teams.items()}
+        self.throttle = Throttle(name, keyring, shared, weights)
+        self.twins = Twins(services.until_drain)
+        stands_in = any(
+            to.provider == name for each in settings.providers.values() for to in each.fallbacks
+        )
+        self._placer = Placer(endpoints_of(self._provider), services.pins, is_fallback=stands_in)
+        self._hangs = Hangs(self.throttle)
+        self._clients: dict[str, ProviderClient] = {}  # each is opened at its first try
+        self._numbers = itertools.count()
+        metrics = services.metrics
         self._in_flight = metrics.in_flight.labels(name)
         self._seconds = metrics.call_seconds.labels(name)
         self._retries = metrics.retries.labels(name)
-        self._tries = {each: metrics.endpoint_tries.labels(name, each) for each in clients}
-        self._errors = {
-            code: metrics.provider_errors.labels(name, code) for code in failures.FAILURE_CODES
+        self._tries = {
+            each.name: metrics.endpoint_tries.labels(name, each.name) for each in keyring.usable
         }
+        self._errors = {code: metrics.provider_errors.labels(name, code) for code in FAILURE_CODES}
 
-    def prepare(self, plan: Plan) -> Prepared:
-        decoded = plan.upstream_body()
-        sent = plan.api.as_sent(decoded, with_usage=self._asks_for_usage(plan))
-        kept = decoded if len(plan.raw) < _LARGE else None
-        return Prepared(jsontext.encode(sent), kept, self._now())
+    def places(self) -> list[int]:
+        """How many misses to take from a queue at once, as parts that can be changed separately.
 
-    async def try_once(
-        self,
-        request: PendingRequest,
-        call: Prepared,
-        endpoint: str,
-        left_s: float,
-        listener: StreamListener,
-        *,
-        again: bool,
-    ) -> Answer | FailedTry:
-        self._tries[endpoint].inc()
-        if again:
-            self._retries.inc()
-        plan, tracer = request.plan, self._tracer
-        with tracer.span(f"{plan.api.operation} {plan.model[:100]}", "CLIENT"):
-            outcome = await self._send(request, call, endpoint, left_s, listener)
-            if tracer.on:
-                tracer.note(_span_attributes(plan, outcome))
-        return self._noted(endpoint, outcome) if isinstance(outcome, FailedTry) else outcome
+        They are enough to fill each slot as it frees, and more would hoard what other workers could
+        do. A twin that waits for another's call uses no slot, so more are taken in its place.
+        """
+        if self.throttle.stopped or self._services.until_drain.closed:
+            return []
+        concurrency = self.throttle.concurrency
+        extras = math.ceil((self.twins.waiting - concurrency) / _EXTRA_PLACES)
+        return [2 * concurrency, *[_EXTRA_PLACES] * min(extras, _MOST_EXTRAS)]
 
-    def left_hanging(self, endpoint: str, silent_s: float) -> FailedTry:
-        why = f"The provider {self._name} sent nothing for {silent_s:.0f} s"
-        failure = FailedTry(
-            Code.PROVIDER_TIMEOUT, why, "billed", stalled=True, left_after_s=silent_s
+    def is_up(self, model: str) -> bool:
+        return self.throttle.any_up(model, self.throttle.targets)
+
+    async def close(self) -> None:
+        await self._hangs.left_open.cancel()
+        for client in self._clients.values():
+            await client.close()
+
+    async def call(self, request: PendingRequest) -> CallOutcome:
+        """Raises Interrupted if a wait ends early."""
+        placement, missing = await self._placer.place(request.plan), self._keyring.missing
+        if not (allowed := [name for name in placement.preference if name not in missing]):
+            why = missing[placement.preference[0]]
+            return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
+        tries = RetryState(allowed, self._provider.max_tries)
+        call, job = _Call(request, placement, tries, next(self._numbers)), request.requester.job
+        if request.plan.team in self._services.quotas.teams or (job and job.max_cost is not None):
+            return await self._within_quotas(call)
+        return await self._try_until_done(call)
+
+    async def _within_quotas(self, call: _Call) -> CallOutcome:
+        """The quotas come first, so that a request that waits for one holds no slot."""
+        request, quotas, job = call.request, self._services.quotas, call.request.requester.job
+        team = quotas.teams.get(request.plan.team)
+        priced = bool(job or (team and team.limits.budget_usd is not None))
+        need = await self._need_of(request.plan, priced=priced)
+        waits = (
+            (quotas.of_job(job), self.twins.waiting_for_others),
+            (team, self._services.until_drain.wait),
         )
-        return self._noted(endpoint, failure)
+        outcome: CallOutcome | None = None
+        reserved: dict[Quota, Reservation] = {}
+        try:
+            for quota, waiting in waits:
+                if quota is None:
+                    continue
+                async with waiting(request.patience_s(self._now())):
+                    verdict = await quota.reserve(need, call.rank)
+                if isinstance(verdict, OverQuota):
+                    return verdict if verdict.of_job else FailedCall(verdict.error, self._now())
+                reserved[quota] = verdict
+            outcome = await self._try_until_done(call)
+        finally:
+            told = [quota.settle(_settled(each, call, outcome)) for quota, each in reserved.items()]
+        await asyncio.gather(*told)
+        return outcome
 
-    def _noted(self, endpoint: str, failure: FailedTry) -> FailedTry:
-        self._errors[failure.code].inc()
-        facts = {"endpoint": endpoint, "error": failure.code, "status": failure.http_status}
-        log.warning("try failed", provider=self._name, **facts)
-        return failure
+    async def _need_of(self, plan: Plan, *, priced: bool) -> Need:
+        api, tokens = plan.api, _estimate(plan, metered=False)
+        model = f"{plan.provider}'s {plan.limited_as[:200]}"
+        if api.free or not priced:
+            return Need(model, sum(tokens), 0 if api.free else None)
+        prices = await self._services.prices.load()
+        price_of = functools.partial(prices.price_of, self._provider, plan.model)
+        tier = api.price_context(plan.parameters)
+        searches = _MOST_SEARCHES * (api.bypass(plan.parameters) is not None)
+        worst = (2 * tokens.input, tokens.output or _MOST_OUTPUT * api.generates)
+        likely, most = price_of(tokens, tier, 0), price_of(worst, tier, searches)
+        return Need(model, sum(tokens), likely, most or 0)
+
+    async def _try_until_done(self, call: _Call) -> CallOutcome:
+        request = call.request
+        while isinstance(ticket := await self._admit(call), Ticket):
+            try:
+                await request.terms.cancellation.before_try(self._now())
+                if not call.tries.made:
+                    if not request.requester.is_waiting():
+                        return Requeue()
+                    self._begin(call)
+                if isinstance(outcome := await self._try(call, ticket), Entry):
+                    return outcome
+                if ended := await self._back_off(call, ticket, outcome):
+                    return ended
+            finally:
+                self.throttle.release(ticket)
+        return ticket
+
+    async def _admit(self, call: _Call) -> Ticket | NotAdmitted | FailedCall:
+        request, until_drain = call.request, self._services.until_drain
+        if not call.tries.made:
+            async with until_drain.wait(request.patience_s(self._now())):
+                return await self.throttle.admit(call.admission_request())
+        async with until_drain.wait(request.plan.deadline - self._now()):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._left_s(request)):
+                    return await self.throttle.admit(call.admission_request())
+        return call.tries.given_up(call.begun_at)
+
+    def _begin(self, call: _Call) -> None:
+        request, plan = call.request, call.request.plan
+        call.begun_at, request.begun = self._now(), self._monotonic()
+        request.terms.deadline.begin(request.begun)
+        body = plan.upstream_body()
+        call.encoded = jsontext.encode(
+            plan.api.as_sent(body, with_usage=self._asks_for_usage(plan))
+        )
+        call.decoded = body if len(plan.raw) < _LARGE else None
+
+    async def _try(self, call: _Call, ticket: Ticket) -> Entry | FailedTry:
+        request, endpoint, began = call.request, ticket.target.name, self._monotonic()
+        left_s, watch = self._left_s(request), Watch(request.stream)
+
+        def has_elsewhere() -> bool:
+            return self._other_is_up(call, ticket) or request.terms.fallback_is_up()
+
+        self._tries[endpoint].inc()
+        if call.tries.made:
+            self._retries.inc()
+        call.trying, work = True, self._send(call, endpoint, left_s, watch)
+        outcome = await self._hangs.oversee(
+            work, watch, request.plan, ticket, left_s, has_elsewhere
+        )
+        call.trying = False
+        if outcome is None:
+            outcome = left_hanging(self._name, self._monotonic() - began)
+        if isinstance(outcome, FailedTry):
+            self._errors[outcome.code].inc()
+            facts = {"endpoint": endpoint, "error": outcome.code, "status": outcome.http_status}
+            log.warning("try failed", provider=self._name, **facts)
+            request.memory.release()
+            return retries.judged_by_size(outcome, call.estimate)
+        entry, report = outcome
+        request.terms.cancellation.after_answer()
+        self.throttle.report(ticket, report)
+        await self._placer.remember(request.plan, call.placement, endpoint, entry)
+        return entry
 
     async def _send(
-        self,
-        request: PendingRequest,
-        call: Prepared,
-        endpoint: str,
-        left_s: float,
-        listener: StreamListener,
-    ) -> Answer | FailedTry:
-        plan, api, prices = request.plan, request.plan.api, self._prices.load()
+        self, call: _Call, endpoint: str, left_s: float, listener: StreamListener
+    ) -> tuple[Entry, TryReport] | FailedTry:
+        request, plan, api = call.request, call.request.plan, call.request.plan.api
+        tracer, prices = self._services.tracer, self._services.prices.load()
         secrets = self._secrets(request, endpoint)
-        self._known.learn(secrets.values)  # a key file may have changed
+        self._services.secrets.learn(secrets.values)  # a key file may have changed
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
-        sent = (plan.headers | self._tracer.headers(), call.encoded, plan.parameters)
-        attempt = Try(api, secrets, *sent, assembler, listener, request.memory)
-        with self._in_flight.track_inprogress(), self._seconds.time():
-            reply = await self._clients[endpoint].call(attempt, left_s)
-        if isinstance(reply, FailedTry):
-            # A caller's own key says nothing of the endpoint, nor of the next caller's.
-            lent = secrets.api_key == "" and secrets != self._keyring.secrets[endpoint]
-            return replace(reply, account_fault=None) if lent else reply
-        usage = (await prices).usage_of(self._provider, api, plan.model, reply.answer)
-        entry = self._entry(request, call, reply, usage, assembler.habit if assembler else None)
-        return Answer(entry, reply.allowances, api.unmetered_tokens(reply.answer))
+        with tracer.span(f"{api.operation} {plan.model[:100]}", "CLIENT"):
+            headers = plan.headers | tracer.headers()
+            attempt = Try(
+                api,
+                secrets,
+                headers,
+                call.encoded,
+                plan.parameters,
+                assembler,
+                listener,
+                request.memory,
+            )
+            with self._in_flight.track_inprogress(), self._seconds.time():
+                reply = await self._client(endpoint).call(attempt, left_s)
+            if isinstance(reply, FailedTry):
+                tracer.note(_span_attributes(plan, reply))
+                # A caller's own key says nothing of the endpoint, nor of the next caller's.
+                lent = secrets.api_key == "" and secrets != self._keyring.secrets[endpoint]
+                return replace(reply, account_fault=None) if lent else reply
+            usage = (await prices).usage_of(self._provider, api, plan.model, reply.answer)
+            if tracer.on:
+                tracer.note(_span_attributes(plan, usage))
+        entry = self._entry(call, reply, usage, assembler.habit if assembler else None)
+        unmetered = api.unmetered_tokens(reply.answer)
+        return entry, retries.report_of_answer(usage, unmetered, reply.allowances)
 
-    def _secrets(self, request: PendingRequest, endpoint: str) -> Secrets:
-        """A caller's key goes only where the caller meant it to go."""
-        own, sent = self._keyring.secrets[endpoint], request.requester.credentials
-        meant = self._name == request.plan.api.default_provider and endpoint == FIRST_ENDPOINT
-        return own.or_callers(sent) if sent and meant else own
-
-    def _asks_for_usage(self, plan: Plan) -> bool:
-        return plan.streams and self._provider.stream_usage
-
-    def _entry(
-        self, request: PendingRequest, call: Prepared, reply: Reply, usage: Usage, habit: str | None
-    ) -> Entry:
-        plan, api, answer = request.plan, request.plan.api, reply.answer
+    def _entry(self, call: _Call, reply: Reply, usage: Usage, habit: str | None) -> Entry:
+        plan, api, answer = call.request.plan, call.request.plan.api, reply.answer
         flaw = api.uncacheable_reason(call.decoded or plan.upstream_body(), answer)
         perishable = api.used_provider_tools(answer)
         if perishable and not (flaw or plan.policy.ttl_s):
             flaw = PROVIDER_TOOLS.reason
-        credentials = (*self._known.tokens, *redaction.in_fields(plan.parameters))
+        credentials = (*self._services.secrets.tokens, *redaction.in_fields(plan.parameters))
         body, masks = redaction.mask(jsontext.encode(answer), plan.raw, credentials)
         return Entry(
-            answer_id=request.answer_id,
+            answer_id=call.request.answer_id,
             api=api.name,
             model=plan.model,
             body=body,
@@ -197,230 +342,66 @@ class Trier:
             masks=masks,
         )
 
+    async def _back_off(
+        self, call: _Call, ticket: Ticket, failure: FailedTry
+    ) -> FailedCall | Unavailable | None:
+        """Wait for the next try, or give the call's end.
 
-def _span_attributes(plan: Plan, outcome: Answer | FailedTry) -> Json:
-    asked: Json = {
-        "gen_ai.operation.name": plan.api.operation,
-        "gen_ai.provider.name": plan.provider,
-        "gen_ai.request.model": plan.model[:100],
-    }
-    if isinstance(outcome, FailedTry):
-        return asked | {
-            "error.type": outcome.code.value,
-            "http.response.status_code": outcome.http_status,
-        }
-    usage = outcome.entry.usage or Usage()
-    return asked | {
-        "gen_ai.usage.input_tokens": usage.input_tokens,
-        "gen_ai.usage.output_tokens": usage.output_tokens,
-    }
-
-
-class _Call:
-    def __init__(
-        self, request: PendingRequest, placement: Placement, tries: RetryState, number: int
-    ) -> None:
-        self.request = request
-        self.placement = placement
-        self.tries = tries
-        self.trying = False  # whether a try is under way
-        self.rank = (-request.requester.priority, request.requester.arrived_at, number)
-        self.estimate: Estimate = functools.cache(functools.partial(_estimate, request.plan))
-
-    def ask(self) -> AdmissionRequest:
-        request, tries = self.request, self.tries
-        line = WaitQueueKey.of(request.plan.limited_as, tries.allowed, request.plan.team)
-        return AdmissionRequest(
-            line._replace(home=self.placement.home, failed=tries.failed),
-            self.rank,
-            tries.allowed,
-            self.estimate,
-            may_leave=tries.only_limited,
-            may_move=not tries.billed,
-            blocks_queue=request.requester.blocks_queue,
-            has_fallback=request.terms.has_fallback,
-            no_wait=request.requester.no_wait,
+        It keeps its slot while it waits, so that an outage begins no more requests.
+        """
+        request, repeated = call.request, call.tries.keeps_failing
+        report = retries.report_of_failure(failure, self._provider.deadline_s, repeated=repeated)
+        to_fallback = failure.left_after_s and not self._other_is_up(call, ticket)
+        feedback = await self.throttle.report(ticket, report)
+        waited_s = self._now() - request.requester.arrived_at
+        wait_s = call.tries.after(
+            failure,
+            ticket.target.name,
+            others_get_through=retries.others_get_through(feedback, waited_s),
+            any_up=functools.partial(self.throttle.any_up, ticket.model),
+            left_s=self._left_s(request),
+            jitter=random.random(),
         )
-
-
-class Admission(NamedTuple):
-    throttle: Throttle
-    quotas: Quotas
-    twins: Twins
-    prices: Prices
-    hangs: Hangs
-
-
-class Caller:
-    """`missing_keys` says why an endpoint cannot be called at all, for each that cannot."""
-
-    def __init__(
-        self,
-        provider: Provider,
-        missing_keys: Mapping[str, str],
-        placer: Placer,
-        admission: Admission,
-        trier: Trier,
-        until_drain: Interruptible,
-        clock: Clock,
-    ) -> None:
-        self._provider = provider
-        self._missing_keys = missing_keys
-        self._placer = placer
-        self._throttle, self._quotas, self._twins, self._prices, self._hangs = admission
-        self._trier = trier
-        self._until_drain = until_drain
-        self._now, self._monotonic = clock
-        self._numbers = itertools.count()
-
-    async def call(self, request: PendingRequest) -> Entry | FailedCall:
-        """Raises Interrupted if the request cannot go on now, or has expired."""
-        placement = await self._placer.place(request.plan)
-        allowed = [name for name in placement.preference if name not in self._missing_keys]
-        if not allowed:
-            why = self._missing_keys[placement.preference[0]]
-            return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
-        tries = RetryState(allowed, self._provider.max_tries)
-        call = _Call(request, placement, tries, next(self._numbers))
-        quotas, job = self._quotas, request.requester.job
-        if request.plan.team in quotas.teams or (job and job.max_cost is not None):
-            return await self._call_within_quotas(call)
-        return await self._admit_and_try(call)
-
-    async def _call_within_quotas(self, call: _Call) -> Entry | FailedCall:
-        """The quotas come first, so that a request that waits for one holds no slot."""
-        request, outcome, reserved = call.request, None, dict[Quota, Reservation]()
-        team, job = self._quotas.teams.get(request.plan.team), request.requester.job
-        priced = bool(job or (team and team.limits.budget_usd is not None))
-        need = await self._need_of(call, priced=priced)
-        try:
-            if cap := self._quotas.of_job(job):
-                async with self._twins.waiting_for_others(request.patience_s(self._now())):
-                    reserved[cap] = await cap.reserve(need, call.rank)
-            if team:
-                async with self._until_drain.wait(request.patience_s(self._now())):
-                    reserved[team] = await team.reserve(need, call.rank)
-            outcome = await self._admit_and_try(call)
-        except Denied as denied:
-            outcome = FailedCall(denied.error, self._now())
-        finally:
-            told = [quota.settle(_settled(each, call, outcome)) for quota, each in reserved.items()]
-        await asyncio.gather(*told)
-        return outcome
-
-    async def _need_of(self, call: _Call, *, priced: bool) -> Need:
-        plan, tokens = call.request.plan, _estimate(call.request.plan, metered=False)
-        model, api = f"{plan.provider}'s {plan.limited_as[:200]}", plan.api
-        if api.free or not priced:
-            return Need(model, sum(tokens), 0 if api.free else None)
-        price_of = functools.partial(
-            (await self._prices.load()).price_of, self._provider, plan.model
-        )
-        tier = api.price_context(plan.parameters)
-        searches = _MOST_SEARCHES * (api.bypass(plan.parameters) is not None)
-        worst = (2 * tokens.input, tokens.output or _MOST_OUTPUT * api.generates)
-        likely, most = price_of(tokens, tier, 0), price_of(worst, tier, searches)
-        return Need(model, sum(tokens), likely, most or 0)
-
-    async def _admit_and_try(self, call: _Call) -> Entry | FailedCall:
-        async with self._until_drain.wait(call.request.patience_s(self._now())):
-            ticket = await self._throttle.admit(call.ask())
-        return await self._try_until_done(call, ticket)
-
-    async def _try_until_done(self, call: _Call, ticket: Ticket) -> Entry | FailedCall:
-        request, prepared = call.request, None
-        while True:
-            try:
-                await request.requester.cancellation.before_try(self._now())
-                prepared = prepared or self._begin(request)
-                outcome = await self._try(call, prepared, ticket)
-                if isinstance(outcome, Entry):
-                    return outcome
-                again = await self._ready_to_retry(call, ticket, outcome)
-            finally:
-                self._throttle.release(ticket)
-            if not (again and (admitted := await self._admit_again(call))):
-                return call.tries.given_up(prepared.begun_at)
-            ticket = admitted
-
-    def _begin(self, request: PendingRequest) -> Prepared:
-        if not request.requester.waiting:
-            raise Interrupted
-        request.begun = self._monotonic()
-        request.terms.deadline.begin(request.begun)
-        return self._trier.prepare(request.plan)
-
-    async def _try(self, call: _Call, prepared: Prepared, ticket: Ticket) -> Entry | FailedTry:
-        request, endpoint, again = call.request, ticket.target.name, call.tries.made > 0
-        left_s, watch = self._left_s(request), Watch(request.stream)
-
-        def has_elsewhere() -> bool:
-            return self._other_is_up(call, ticket) or request.terms.fallback_is_up()
-
-        call.trying, began = True, self._monotonic()
-        work = self._trier.try_once(request, prepared, endpoint, left_s, watch, again=again)
-        outcome = await self._hangs.oversee(
-            work, watch, request.plan, ticket, left_s, has_elsewhere
-        )
-        call.trying = False
-        outcome = outcome or self._trier.left_hanging(endpoint, self._monotonic() - began)
-        if isinstance(outcome, FailedTry):
-            request.memory.release()
-            return rules.judged_by_size(outcome, call.estimate)
-        request.requester.cancellation.after_answer()
-        report = rules.report_of_answer(
-            outcome.entry.usage, outcome.unmetered_tokens, outcome.allowances
-        )
-        self._throttle.report(ticket, report)
-        await self._placer.remember(request.plan, call.placement, endpoint, outcome.entry)
-        return outcome.entry
+        if not failure.relayed:
+            request.terms.cancellation.after_failure()
+        if to_fallback and request.terms.has_fallback:
+            return Unavailable(hung=True)
+        if wait_s is None:
+            if report.cause and not (feedback.among_first_few or failure.relayed):
+                return Unavailable(report.cause)
+            return call.tries.given_up(call.begun_at)
+        async with self._services.until_drain.wait(request.plan.deadline - self._now()):
+            await asyncio.sleep(wait_s)
+        return None
 
     def _other_is_up(self, call: _Call, ticket: Ticket) -> bool:
-        return self._throttle.any_up(ticket.model, call.tries.others_than(ticket.target.name))
+        return self.throttle.any_up(ticket.model, call.tries.others_than(ticket.target.name))
 
     def _left_s(self, request: PendingRequest) -> float:
         ends_at = min(request.begun + self._provider.deadline_s, request.terms.deadline.ends_at)
         return ends_at - self._monotonic()
 
-    async def _ready_to_retry(self, call: _Call, ticket: Ticket, failure: FailedTry) -> bool:
-        """It keeps its slot while it backs off, so that an outage begins no more requests."""
-        request, repeated = call.request, call.tries.keeps_failing
-        report = rules.report_of_failure(failure, self._provider.deadline_s, repeated=repeated)
-        to_fallback = failure.left_after_s and not self._other_is_up(call, ticket)
-        standing = await self._throttle.report(ticket, report)
-        waited_s = self._now() - request.requester.arrived_at
-        wait_s = call.tries.after(
-            failure,
-            ticket.target.name,
-            others_get_through=rules.others_get_through(standing, waited_s),
-            any_up=functools.partial(self._throttle.any_up, ticket.model),
-            left_s=self._left_s(request),
-            jitter=random.random(),
-        )
-        if not failure.relayed:
-            request.requester.cancellation.after_failure()
-        if to_fallback and request.terms.has_fallback:
-            raise Unavailable(None, hung=True)
-        if wait_s is None:
-            if report.cause and not (standing.among_first_few or failure.relayed):
-                raise Unavailable(report.cause)
-            return False
-        async with self._until_drain.wait(request.plan.deadline - self._now()):
-            await asyncio.sleep(wait_s)
-        return True
+    def _secrets(self, request: PendingRequest, endpoint: str) -> Secrets:
+        """A caller's key goes only where the caller meant it to go."""
+        own, sent = self._keyring.secrets[endpoint], request.requester.credentials
+        meant = self._name == request.plan.api.default_provider and endpoint == FIRST_ENDPOINT
+        return own.or_callers(sent) if sent and meant else own
 
-    async def _admit_again(self, call: _Call) -> Ticket | None:
-        async with self._until_drain.wait(call.request.plan.deadline - self._now()):
-            try:
-                async with asyncio.timeout(self._left_s(call.request)):
-                    return await self._throttle.admit(call.ask())
-            except TimeoutError:
-                return None
+    def _asks_for_usage(self, plan: Plan) -> bool:
+        return plan.streams and self._provider.stream_usage
+
+    def _client(self, endpoint: str) -> ProviderClient:
+        if endpoint not in self._clients:
+            access = next(each.settings for each in self._keyring.usable if each.name == endpoint)
+            shown = (
+                f"{self._name} (endpoint {endpoint})" if self._provider.endpoints else self._name
+            )
+            most, clock = self._settings.max_result_bytes, self._services.clock
+            self._clients[endpoint] = ProviderClient(shown, access, most, clock)
+        return self._clients[endpoint]
 
 
-def _settled(
-    reservation: Reservation, call: _Call, outcome: Entry | FailedCall | None
-) -> Settlement:
+def _settled(reservation: Reservation, call: _Call, outcome: CallOutcome | None) -> Settlement:
     billed = call.tries.billed + call.trying  # one that was cut short
     if not isinstance(outcome, Entry):
         tried = bool(billed or not call.tries.only_limited)
@@ -434,5 +415,22 @@ def _estimate(plan: Plan, *, metered: bool = True) -> Tokens:
     if plan.api.free:
         return Tokens(0, 0)
     body = plan.upstream_body()
-    text = estimates.estimate_tokens(plan.api.metered_part(body) if metered else body)
+    text = estimate_tokens(plan.api.metered_part(body) if metered else body)
     return Tokens(text, plan.api.output_limit(plan.parameters))
+
+
+def _span_attributes(plan: Plan, outcome: Usage | FailedTry) -> Json:
+    asked: Json = {
+        "gen_ai.operation.name": plan.api.operation,
+        "gen_ai.provider.name": plan.provider,
+        "gen_ai.request.model": plan.model[:100],
+    }
+    if isinstance(outcome, FailedTry):
+        return asked | {
+            "error.type": outcome.code.value,
+            "http.response.status_code": outcome.http_status,
+        }
+    return asked | {
+        "gen_ai.usage.input_tokens": outcome.input_tokens,
+        "gen_ai.usage.output_tokens": outcome.output_tokens,
+    }

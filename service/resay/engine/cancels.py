@@ -2,9 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
-from typing import Literal
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Literal, TypeVar
 
 from resay.backends.store.base import Address
 from resay.backends.store.jobs import (
@@ -14,7 +14,7 @@ from resay.backends.store.jobs import (
     cancel_of_run,
     is_of_run,
 )
-from resay.core.errors import CacheDown, Code, Refused
+from resay.core.errors import CacheDown
 from resay.engine.plan import Plan
 from resay.protocol.messages import JobTerms
 
@@ -23,13 +23,11 @@ _CALL_ENDS_WITHIN_S = 0.5  # of one that is cancelled while it is under way
 _MOST_REMEMBERED = 10_000
 
 
-class Cancelled(Refused):
-    def __init__(self) -> None:
-        super().__init__(Code.CANCELLED, "The request was cancelled")
+_T = TypeVar("_T")
 
 
 class Cancellation:
-    """One request's. It ends the request's waits, and a try only if the mark says so."""
+    """Ends one request's waits when it is cancelled, and its try only if the flag says so."""
 
     def __init__(
         self,
@@ -79,9 +77,10 @@ class Cancellation:
 
 
 class Cancellations:
-    """It polls one value while it has requests, and reads more only if that changes.
+    """Watches the store for cancels of the requests that this process works on.
 
-    It remembers the cancels that it has seen, so that they hold while the store is away.
+    It polls one value, and reads more only if that changes. It remembers the cancels that it has
+    seen, so that they hold while the store is away.
     """
 
     def __init__(self, cancels: Cancels) -> None:
@@ -106,9 +105,9 @@ class Cancellations:
                 each.note([b"waiting"])
         await self._cancels.put(address, b"waiting")
 
-    @asynccontextmanager
-    async def watch(self, plan: Plan, job: JobTerms | None) -> AsyncIterator[Cancellation]:
-        """Raises Cancelled."""
+    async def unless_cancelled(
+        self, plan: Plan, job: JobTerms | None, work: Callable[[Cancellation], Awaitable[_T]]
+    ) -> _T | None:
         await self._refresh()
         try:
             async with asyncio.timeout(None) as scope:
@@ -121,12 +120,12 @@ class Cancellations:
                         with suppress(CacheDown):
                             await self._look_at([its])
                     await its.stop_if_cancelled()
-                    yield its
+                    return await work(its)
                 finally:
                     self._watched.remove(its)
         except TimeoutError:
             if scope.expired():
-                raise Cancelled from None
+                return None
             raise
 
     async def run(self) -> None:

@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from resay.backends.providers.failures import FailedTry
 from resay.core import jsontext
+from resay.core.errors import Code
 from resay.core.tasks import Tasks, cancel_all
 from resay.engine.limits.admission import Throttle
 from resay.engine.limits.learning import TryReport
@@ -160,3 +162,8 @@ class Hangs:
         if len(self._habits) > _MOST_MODELS:
             del self._habits[next(iter(self._habits))]
         return habit
+
+
+def left_hanging(provider: str, silent_s: float) -> FailedTry:
+    why = f"The provider {provider} sent nothing for {silent_s:.0f} s"
+    return FailedTry(Code.PROVIDER_TIMEOUT, why, "billed", stalled=True, left_after_s=silent_s)

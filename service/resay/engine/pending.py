@@ -3,8 +3,8 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 
 from resay.core.jsontext import Json
 from resay.core.memory import ByteReservation
@@ -16,7 +16,7 @@ from resay.engine.results import IdMaker
 from resay.protocol import aliases
 from resay.protocol.apis.base import Step
 from resay.protocol.apis.texts import Piece, pieces_in
-from resay.protocol.messages import Chunk, JobTerms, Outcome
+from resay.protocol.messages import Chunk, FallbackInfo, JobTerms, Outcome
 
 _KEEP_ALIVE_S = 1
 # A chunk costs the broker far more than an event costs us, so a flowing stream sends one in each
@@ -25,33 +25,27 @@ _TICK_S = 0.04
 _EARLY_S = 0.002  # by which a timer may seem to fire before its tick
 
 
-class Requester(Protocol):
+@dataclass
+class Requester:
+    """What the engine knows of whoever waits for the result of a miss."""
+
     priority: int
     arrived_at: float  # when resay first saw the request
-    begin_by: float  # if its call has not begun by then, the request is Interrupted
+    begin_by: float  # if its call has not begun by then, the request is requeued
     finish_by: float  # after this, the requester can no longer be given a result
+    # Gives False if the chunk was lost. It must not wait long, because a paid call is under way.
+    send_chunk: Callable[[Chunk], Awaitable[bool]]
+    hears_chunks: bool
+    wants_keep_alives: bool
     no_wait: bool  # whether it would sooner be told of a refused account than wait
     blocks_queue: bool  # whether it holds a place that other models' requests need
-    cancellation: Cancellation
     job: JobTerms | None
-    credentials: dict[str, str]  # the headers with its own key, under `resay run`
-
-    @property
-    def waiting(self) -> bool:
-        """False once the request may have gone to another worker."""
-
-    @property
-    def hears_chunks(self) -> bool: ...
-
-    @property
-    def wants_keep_alives(self) -> bool: ...
-
-    async def send_chunk(self, chunk: Chunk) -> bool:
-        """False if the chunk was lost. It must not wait long, because a paid call is under way."""
+    credentials: Mapping[str, str] = field(default_factory=dict)  # its own key, under `resay run`
+    is_waiting: Callable[[], bool] = lambda: True  # False once another worker may have the request
 
 
 class Deadline:
-    """One for all the providers that a request goes to. It runs from the first try of any."""
+    """The time for all the providers that a request goes to. It runs from the first try."""
 
     def __init__(self, seconds: float) -> None:
         self.ends_at = math.inf  # by the monotonic clock
@@ -61,16 +55,26 @@ class Deadline:
         self.ends_at = min(self.ends_at, now + self._seconds)
 
 
-class Terms(NamedTuple):
-    """On which one provider is asked."""
+@dataclass(frozen=True)
+class MissTerms:
+    """The terms on which one provider is asked for the answer to a miss."""
 
+    plan: Plan
+    requester: Requester
+    memory: ByteReservation  # for its answer
+    cancellation: Cancellation
     deadline: Deadline
-    has_fallback: bool = False  # if so, the request does not wait for an outage to end
+    has_fallback: bool = False  # if so, it does not wait for an outage to end
     fallback_is_up: Callable[[], bool] = lambda: False  # if so, it leaves a try that hangs
+    stands_in: FallbackInfo | None = None  # if this provider is a fallback
 
 
 class LiveStream:
-    def __init__(self, plan: Plan, requester: Requester, ids: IdMaker) -> None:
+    """Relays a provider's stream to the caller while it is under way."""
+
+    def __init__(self, terms: MissTerms, ids: IdMaker) -> None:
+        plan, requester = terms.plan, terms.requester
+        self._fallback = terms.stands_in
         self.outcome: Outcome = "miss"  # as far as is known when the call begins
         self._plan = plan
         self._requester = requester
@@ -144,7 +148,7 @@ class LiveStream:
         chunk = Chunk(id=plan.id, answer=answer_id, seq=self._seq, events=events, last=last)
         if self._seq == 0:
             chunk.cache = plan.cache_info(self.outcome, 0, plan.bypass)
-            chunk.provider_request_id = self._request_id
+            chunk.provider_request_id, chunk.fallback = self._request_id, self._fallback
         return chunk
 
 
@@ -186,26 +190,19 @@ class Revealer:
 
 
 class PendingRequest:
-    def __init__(
-        self,
-        plan: Plan,
-        requester: Requester,
-        terms: Terms,
-        memory: ByteReservation,
-        id_maker: Callable[[Plan, str], IdMaker],
-    ) -> None:
-        self.plan = plan
-        self.requester = requester
+    """A miss while one provider is asked for it."""
+
+    def __init__(self, terms: MissTerms, id_maker: Callable[[Plan, str], IdMaker]) -> None:
         self.terms = terms
-        self.memory = memory  # for its answer
+        self.plan, self.requester, self.memory = terms.plan, terms.requester, terms.memory
         # Chosen before the call, so that a stream has its tool call ids from the first chunk.
         self.answer_id = secrets.token_hex(12)
-        self.ids = id_maker(plan, self.answer_id)
-        self.lease = lease_of(plan)
+        self.ids = id_maker(self.plan, self.answer_id)
+        self.lease = lease_of(self.plan)
         self.degraded = False  # whether it goes on without the store
         self.begun = 0.0  # when its first try began, by the monotonic clock
         self.split: Split | None = None  # once it has an answer, if it is cached by input
-        self.stream = LiveStream(plan, requester, self.ids)
+        self.stream = LiveStream(terms, self.ids)
 
     def patience_s(self, now: float) -> float:
         """How much longer it may wait to begin."""

@@ -1,5 +1,6 @@
 """Builds results, with resay's own ids on their tool calls."""
 
+import secrets
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,14 +12,27 @@ from resay.backends.store.base import Claims
 from resay.backends.store.entries import Entry, FailedCall
 from resay.backends.store.jobs import KeptResult, KeptResults
 from resay.core import jsontext
+from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
 from resay.core.jsontext import Json
+from resay.core.telemetry.logs import Logger
 from resay.engine.by_input import Split
 from resay.engine.plan import Plan
 from resay.protocol import aliases, redaction
 from resay.protocol.apis.base import Call
-from resay.protocol.messages import Error, Outcome, Result, Usage
+from resay.protocol.messages import (
+    Chunk,
+    Error,
+    Outcome,
+    Result,
+    ToolCall,
+    Usage,
+    salvage_envelope,
+    salvage_id,
+)
 from resay.protocol.tool_ids import MAX_PATH_BYTES, Origin, path_id, renewed_id, tagged_id
+
+log = Logger(__name__)
 
 _CLAIM_S = 30 * 86400
 _TAGGED_INSTEAD = "Tool calls got tagged ids, not path ids: "
@@ -56,6 +70,19 @@ class Answered(Struct):
         plan, answer = self.plan, self.result.body
         habit = self.entry.habit if self.entry else None
         return plan.api.replay(plan.parameters, answer, habit=habit) if plan and answer else []
+
+    def unsent_stream(self) -> Chunk | None:
+        """All the events as one chunk, for a stream that was not relayed live."""
+        result = self.result
+        if not (self.plan and self.plan.streams) or self.streamed or result.error:
+            return None
+        # Not the answer's id: these events are cut otherwise than a first, live stream of it.
+        chunk = Chunk(
+            id=result.id, answer=secrets.token_hex(12), seq=0, events=self.events(), last=True
+        )
+        chunk.cache, chunk.fallback = result.cache, result.fallback
+        chunk.provider_request_id = result.provider_request_id
+        return chunk
 
     def encoded(self) -> bytes:
         """The result message. A verbatim body is spliced in, and is never decoded."""
@@ -117,10 +144,22 @@ def refused(plan: Plan, refusal: Refused, arrived_at: float) -> Answered:
     return failed(plan, failure, "bypass" if plan.bypass or plan.refusal else "miss", arrived_at)
 
 
-def unplannable(request_id: str, refusal: Refused, arrived_at: float) -> Answered:
-    """The result of a message that has no plan."""
+def rejected(message: bytes, refusal: Refused, now: float, fallback_id: str = "") -> Answered:
+    """The result of a message that has no plan, with what can be recovered of its envelope."""
+    request_id = (salvage_id(message) or fallback_id).encode(errors="replace").decode()
     result = Result(request_id, "error", error=Error.of(refusal.code, str(refusal)))
-    return Answered(None, result, arrived_at)
+    envelope, result.metadata = salvage_envelope(message) or (None, None)
+    if not (envelope and envelope.keep_result_s and request_id):
+        return Answered(None, result, now)
+    result.namespace = envelope.namespace
+    return Answered(None, result, now, salvaged_keep_s=envelope.keep_result_s)
+
+
+def internal_error(error: Exception) -> Refused:
+    """A bug must cost one request, and no more. Call it where the error is caught."""
+    log.exception("internal error")
+    why = f"resay failed on this request ({type(error).__name__}); see its log"
+    return Refused(Code.INTERNAL, why)
 
 
 def echo_of(plan: Plan) -> bytes:
@@ -226,3 +265,56 @@ async def save_result(answered: Answered, results: KeptResults) -> bool:
         result.warnings.append(f"This result was not kept: {down}")
         return False
     return True
+
+
+class ResultMaker:
+    """Turns a stored outcome into the result for one request, with ids of its own."""
+
+    def __init__(self, claims: Claims, on_conflict: Callable[[], None], clock: Clock) -> None:
+        self._claims = claims
+        self._on_conflict = on_conflict
+        self._now = clock.now
+
+    def id_maker(self, plan: Plan, answer_id: str) -> IdMaker:
+        return IdMaker(plan, answer_id, self._claims, self._on_conflict)
+
+    async def give(
+        self,
+        plan: Plan,
+        given: Entry | FailedCall,
+        outcome: Outcome,
+        arrived_at: float,
+        paid: Paid | None = None,
+        ids: IdMaker | None = None,
+    ) -> Answered:
+        """`ids` has made the ids of this answer's live stream."""
+        if isinstance(given, FailedCall):
+            return failed(plan, given, outcome, arrived_at)
+        result = of_entry(plan, given, outcome, self._now(), paid)
+        cost = (paid.entry.usage or Usage()) if paid else None
+        if not _needs_rewriting(plan, given):
+            saved = paid.split.saved if paid and paid.split else None
+            return Answered(plan, result, arrived_at, cost, given.body, entry=given, saved=saved)
+        ids = ids or self.id_maker(plan, given.answer_id)
+        body = as_for_caller(plan, given, ids.origin)
+        if given.has_calls:
+            await _put_in_our_ids(plan, body, ids, result)
+        result.body = plan.dialect.answer(body) if plan.dialect else body
+        return Answered(plan, result, arrived_at, cost, entry=given)
+
+
+def _needs_rewriting(plan: Plan, entry: Entry) -> bool:
+    if entry.masks:
+        return True
+    if entry.has_calls or plan.dialect or plan.streams or plan.aliases or plan.api.renews_ids:
+        return True
+    return echo_of(plan) != entry.echo
+
+
+async def _put_in_our_ids(plan: Plan, body: Json, ids: IdMaker, result: Result) -> None:
+    calls = plan.api.calls(body)
+    made = await ids.assign(calls, whole=True)
+    result.warnings = ids.warnings
+    result.tool_calls = {
+        made[index]: ToolCall(call.name, call.arguments, index) for index, call in enumerate(calls)
+    }

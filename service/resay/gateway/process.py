@@ -4,11 +4,9 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from typing import get_args
 
 from aiohttp import web
 
-from resay.backends.broker.base import BrokerProblem
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.settings import Settings
 from resay.core.tasks import until_first
@@ -16,8 +14,8 @@ from resay.core.telemetry import health
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
 from resay.engine.channel import open_channel
-from resay.engine.channel.amqp import RequestChannel
-from resay.engine.engine import Runtime
+from resay.engine.channel.base import BROKER_PROBLEMS, Channel
+from resay.engine.engine import Engine
 from resay.gateway.access import Access
 from resay.gateway.handler import GatewayHandler
 from resay.gateway.pass_through import PassThrough
@@ -42,40 +40,38 @@ class Gateway:
     ) -> None:
         self.port: int | None = None  # once it listens
         self._settings = settings
-        self._tracer = tracer or Tracer()
-        self._clock = clock
         self._siblings = siblings
         self._access = Access(settings, environ)
         self._environ = environ
-        self._runtime = Runtime(settings, environ, self._tracer, clock)
+        self._engine = Engine(
+            settings, environ, tracer or Tracer(), clock, calls=bool(settings.cache_file)
+        )
 
     async def run(self, stop: asyncio.Event) -> None:
         """Serve until `stop` is set, then finish what has begun. Raises ConfigError."""
-        settings, runtime, tracer, clock = self._settings, self._runtime, self._tracer, self._clock
+        settings, engine = self._settings, self._engine
         async with (
-            runtime,
-            open_channel(
-                settings, tracer, runtime, fail_fast=True, environ=self._environ, clock=clock
-            ) as channel,
+            engine,
+            open_channel(settings, engine.tracer, engine, over_http=True) as channel,
             AsyncExitStack() as stack,
         ):
-            source = GatewayHandler(settings, runtime, channel, clock)
+            source = GatewayHandler(engine, channel)
             passing = await stack.enter_async_context(
-                PassThrough(settings, self._environ, runtime.store, callers_keys=False)
+                PassThrough(settings, self._environ, engine.store, callers_keys=False)
             )
-            routes = Routes(settings, source, passing, self._access, runtime, tracer, clock)
+            routes = Routes(engine, source, passing, self._access)
             handler = self._handler(channel, routes)
             runner = await stack.enter_async_context(serving(handler, settings.drain_s))
             stack.callback(routes.bodies.stop)
             if siblings := self._siblings:
-                stack.callback((await siblings.offer(runtime.metrics.exposition)).close)
+                stack.callback((await siblings.offer(engine.metrics.exposition)).close)
             self.port = await health.listen(runner, *address_in(settings), shared=bool(siblings))
             log.info("gateway started", host=settings.gateway_host, port=self.port)
-            await until_first(stop.wait(), _refusal_by_broker(channel), channel.watch())
+            await until_first(stop.wait(), channel.watch())
         log.info("gateway stopped")
 
-    def _handler(self, channel: RequestChannel, routes: Routes) -> health.Handler:
-        metrics, problems = self._runtime.metrics, self._runtime.store.health.problems
+    def _handler(self, channel: Channel, routes: Routes) -> health.Handler:
+        metrics, problems = self._engine.metrics, self._engine.store.health.problems
 
         def not_ready() -> str | None:
             # With either, it can still answer: hits from Redis, or all through the queue.
@@ -86,7 +82,7 @@ class Gateway:
         def warnings() -> list[str]:
             return [*channel.problems().values(), *problems.values()]
 
-        metrics.watch(metrics.broker_problem, get_args(BrokerProblem), channel.problems)
+        metrics.watch(metrics.broker_problem, BROKER_PROBLEMS, channel.problems)
         of_all = self._siblings.exposition if self._siblings else None
         watching = health.handlers(metrics, not_ready, warnings, of_all)
 
@@ -113,7 +109,3 @@ async def serving(handler: health.Handler, drain_s: float) -> AsyncIterator[web.
         yield runner
     finally:
         await runner.cleanup()
-
-
-async def _refusal_by_broker(channel: RequestChannel) -> None:
-    await asyncio.shield(channel.consuming)

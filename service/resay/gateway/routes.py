@@ -7,19 +7,17 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from resay.backends.store.jobs import no_result
 from resay.core import jsontext
-from resay.core.clock import Clock
-from resay.core.errors import CacheDown, Code, Refused
+from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 from resay.core.memory import ByteReservation, NoRoom
 from resay.core.settings import Settings
 from resay.core.telemetry.logs import Logger, Throttled
-from resay.core.telemetry.traces import Tracer
+from resay.engine import results
 from resay.engine.channel import http_reply
-from resay.engine.channel.amqp import INTERACTIVE
+from resay.engine.channel.base import INTERACTIVE
 from resay.engine.channel.http_reply import HttpReply, Sent
-from resay.engine.engine import Runtime
+from resay.engine.engine import Engine
 from resay.gateway.access import EVERYTHING, Access, HttpError
 from resay.gateway.bodies import BodyReader, ReplyWriter
 from resay.gateway.handler import HttpContext, Incoming, Source
@@ -43,26 +41,20 @@ class Routes:
     """With no `access`, its caller has been let in already, and brings its own provider key."""
 
     def __init__(
-        self,
-        settings: Settings,
-        source: Source,
-        passing: PassThrough | None,
-        access: Access | None,
-        runtime: Runtime,
-        tracer: Tracer,
-        clock: Clock,
+        self, engine: Engine, source: Source, passing: PassThrough | None, access: Access | None
     ) -> None:
+        settings, tracer = engine.settings, engine.tracer
+        self._engine = engine
         self.bodies = BodyReader(settings)
         self._settings = settings
         self._source = source
         self._passing = passing
         self._access = access
-        self._writer = ReplyWriter(settings, runtime.metrics, tracer)
-        self._pools = runtime.pools
-        self._results = runtime.results
-        self._known = runtime.secrets
+        self._writer = ReplyWriter(settings, engine.metrics, tracer)
+        self._pools = engine.pools
+        self._known = engine.secrets
         self._tracer = tracer
-        self._now = clock.now
+        self._now = engine.clock.now
         self._repeated = Throttled(log)
         self._patience_s = settings.gateway_body_timeout_s
 
@@ -106,7 +98,7 @@ class Routes:
             busy = http_reply.error_reply(api, Code.OVERLOADED, f"{cause}. Ask again", retry=True)
             return busy._replace(headers=busy.headers | _RETRY_AFTER)
         except Exception as error:  # a task's edge
-            return _internal_error(api, error)
+            return http_reply.refusal_reply(api, results.internal_error(error))
 
     async def _begin(
         self, request: web.BaseRequest, api: Api, target: Target, context: HttpContext
@@ -164,19 +156,8 @@ class Routes:
     async def _kept_result(self, namespace: str, target: Target, context: HttpContext) -> HttpReply:
         request_id = unquote(target.route.removeprefix(_RESULTS))
         printable = namespace.encode(errors="replace").decode()
-        try:
-            result = await self._results.get(printable, request_id, context.for_answer)
-        except CacheDown as down:
-            raise Refused(Code.CACHE_DOWN, str(down)) from None
-        if result is None:
-            raise no_result(request_id)
+        result = await self._engine.fetch(printable, request_id, context.for_answer)
         return HttpReply(200, _JSON, result)
-
-
-def _internal_error(api: Api, error: Exception) -> HttpReply:
-    log.exception("internal error")
-    why = f"resay failed on this request ({type(error).__name__}); see the gateway's log"
-    return http_reply.error_reply(api, Code.INTERNAL, why)
 
 
 def _with_key_of_query(request: web.BaseRequest) -> Mapping[str, str]:

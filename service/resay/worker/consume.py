@@ -1,18 +1,19 @@
-"""From a delivery to its plan: unzip it, and refuse it if its sender may not use its namespace."""
+"""Feeds the engine from RabbitMQ: take a message, handle it, publish what follows, and ack."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Mapping
-from typing import NamedTuple, assert_never
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import assert_never
 
-from resay.backends.broker.base import DEFAULT_PRIORITY, Broker, Consumer, Delivery
+from resay.backends.broker.base import DEFAULT_PRIORITY, Broker, Consumer, Delivery, lanes_of
 from resay.backends.broker.headers import (
     FAIL_FAST,
     GATEWAY,
     KEEP_ALIVE,
     KEYED,
     NO_WAIT,
-    PLAN,
     arrival,
     job_of,
     published_at,
@@ -20,25 +21,20 @@ from resay.backends.broker.headers import (
     sender_of,
 )
 from resay.backends.broker.queues import Queue, Queues
-from resay.core.clock import Clock
-from resay.core.errors import Code, Refused
+from resay.core.errors import BrokerDown, Code, Refused
 from resay.core.memory import BytePool, ByteReservation, NoRoom
-from resay.core.settings import Settings
-from resay.core.tasks import Interrupted, Tasks
+from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger
-from resay.core.telemetry.traces import Tracer
 from resay.engine import results
-from resay.engine.cancels import Cancellation, Cancellations, Cancelled
-from resay.engine.events import EventListener, Settled
-from resay.engine.limits.admission import SetAside, Throttle, Unavailable
-from resay.engine.limits.quota import OverCap
-from resay.engine.lookup import OutagePolicy, Samples
-from resay.engine.miss import Chain
+from resay.engine.engine import Engine
+from resay.engine.events import Settled
+from resay.engine.limits.admission import MoveToLane, Requeue
+from resay.engine.lookup import Missed
+from resay.engine.pending import Requester
 from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered
-from resay.protocol import messages
 from resay.protocol.keys import read_handover
-from resay.protocol.messages import Chunk, is_gzipped, salvage_envelope, salvage_id
+from resay.protocol.messages import inflate_to, inflated_size, is_gzipped, salvage_envelope
 from resay.worker.outbox import Forward, Outbox
 from resay.worker.poison import SUSPECT_FROM, IsolationGate, PoisonDetector
 
@@ -46,38 +42,77 @@ log = Logger(__name__)
 
 # After this long a request that has not begun goes back to its queue. With a provider's
 # deadline_s, that keeps every delivery inside RabbitMQ's consumer timeout of 30 minutes.
-LONGEST_HOLD_S = 600
-LONGEST_DELIVERY_S = 1740
+_LONGEST_HOLD_S = 600
+_LONGEST_DELIVERY_S = 1740
+_LOOK_FOR_LANES_S = 600
+
+_Action = Answered | Forward | Requeue
+# The bytes are the message, unzipped. The reservation is for the answer, until that is published.
+_Handle = Callable[[Delivery, bytes, ByteReservation], Awaitable[_Action]]
 
 
-# The hold is for the answer, and lasts until that is published. Interrupted asks for a requeue.
-# The bytes are the message, unzipped.
-Handle = Callable[[Delivery, bytes, ByteReservation], Awaitable[Answered | Forward]]
+class RequestHandler:
+    """Handles the messages of all of a worker's request queues."""
 
-
-_EXTRA_PREFETCH = 256
-_MAX_EXTRAS = 16
-
-
-PREFETCH = 256
-
-
-class Reader:
-    def __init__(self, settings: Settings, broker: Broker) -> None:
-        self._settings = settings
+    def __init__(self, engine: Engine, broker: Broker, queues: Queues, outbox: Outbox) -> None:
+        self._engine = engine
+        self._settings = engine.settings
+        self._now = engine.clock.now
         self._broker = broker
+        self._queues = queues
+        self._outbox = outbox
+        self._poison = PoisonDetector(engine.store.claims)
 
-    async def unzipped(self, delivery: Delivery, memory: ByteReservation) -> bytes:
-        """Raises Refused or NoRoom."""
-        size = messages.inflated_size(delivery.body, self._settings.max_request_bytes)
-        await memory.cover(size)
-        return messages.inflate_to(delivery.body, size)
+    async def intake(self, delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
+        """Answer a request from the cache, or forward it to its provider's queue."""
+        engine, arrived_at = self._engine, self._now()
+        plan = self._plan(delivery, raw)
+        found = await engine.lookup(plan, arrived_at, memory, arrived_at + _LONGEST_HOLD_S)
+        if not isinstance(found, Missed):
+            return found
+        plan, said = found.plan, delivery.headers
+        if failed := engine.fail_fast(
+            plan, arrived_at, no_wait=NO_WAIT in said, over_http=FAIL_FAST in said
+        ):
+            return failed
+        lane = engine.lane_for(plan, _priority(delivery))
+        queue = (
+            self._queues.lane(plan.provider, lane)
+            if lane
+            else self._queues.dispatch(plan.provider, plan.team)
+        )
+        return Forward(queue, arrived_at, plan.sample)
 
-    def plan(self, delivery: Delivery, raw: bytes, provider: str | None = None) -> Plan:
-        """Raises Refused. Dispatch asks too, since some publishers can reach its queues."""
-        made: object = delivery.headers.get(PLAN)
-        if isinstance(made, Plan):
-            return made
+    def dispatch(self, provider: str, source: Queue, *, is_lane: bool) -> _Handle:
+        """The handler for one of a provider's queues, which takes each miss to its end."""
+
+        async def handle(delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
+            plan, now = self._plan(delivery, raw, provider), self._now()
+            requester = Requester(
+                _priority(delivery),
+                arrival(delivery, now),
+                begin_by=now + _LONGEST_HOLD_S,
+                finish_by=now + _LONGEST_DELIVERY_S,
+                send_chunk=partial(self._outbox.chunk, delivery),
+                hears_chunks=delivery.reply_to is not None,
+                wants_keep_alives=KEEP_ALIVE in delivery.headers,
+                no_wait=NO_WAIT in delivery.headers,
+                blocks_queue=not is_lane,
+                job=job_of(delivery),
+                is_waiting=lambda: delivery.held,
+            )
+            match await self._engine.resolve(plan, requester, memory):
+                case MoveToLane(lane):
+                    return Forward(self._queues.lane(provider, lane))
+                case Requeue(to_back=True):
+                    return Forward(source, self._now())
+                case outcome:
+                    return outcome
+
+        return handle
+
+    def _plan(self, delivery: Delivery, raw: bytes, provider: str | None = None) -> Plan:
+        """Raises Refused. Dispatch checks the sender too, since some publishers can reach it."""
         trusted = sender_of(delivery, self._broker.user) == GATEWAY
         handed = read_handover(delivery.headers.get(KEYED)) if trusted else None
         plan, keyed = make_keyed_plan(raw, self._settings, provider, sample_of(delivery), handed)
@@ -86,8 +121,7 @@ class Reader:
         return with_checksums(plan, keyed) if provider else plan
 
     def forbidden(self, delivery: Delivery, namespace: str) -> Refused | None:
-        listed = self._settings.namespace(namespace).amqp_users
-        if listed is None or not self._broker.durable:
+        if (listed := self._settings.namespace(namespace).amqp_users) is None:
             return None
         if (sender := sender_of(delivery, self._broker.user)) in (*filter(None, listed), GATEWAY):
             return None
@@ -97,255 +131,167 @@ class Reader:
         why = f"The user {sender!r} is not among the `amqp_users` of the namespace {namespace!r}"
         return Refused(Code.FORBIDDEN, why)
 
-    def rejection(self, delivery: Delivery, raw: bytes, refusal: Refused, now: float) -> Answered:
-        """A sender who may not use the namespace is told only that, and leaves nothing in it."""
-        request_id = salvage_id(raw) or delivery.correlation_id or ""
-        envelope, metadata = salvage_envelope(raw) or (None, None)
-        forbidden = envelope and self.forbidden(delivery, envelope.namespace)
-        printable = request_id.encode(errors="replace").decode()
-        answered = results.unplannable(printable, forbidden or refusal, now)
-        answered.result.metadata = metadata
-        if envelope and envelope.keep_result_s and request_id and not forbidden:
-            answered.result.namespace = envelope.namespace
-            answered.salvaged_keep_s = envelope.keep_result_s
-        return answered
+    # Each delivery, on any queue
 
-
-class Stage:
-    def __init__(
-        self,
-        consume: Callable[[Callable[[Delivery], None]], Consumer],
-        handle: Handle,
-        *,
-        reader: Reader,
-        outbox: Outbox,
-        poison: PoisonDetector,
-        samples: Samples,
-        messages: BytePool,
-        answers: BytePool,
-        emit: EventListener,
-        tracer: Tracer,
-        clock: Clock,
-    ) -> None:
-        self.consumer = consume(self._receive)
-        self.tasks = Tasks()
-        self._handle = handle
-        self._reader = reader
-        self._messages = messages
-        self._outbox = outbox
-        self._poison = poison
-        self._samples = samples
-        self._answers = answers
-        self._emit = emit
-        self._tracer = tracer
-        self._now = clock.now
-        self._gate = IsolationGate()
-        self._span_name = f"process {self.consumer.queue.name}"
-
-    def _receive(self, delivery: Delivery) -> None:
-        # A task of our own, so that a paid call outlives the loss of the connection.
-        self.tasks.start(self._take(delivery))
-
-    async def _take(self, delivery: Delivery) -> None:
+    async def take(self, stage: "Stage", delivery: Delivery) -> None:
         try:
-            with self._tracer.span(self._span_name, "CONSUMER", delivery.headers):
+            with self._engine.tracer.span(stage.span_name, "CONSUMER", delivery.headers):
                 if delivery.redeliveries >= SUSPECT_FROM:
-                    return await self._take_alone(delivery)
-                while not self._gate.open.is_set():
-                    await self._gate.open.wait()
-                self._gate.enter()
+                    return await self._take_alone(stage, delivery)
+                while not stage.gate.open.is_set():
+                    await stage.gate.open.wait()
+                stage.gate.enter()
                 try:
-                    await self._process(delivery)
+                    await self._process(stage, delivery)
                 finally:
-                    self._gate.leave()
+                    stage.gate.leave()
         except Exception:  # a task's edge: even the error result could not be published
             log.exception("cannot settle a message")
             await asyncio.sleep(1)
             delivery.requeue()
 
-    async def _take_alone(self, delivery: Delivery) -> None:
-        async with self._poison.alone(self._gate, delivery.body) as refusal:
+    async def _take_alone(self, stage: "Stage", delivery: Delivery) -> None:
+        async with self._poison.alone(stage.gate, delivery.body) as refusal:
             if refusal:
-                rejection = self._reader.rejection(delivery, delivery.body, refusal, self._now())
-                await self._settle(delivery, delivery.body, rejection)
+                rejection = self._rejection(delivery, delivery.body, refusal)
+                await self._settle(stage, delivery, delivery.body, rejection)
             else:
-                await self._process(delivery)
+                await self._process(stage, delivery)
 
-    async def _process(self, delivery: Delivery) -> None:
+    async def _process(self, stage: "Stage", delivery: Delivery) -> None:
         raw = delivery.body
         with (
-            ByteReservation(self._answers) as memory,
-            ByteReservation(self._messages, LONGEST_HOLD_S) as for_raw,
+            ByteReservation(self._engine.pools.answers) as memory,
+            ByteReservation(stage.pool, _LONGEST_HOLD_S) as for_raw,
         ):
             try:
                 if is_gzipped(raw):
-                    raw = await self._reader.unzipped(delivery, for_raw)
-                action = await self._handle(delivery, raw, memory)
-            except (Interrupted, NoRoom):
-                return await self._requeue(delivery)
+                    await for_raw.cover(
+                        size := inflated_size(raw, self._settings.max_request_bytes)
+                    )
+                    raw = inflate_to(raw, size)
+                action = await stage.handle(delivery, raw, memory)
+            except NoRoom:
+                action = Requeue()
             except Refused as refusal:
-                action = self._reader.rejection(delivery, raw, refusal, self._now())
-            except Exception as error:  # a bug must cost one request, and not loop
-                log.exception("internal error")
-                why = f"resay failed on this request ({type(error).__name__}); see the worker's log"
-                action = self._reader.rejection(
-                    delivery, raw, Refused(Code.INTERNAL, why), self._now()
-                )
-            return await self._settle(delivery, raw, action)
+                action = self._rejection(delivery, raw, refusal)
+            except Exception as error:
+                action = self._rejection(delivery, raw, results.internal_error(error))
+            await self._settle(stage, delivery, raw, action)
 
-    async def _settle(self, delivery: Delivery, raw: bytes, action: Answered | Forward) -> None:
+    def _rejection(self, delivery: Delivery, raw: bytes, refusal: Refused) -> Answered:
+        """A sender who may not use the namespace is told only that, and leaves nothing in it."""
+        salvaged = salvage_envelope(raw)
+        forbidden = self.forbidden(delivery, salvaged[0].namespace) if salvaged else None
+        answered = results.rejected(
+            raw, forbidden or refusal, self._now(), delivery.correlation_id or ""
+        )
+        if forbidden:
+            answered.result.namespace = answered.salvaged_keep_s = None
+        return answered
+
+    async def _settle(
+        self, stage: "Stage", delivery: Delivery, raw: bytes, action: _Action
+    ) -> None:
         match action:
-            case Answered():
+            case Answered(arrived_at=arrived_at):
                 ready_at = self._now()
-                # Before its caller knows of the failure, and can ask again.
-                if action.result.error and action.plan and action.plan.sample is not None:
-                    await self._samples.free_for(raw)
-                published, since = await self._outbox.reply(delivery, action), action.arrived_at
-                self._emit(Settled.of(published, ready_at, published_at(delivery, since)))
+                await self._engine.before_reply(raw, action)
+                published = await self._outbox.reply(delivery, action)
+                self._engine.emit(
+                    Settled.of(published, ready_at, published_at(delivery, arrived_at))
+                )
             case Forward():
                 await self._outbox.forward(delivery, action)
+            case Requeue():
+                # A requeue keeps a message's place but raises its delivery count. Republishing
+                # resets that count, or a long outage would flag healthy messages as poison.
+                if not (delivery.held and delivery.redeliveries >= SUSPECT_FROM // 2):
+                    delivery.requeue()
+                    return
+                await self._outbox.forward(delivery, Forward(stage.consumer.queue))
             case other:
                 assert_never(other)
         delivery.ack()
 
-    async def _requeue(self, delivery: Delivery) -> None:
-        # A requeue keeps a message's place but raises its delivery count. Republish to reset
-        # that count, or a long outage would flag healthy messages as poison.
-        if delivery.held and delivery.redeliveries >= SUSPECT_FROM // 2:
-            await self._outbox.forward(delivery, Forward(self.consumer.queue))
-            delivery.ack()
-        else:
-            delivery.requeue()
+    def stage(self, queue: Queue, handle: _Handle, prefetch: int, pool: BytePool) -> "Stage":
+        def receive(delivery: Delivery) -> None:
+            # A task of our own, so that a paid call outlives the loss of the connection.
+            stage.tasks.start(self.take(stage, delivery))
+
+        consumer = self._broker.consume(queue, receive, prefetch, pool)
+        stage = Stage(consumer, handle, pool, f"process {queue.name}")
+        return stage
 
 
-class MissParts(NamedTuple):
-    """What all providers' misses use."""
+@dataclass
+class Stage:
+    """One queue that is consumed, with the tasks that handle its messages."""
 
-    queues: Queues
-    reader: Reader
-    chain: Chain
-    outages: OutagePolicy
-    cancellations: Cancellations
-    outbox: Outbox
-
-
-class Misses:
-    """One provider's."""
-
-    def __init__(self, provider: str, throttle: Throttle, parts: MissParts, clock: Clock) -> None:
-        self._provider = provider
-        self._throttle = throttle
-        self._queues, self._reader, self._chain = parts[:3]
-        self._outages, self._cancellations, self._outbox = parts[3:]
-        self._own = {team: parts.queues.dispatch(provider, team) for team in parts.queues.teams}
-        self._now = clock.now
-
-    def route(self, plan: Plan, delivery: Delivery, arrived_at: float) -> Answered | Forward:
-        """Where intake is to put a miss. Nobody takes a stopped provider's queue."""
-        cause = self._throttle.health.cause
-        if cause and NO_WAIT in delivery.headers and self._throttle.stopped:
-            return results.failed_fast(plan, cause.error, cause.body, arrived_at)
-        queue = self._lane_for(plan, delivery) or self._own[plan.team]
-        return Forward(queue, arrived_at, plan.sample)
-
-    async def handle(
-        self, source: Queue, delivery: Delivery, raw: bytes, memory: ByteReservation
-    ) -> Answered | Forward:
-        plan, now = self._reader.plan(delivery, raw, self._provider), self._now()
-        blocks_queue = source in self._own.values()
-        if blocks_queue and (lane := self._lane_for(plan, delivery)):
-            return Forward(lane)
-        if plan.needs_sample:  # the store was away at intake
-            plan = await self._outages.numbered(plan, now + LONGEST_HOLD_S)
-        try:
-            async with self._cancellations.watch(plan, job_of(delivery)) as cancellation:
-                requester = _QueuedRequester(
-                    delivery, self._outbox, cancellation, now, blocks_queue
-                )
-                answered = await self._chain.answer(plan, requester, memory)
-            answered.begun_at = cancellation.begun_at
-            return answered
-        except (Cancelled, OverCap) as refusal:
-            return results.refused(plan, refusal, arrival(delivery, now))
-        except SetAside as aside:
-            return Forward(self._queues.lane(self._provider, aside.lane))
-        except Unavailable as out:
-            if out.cause and NO_WAIT in delivery.headers:
-                return results.failed_fast(
-                    plan, out.cause.error, out.cause.body, arrival(delivery, now)
-                )
-            # As if it were new, so that the next trial is another's. This one may be at fault.
-            return Forward(source, self._now())
-
-    def _lane_for(self, plan: Plan, delivery: Delivery) -> Queue | None:
-        lane = self._throttle.lane_for(plan.limited_as, plan.team, _priority(delivery))
-        return self._queues.lane(self._provider, lane) if lane else None
+    consumer: Consumer
+    handle: _Handle
+    pool: BytePool  # which counts its messages
+    span_name: str
+    tasks: Tasks = field(default_factory=Tasks)
+    gate: IsolationGate = field(default_factory=IsolationGate)
 
 
 def _priority(delivery: Delivery) -> int:
     return DEFAULT_PRIORITY if delivery.priority is None else delivery.priority
 
 
-class _QueuedRequester:
-    def __init__(
-        self,
-        delivery: Delivery,
-        outbox: Outbox,
-        cancellation: Cancellation,
-        now: float,
-        blocks_queue: bool,
-    ) -> None:
-        self.cancellation = cancellation
-        self.job = job_of(delivery)
-        self.priority = _priority(delivery)
-        self.no_wait = NO_WAIT in delivery.headers
-        self.blocks_queue = blocks_queue
-        self.arrived_at = arrival(delivery, now)
-        self.begin_by = now + LONGEST_HOLD_S
-        self.finish_by = now + LONGEST_DELIVERY_S
-        self.hears_chunks = delivery.reply_to is not None
-        self.wants_keep_alives = KEEP_ALIVE in delivery.headers
-        self.credentials = outbox.credentials_of(delivery)
-        self._delivery = delivery
-        self._outbox = outbox
+class ProviderQueues:
+    """Consumes one provider's queues and lanes, as far as the provider can be called."""
 
-    @property
-    def waiting(self) -> bool:
-        return self._delivery.held
+    def __init__(self, name: str, engine: Engine, queues: Queues, handler: RequestHandler) -> None:
+        self._name, self._provider = name, engine.providers[name]
+        self._pool = engine.pools.misses
+        self._queues = queues
+        self._handler = handler
+        self._more_lanes = asyncio.Event()
+        self._lanes_consumed = 0  # their stages follow those of the teams
+        self.stages = [
+            self._stage(queues.dispatch(name, team), is_lane=False) for team in queues.teams
+        ]
 
-    async def send_chunk(self, chunk: Chunk) -> bool:
-        return await self._outbox.chunk(self._delivery, chunk)
+    def adjust(self) -> None:
+        wanted = self._provider.places()
+        for stage in self.stages:
+            stage.consumer.want(wanted)
+        if self._provider.throttle.lanes_made > self._lanes_consumed:
+            self._more_lanes.set()
 
+    async def run(self, broker: Broker) -> None:
+        """Until it is cancelled. Raises ConfigError."""
+        consuming = [stage.consumer.run() for stage in self.stages]
+        await until_first(*consuming, self._lanes(), self._look_for_lanes(broker))
 
-def prefetches(concurrency: int, twins_waiting: int) -> list[int]:
-    """Enough to fill each slot as it frees. More would hoard what other workers could do.
+    async def _lanes(self) -> None:
+        """Consume the next lane once it is made, and then those after it."""
+        while self._provider.throttle.lanes_made <= self._lanes_consumed:
+            self._more_lanes.clear()
+            await self._more_lanes.wait()
+        self._lanes_consumed += 1
+        stage = self._stage(self._queues.lane(self._name, self._lanes_consumed), is_lane=True)
+        self.stages.append(stage)
+        self.adjust()
+        await until_first(stage.consumer.run(), self._lanes())
 
-    A twin that waits for another's call uses no slot, so more messages are taken in its place.
-    """
-    extras = math.ceil((twins_waiting - concurrency) / _EXTRA_PREFETCH)
-    return [2 * concurrency, *[_EXTRA_PREFETCH] * min(extras, _MAX_EXTRAS)]
+    async def _look_for_lanes(self, broker: Broker) -> None:
+        """The store says when a lane is made. The broker knows of those that it has forgotten."""
+        throttle = self._provider.throttle
+        while True:
+            await self.stages[0].consumer.attached.wait()
+            wait_s = 1
+            with suppress(BrokerDown):
+                found = await lanes_of(broker, self._queues, self._name)
+                throttle.lanes_made = max(throttle.lanes_made, len(found))
+                self.adjust()
+                wait_s = _LOOK_FOR_LANES_S
+            await asyncio.sleep(wait_s)
 
-
-class Intake:
-    def __init__(
-        self, reader: Reader, misses: Mapping[str, Misses], outages: OutagePolicy, clock: Clock
-    ) -> None:
-        self._reader = reader
-        self._misses = misses
-        self._outages = outages
-        self._now = clock.now
-
-    async def handle(
-        self, delivery: Delivery, raw: bytes, memory: ByteReservation
-    ) -> Answered | Forward:
-        arrived_at = self._now()
-        plan = self._reader.plan(delivery, raw)
-        give_up_at = arrived_at + LONGEST_HOLD_S
-        if plan.needs_sample:
-            plan = await self._outages.numbered(plan, give_up_at)
-        if answered := await self._outages.try_cache(plan, memory, arrived_at, give_up_at):
-            return answered
-        missing = self._outages.missing_right
-        if missing and FAIL_FAST in delivery.headers and not plan.bypass:
-            return results.refused(plan, Refused(Code.CACHE_DOWN, missing), arrived_at)
-        return self._misses[plan.provider].route(plan, delivery, arrived_at)
+    def _stage(self, queue: Queue, *, is_lane: bool) -> Stage:
+        handle = self._handler.dispatch(self._name, queue, is_lane=is_lane)
+        return self._handler.stage(
+            queue, handle, 2 * self._provider.throttle.concurrency, self._pool
+        )

@@ -13,15 +13,14 @@ from resay.backends.broker.base import (
     pause_before_retry,
 )
 from resay.backends.broker.queues import Queues
-from resay.backends.store.jobs import KeptResults, cancel_of_request, cancel_of_run, no_result
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, CacheDown, Code, Refused
-from resay.core.memory import BytePools, ByteReservation
+from resay.core.memory import ByteReservation
 from resay.core.tasks import Tasks, until_first
 from resay.core.telemetry.logs import Logger, Throttled
-from resay.engine.cancels import KNOWN_WITHIN_S, Cancellations
-from resay.protocol.messages import Cancel, Error, Fetch, Result, decode_control, salvage_id
-from resay.worker.consume import Reader
+from resay.engine.engine import Engine
+from resay.protocol.messages import Error, Result, decode_control, salvage_id
+from resay.worker.consume import RequestHandler
 from resay.worker.outbox import Outbox
 
 log = Logger(__name__)
@@ -33,23 +32,25 @@ _OTHERS_S = 0.3  # for the cancels that other workers have taken
 
 
 class Control:
+    """Serves cancels and fetches, and keeps the inbox bound."""
+
     def __init__(
         self,
+        engine: Engine,
         broker: Broker,
         queues: Queues,
-        reader: Reader,
+        handler: RequestHandler,
         outbox: Outbox,
-        jobs: tuple[Cancellations, KeptResults],
-        pools: BytePools,
     ) -> None:
         self.tasks = Tasks()
-        self.consumer = broker.consume(queues.control, self._receive, _PREFETCH, pools.arriving)
+        self.consumer = broker.consume(
+            queues.control, self._receive, _PREFETCH, engine.pools.arriving
+        )
+        self._engine = engine
         self._broker = broker
         self._queues = queues
-        self._reader = reader
+        self._handler = handler
         self._outbox = outbox
-        self._cancellations, self._results = jobs
-        self._answers = pools.answers
         self._bound = asyncio.Event()
         self._log = Throttled(log)
 
@@ -87,7 +88,7 @@ class Control:
 
     async def _take(self, delivery: Delivery) -> None:
         try:
-            with ByteReservation(self._answers) as memory:
+            with ByteReservation(self._engine.pools.answers) as memory:
                 await self._reply(delivery, await self._answer(delivery, memory))
             delivery.ack()
         except Exception as error:  # a task's edge. A cancel waits for a store that is away
@@ -99,31 +100,13 @@ class Control:
     async def _answer(self, delivery: Delivery, memory: ByteReservation) -> bytes:
         try:
             message = decode_control(delivery.body)
-            if forbidden := self._reader.forbidden(delivery, message.namespace):
+            if forbidden := self._handler.forbidden(delivery, message.namespace):
                 raise forbidden
-            if isinstance(message, Fetch):
-                return await self._fetch(message, memory)
-            return await self._cancel(message)
+            return await self._engine.control(message, memory)
         except Refused as refusal:
             if Code.of(refusal.code).dead_letter:
                 await self._outbox.bury(delivery, "control", refusal.code, str(refusal))
             return _error(delivery, refusal.code, str(refusal))
-
-    async def _fetch(self, fetch: Fetch, memory: ByteReservation) -> bytes:
-        try:
-            if result := await self._results.get(fetch.namespace, fetch.id, memory):
-                return result
-        except CacheDown as down:
-            raise Refused(Code.CACHE_DOWN, str(down)) from None
-        raise no_result(fetch.id)
-
-    async def _cancel(self, cancel: Cancel) -> bytes:
-        flag, name = (
-            (cancel_of_request, cancel.id) if cancel.id else (cancel_of_run, cancel.run or "")
-        )
-        await self._cancellations.cancel(flag(cancel.namespace, name))
-        await asyncio.sleep(KNOWN_WITHIN_S)  # so that no call begins once its sender is told
-        return jsontext.encode(Result(name, "ok", namespace=cancel.namespace))
 
     async def _reply(self, delivery: Delivery, body: bytes) -> None:
         if not delivery.reply_to:

@@ -1,7 +1,6 @@
 """Everything that a worker publishes. Each method returns once the broker has confirmed."""
 
 import asyncio
-import secrets
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from resay.backends.broker.base import (
 )
 from resay.backends.broker.headers import (
     ARRIVED_AT,
-    CREDENTIALS,
     JOB,
     KEEP_ALIVE,
     NO_REPLY,
@@ -35,14 +33,12 @@ from resay.backends.broker.headers import (
     stamp,
 )
 from resay.backends.broker.queues import Queue, Queues
-from resay.backends.store.jobs import KeptResults
 from resay.core import jsontext
-from resay.core.clock import Clock
 from resay.core.errors import BrokerDown, Code
 from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
-from resay.core.telemetry.metrics import Metrics
-from resay.core.telemetry.traces import CONTEXT_HEADERS, Tracer
+from resay.core.telemetry.traces import CONTEXT_HEADERS
+from resay.engine.engine import Engine
 from resay.engine.plan import Plan
 from resay.engine.results import Answered, save_result
 from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
@@ -61,24 +57,17 @@ class Forward(NamedTuple):
 
 
 class Outbox:
-    def __init__(
-        self,
-        broker: Broker,
-        queues: Queues,
-        results: KeptResults,
-        metrics: Metrics,
-        tracer: Tracer,
-        clock: Clock,
-    ) -> None:
-        self._results = results
-        self._tracer = tracer
-        self._now = clock.now
-        self.jobs_done = 0  # results that no caller waited for
+    """Publishes results, chunks, forwarded requests, tool calls and dead letters."""
+
+    def __init__(self, engine: Engine, broker: Broker, queues: Queues) -> None:
+        self._results = engine.kept_results
+        self._tracer = engine.tracer
+        self._now = engine.clock.now
         self._broker = broker
         self._queues = queues
         codes = [Code.PROVIDER_REJECTED, *(code for code in Code if code.dead_letter)]
         self._dead_letters = {
-            reason: metrics.dead_letters.labels(reason)
+            reason: engine.metrics.dead_letters.labels(reason)
             for reason in (NO_REPLY_QUEUE, *(code.value for code in codes))
         }
 
@@ -89,15 +78,7 @@ class Outbox:
             headers[ARRIVED_AT] = stamp(to.arrived_at)
         if to.sample is not None:
             headers[SAMPLE] = str(to.sample)
-        if self.credentials_of(delivery):
-            headers[CREDENTIALS] = delivery.headers[CREDENTIALS]
         await self._broker.put(to.queue, self._passed_on(delivery, headers))
-
-    def credentials_of(self, delivery: Delivery) -> dict[str, str]:
-        """Only this process can have sent any."""
-        if self._broker.durable or CREDENTIALS not in delivery.headers:
-            return {}
-        return dict(jsontext.decode(str(delivery.headers[CREDENTIALS])))
 
     async def reply(self, delivery: Delivery, answered: Answered) -> Answered:
         """Publish a result, with the events, tool calls or dead letter that go with it.
@@ -105,9 +86,8 @@ class Outbox:
         Gives what was published, which is an error if this result is too large.
         """
         plan, result = answered.plan, answered.result
-        self.jobs_done += NO_REPLY in delivery.headers
-        if plan and plan.streams and not answered.streamed and not result.error:
-            await self._replay(delivery, answered)
+        if chunk := answered.unsent_stream():
+            await self.chunk(delivery, chunk)
         if plan and plan.publish_tool_calls:
             await self._publish_tool_calls(plan, result, self._trace(delivery))
         if (
@@ -170,16 +150,6 @@ class Outbox:
             return False
         return True
 
-    async def _replay(self, delivery: Delivery, answered: Answered) -> None:
-        events, result = answered.events(), answered.result
-        # Not the answer's id: these events are cut otherwise than a first, live stream of it.
-        stream = secrets.token_hex(12)
-        chunk = Chunk(
-            id=result.id, answer=stream, seq=0, events=events, last=True, cache=result.cache
-        )
-        chunk.provider_request_id, chunk.fallback = result.provider_request_id, result.fallback
-        await self.chunk(delivery, chunk)
-
     async def _publish_tool_calls(self, plan: Plan, result: Result, trace: dict[str, str]) -> None:
         topic, origin = self._queues.tool_calls, (plan.namespace, plan.id, plan.run)
         for call_id, call in result.tool_calls.items():
@@ -201,8 +171,6 @@ class Outbox:
                 result.warnings.append(f"No queue took the tool call {call_id}: {why}")
 
     async def _bury(self, message: Outgoing, kind: LetterKind, reason: str, detail: str) -> None:
-        if not self._broker.durable:  # nobody could read it, and its caller has the error
-            return
         await self._broker.put(
             self._queues.dead, dead_letter(message, kind, reason, detail, self._now())
         )

@@ -19,18 +19,24 @@ from resay.core.tasks import until_first
 from resay.core.telemetry import health
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
-from resay.engine.engine import Runtime
-from resay.worker.wiring import Stages
+from resay.engine.engine import Engine
+from resay.worker.consume import ProviderQueues, RequestHandler, Stage
+from resay.worker.control import Control
+from resay.worker.outbox import Outbox
 
 log = Logger(__name__)
 
 _DEFAULT_METRICS_PORT = 9464
+_INTAKE_PREFETCH = 256
 _QUEUE_POLL_S = 5
 _LAST_HOLD_S = 15  # how long a worker that is stopping waits for Redis to take its answers
 
 
 class Worker:
-    """Make it inside a running event loop. The providers' keys are read from `environ`."""
+    """Answers requests from RabbitMQ.
+
+    Make it inside a running event loop. The providers' keys are read from `environ`.
+    """
 
     def __init__(
         self,
@@ -41,23 +47,38 @@ class Worker:
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         require_servers(settings, "A worker")
-        tracer = tracer or Tracer()
         self._settings = settings
-        self._runtime = runtime = Runtime(settings, environ, tracer, clock)
-        self.metrics = runtime.metrics
+        self._engine = engine = Engine(settings, environ, tracer or Tracer(), clock)
+        self.metrics = engine.metrics
         self.metrics_port = 0  # once it listens
-        self._queues = Queues(settings.prefix, settings.teams)
+        self._queues = queues = Queues(settings.prefix, settings.teams)
         self._broker = broker = make_broker(settings, "worker", unattended=True)
-        self._stages = Stages(settings, environ, runtime, broker, tracer, clock)
+        outbox = Outbox(engine, broker, queues)
+        handler = RequestHandler(engine, broker, queues, outbox)
+        self._intake = handler.stage(
+            queues.requests, handler.intake, _INTAKE_PREFETCH, engine.pools.arriving
+        )
+        self._providers = {
+            name: ProviderQueues(name, engine, queues, handler) for name in engine.providers
+        }
+        self._control = Control(engine, broker, queues, handler, outbox)
+        engine.on_places = lambda name: self._providers[name].adjust()
         self._cannot_publish: str | None = None
         self.metrics.watch(self.metrics.broker_problem, get_args(BrokerProblem), broker.problems)
 
+    @property
+    def _stages(self) -> list[Stage]:
+        return [
+            self._intake,
+            *(stage for each in self._providers.values() for stage in each.stages),
+        ]
+
     def not_ready(self) -> str | None:
-        if self._stages.until_drain.closed:
+        if self._engine.until_drain.closed:
             return "draining"
         if problem := self._broker.alarm or self._cannot_publish:
             return problem
-        for stage in self._stages.all:
+        for stage in self._stages:
             if not stage.consumer.connected:
                 cause = self._broker.outage or self._broker.problems().get("permission")
                 return cause or f"not consuming {stage.consumer.queue.name}"
@@ -66,19 +87,18 @@ class Worker:
     async def run(self, stop: asyncio.Event) -> None:
         """Work until `stop` is set, then drain. Raises ConfigError for a bad setting."""
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(self._stages.close)  # if the store refuses to start
-            await stack.enter_async_context(self._runtime)
+            await stack.enter_async_context(self._engine)
             stack.push_async_callback(self._broker.close)
-            stack.push_async_callback(self._stages.close)
+            stack.push_async_callback(self._cancel_tasks)
             self.metrics_port = port = await self._serve_metrics(stack)
-            await self._stages.prices.load()
+            await self._engine.prices.load()
             log.info("worker started", metrics_port=port, providers=list(self._settings.providers))
             await until_first(self._consume(), self._drain_on(stop))
         log.info("worker stopped")
 
     async def _serve_metrics(self, stack: AsyncExitStack) -> int:
         app = web.Application()
-        warnings = self._runtime.store.health.problems.values
+        warnings = self._engine.store.health.problems.values
         for path, handler in health.handlers(self.metrics, self.not_ready, warnings).items():
             app.router.add_get(path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -96,7 +116,18 @@ class Worker:
         await self._broker.declare(queues.results, queues.dead, queues.tool_calls)
         while not await self._can_publish():  # what it took, another worker could answer
             await base.pause_before_retry()
-        await until_first(self._watch_queues(), base.repeat(self._can_publish), self._stages.run())
+        await until_first(
+            self._watch_queues(),
+            base.repeat(self._can_publish),
+            self._engine.run(),
+            self._control.run(),
+            self._consume_requests(),
+        )
+
+    async def _consume_requests(self) -> None:
+        await self._control.caught_up()
+        providers = (each.run(self._broker) for each in self._providers.values())
+        await until_first(self._intake.consumer.run(), *providers)
 
     async def _can_publish(self) -> bool:
         try:
@@ -110,9 +141,9 @@ class Worker:
     async def _watch_queues(self) -> None:
         """Export the queues' depths, so that dashboards need no plugin on the broker."""
         metrics, queues = self.metrics, self._queues
-        await self._stages.intake.consumer.attached.wait()
+        await self._intake.consumer.attached.wait()
         while True:
-            consumed = [stage.consumer.queue for stage in self._stages.all]
+            consumed = [stage.consumer.queue for stage in self._stages]
             try:
                 for queue in (*consumed, queues.results, queues.dead):
                     if state := await self._broker.depth(queue):
@@ -128,6 +159,24 @@ class Worker:
         log.info("draining")
         try:
             async with asyncio.timeout(self._settings.drain_s):
-                await self._stages.drain(_LAST_HOLD_S)
+                await self._drain()
         except TimeoutError:
             log.warning("drain_s is over; unfinished requests go back to their queues")
+
+    async def _drain(self) -> None:
+        """Take no more messages, hand back those that have not begun, and finish the rest."""
+        self._intake.consumer.want([])
+        self._control.consumer.want([])
+        self._engine.begin_drain()
+        for stage in self._consumers():
+            await stage.consumer.idle()
+            await stage.tasks.wait()
+            stage.consumer.flush()
+        await self._engine.end_drain(_LAST_HOLD_S)
+
+    async def _cancel_tasks(self) -> None:
+        for stage in self._consumers():
+            await stage.tasks.cancel()
+
+    def _consumers(self) -> list[Stage | Control]:
+        return [*self._stages, self._control]

@@ -109,7 +109,6 @@ class Broker(Protocol):
     """It connects when it is first used. Publishing returns once the broker has the message."""
 
     address: str  # for messages, so it holds no credentials
-    durable: bool  # whether its messages outlive this process, and others can read them
     on_alarm: Callable[[], None]
 
     @property

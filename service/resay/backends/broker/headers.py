@@ -21,10 +21,6 @@ NO_WAIT = "resay-no-wait"
 KEEP_ALIVE = "resay-keep-alive"
 # The header of a request that has been given its sample, which its `cache.sample` left open.
 SAMPLE = "resay-sample"
-# The header with a program's own key under `resay run`, as JSON. It never leaves that process.
-CREDENTIALS = "resay-credentials"
-# The header with a request's Plan, from a gateway whose worker is in the same process.
-PLAN = "resay-plan"
 # The header with the key that a gateway has computed. It counts only from resay's own user.
 KEYED = "resay-keyed"
 # When a request was published, and when intake took it. Microseconds, as text: AMQP's floats are

@@ -14,10 +14,9 @@ from resay.core.errors import Code, Refused, ResultTimeout
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.text import counted
-from resay.engine.channel.amqp import BULK, RequestChannel
-from resay.engine.channel.withdrawing import Withdrawable
+from resay.engine.channel.base import BULK, Channel, Submission, Withdrawable
 from resay.engine.plan import make_plan
-from resay.protocol.messages import Error, Result
+from resay.protocol.messages import Error, JobTerms, Result
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved
@@ -34,16 +33,16 @@ class RunLimits(NamedTuple):
 
 class BatchRunner:
     def __init__(
-        self, line: RequestChannel, job: Job, tally: Tally, limits: RunLimits, settings: Settings
+        self, channel: Channel, job: Job, tally: Tally, limits: RunLimits, settings: Settings
     ) -> None:
         self.stopped: Stop | None = None  # why it ended early
-        self._channel = line
+        self._channel = channel
         self._job = job
         self._tally = tally
         self._limits = limits
         self._spent_earlier = job.state.spent
         self._settings = settings
-        self._sent = Withdrawable(line, job.state.id, limits.max_cost, job.state.spent)
+        self._sent = Withdrawable(channel, job.state.id, limits.max_cost, job.state.spent)
         self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
         self._claimed_keys: set[str] = set()
         self._flying: dict[asyncio.Task[Result], Item] = {}
@@ -91,17 +90,15 @@ class BatchRunner:
             await self._step()
 
     def _send(self, item: Item) -> None:
-        task = asyncio.create_task(self._ask(item, self._sent.headers(item.namespace)))
+        task = asyncio.create_task(self._ask(item, self._sent.terms_in(item.namespace)))
         task.add_done_callback(self._land)
         self._flying[task] = item
         self._flying_bytes += len(item.message)
 
-    async def _ask(self, item: Item, headers: dict[str, str]) -> Result:
+    async def _ask(self, item: Item, job: JobTerms) -> Result:
         try:
-            timeout_s = self._limits.timeout_s
-            async with self._channel.send(
-                item.message, BULK, timeout_s, headers=headers
-            ) as replies:
+            submission = Submission(item.message, BULK, self._limits.timeout_s, job=job)
+            async with self._channel.send(submission) as replies:
                 return await replies.result()
         except Refused as refusal:
             return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))
@@ -183,13 +180,13 @@ class BatchRunner:
             if time.monotonic() > give_up_at and needed.isdisjoint(self._flying):
                 break
             await self._step()
-        if self._flying and not self._channel.embedded:
+        if self._flying and not self._settings.cache_file:
             left = counted(len(self._flying), "request")
             self._tally.say(f"Left {left} to the workers, which finish those that have begun.")
 
     def _would_be_lost(self, item: Item) -> bool:
         """Whether the answer to a call that is left now might have to be paid for again."""
-        if self._channel.embedded:
+        if self._settings.cache_file:
             return True
         with suppress(Refused):
             return make_plan(item.message, self._settings, "openai").bypass not in (

@@ -46,7 +46,7 @@ class Lifetime(Struct, frozen=True):
     version: Literal[1] = 1
 
 
-class Lookup(NamedTuple):
+class ToolLookup(NamedTuple):
     life_s: float
     hit: CachedOutput | None
     expired: LastRun | None  # the run whose output would have been a hit with a longer life
@@ -68,7 +68,7 @@ class ToolCache:
         self._tool = tool
         self._lifetime = Address("lifetime", namespace, tool)
 
-    async def look_up(self, fingerprint: str, declared_s: float) -> Lookup:
+    async def look_up(self, fingerprint: str, declared_s: float) -> ToolLookup:
         """The age is checked too, since an entry may be from when the tool had a longer life."""
         places = (self._lifetime, self._address(fingerprint), self._address(fingerprint, "ran"))
         lifetime, output, ran = await self._store.values.get_many(places)
@@ -76,9 +76,9 @@ class ToolCache:
         life_s = changed.cache_s if changed and changed.instead_of == declared_s else declared_s
         oldest = self._clock.now() - life_s
         if (found := _decoded(output, CachedOutput)) and found.stored_at >= oldest:
-            return Lookup(life_s, found, None)
+            return ToolLookup(life_s, found, None)
         last = _decoded(ran, LastRun)
-        return Lookup(life_s, None, last if last and last.at < oldest else None)
+        return ToolLookup(life_s, None, last if last and last.at < oldest else None)
 
     async def put(self, fingerprint: str, content: str, seconds: float, life_s: float) -> None:
         """Keep the output of a tool that has just run for `seconds`."""
@@ -93,7 +93,7 @@ class ToolCache:
         ran = jsontext.encode(LastRun(now, zlib.crc32(content.encode())))
         await values.put_many({self._address(fingerprint, "ran"): ran}, life_s * _REMEMBERED_LIVES)
 
-    async def count(self, lookup: Lookup, content: str | None = None) -> None:
+    async def count(self, lookup: ToolLookup, content: str | None = None) -> None:
         """`content` is what the tool gave, if it ran and did not fail."""
         life_s, hit, expired = lookup
         more = ToolCounts(1, 0, hit.seconds, life_s) if hit else ToolCounts(0, 1, 0, life_s)

@@ -1,69 +1,49 @@
-"""Opens a channel to the workers. With a cache file, it runs one inside this process."""
+"""How a caller reaches the engine: over RabbitMQ, or in its own process with a cache file.
 
-import os
+Each channel is imported only when it is chosen, since neither needs the other's libraries.
+"""
+
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
-from resay.backends import make_broker
-from resay.backends.broker.queues import Queues
-from resay.core.clock import SYSTEM_CLOCK, Clock
+from resay.core.clock import SYSTEM_CLOCK
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping
-from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
-from resay.engine.channel.amqp import RequestChannel
+from resay.engine.channel.base import Channel
 
 if TYPE_CHECKING:
-    from resay.engine.engine import Runtime
-
-log = Logger(__name__)
+    from resay.engine.engine import Engine
 
 
 @asynccontextmanager
 async def open_channel(
     settings: Settings,
     tracer: Tracer,
-    runtime: "Runtime | None" = None,
+    engine: "Engine | Mapping[str, str]",
     *,
-    fail_fast: bool = False,
-    callers_keys: bool = False,
-    environ: Mapping[str, str] = os.environ,
-    clock: Clock = SYSTEM_CLOCK,
+    over_http: bool = False,
     stopping: Stopping | None = None,
-) -> AsyncIterator[RequestChannel]:
-    """A gateway gives its `runtime`, and its channel is then bounded. Raises ConfigError."""
-    broker, pools = make_broker(settings, "client"), runtime.pools if runtime else None
-    vouches, worker = runtime is not None, None
+) -> AsyncIterator[Channel]:
+    """A gateway gives its own `engine`, and a client the environment for one. Raises ConfigError.
+
+    Callers who come `over_http` are told of a fault in the set-up at once, and do not wait.
+    """
     async with AsyncExitStack() as stack:
-        if not broker.durable:
-            from resay.worker.embedded import EmbeddedWorker
-            from resay.worker.wiring import Stages
+        if settings.cache_file:
+            from resay.engine.channel.local import LocalChannel
+            from resay.engine.engine import Engine
 
-            runtime = runtime or await stack.enter_async_context(
-                _runtime(settings, environ, tracer, clock)
-            )
-            stages = Stages(
-                settings, environ, runtime, broker, tracer, clock, callers_keys=callers_keys
-            )
-            worker = EmbeddedWorker(stages, settings.drain_s, stopping or Stopping(log.warning))
-            await stack.enter_async_context(worker.running())
-            pools = None  # the worker counts these same bytes
-        queues = Queues(settings.prefix)
-        channel = RequestChannel(
-            broker, queues, tracer, pools, fail_fast=fail_fast, vouches=vouches
-        )
-        stack.push_async_callback(channel.close)
-        if worker:
-            worker.submitted = lambda: channel.submitted
-        yield channel
+            if isinstance(engine, Mapping):
+                engine = Engine(settings, engine, tracer, SYSTEM_CLOCK)
+                await stack.enter_async_context(engine)
+            local = LocalChannel(engine, stopping, over_http=over_http)
+            yield await stack.enter_async_context(local.running())
+        else:
+            from resay.engine.channel.amqp import AmqpChannel
 
-
-@asynccontextmanager
-async def _runtime(
-    settings: Settings, environ: Mapping[str, str], tracer: Tracer, clock: Clock
-) -> AsyncIterator["Runtime"]:
-    from resay.engine.engine import Runtime  # here, since a client of RabbitMQ needs none of it
-
-    async with Runtime(settings, environ, tracer, clock) as runtime:
-        yield runtime
+            pools = None if isinstance(engine, Mapping) else engine.pools
+            remote = AmqpChannel(settings, tracer, SYSTEM_CLOCK, pools, fail_fast=over_http)
+            stack.push_async_callback(remote.close)
+            yield remote

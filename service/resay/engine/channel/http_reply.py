@@ -2,17 +2,15 @@
 
 import json
 import math
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 from urllib.parse import quote
 
-from resay.backends.broker.headers import NO_WAIT
-from resay.backends.broker.queues import Queue
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, Code, Refused, ResultTimeout
 from resay.core.jsontext import Json
-from resay.engine.channel.amqp import RequestChannel
+from resay.engine.channel.base import Channel, Submission
 from resay.engine.channel.replies import ChunkReader, Replies
 from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api
@@ -35,7 +33,7 @@ class HttpReply(NamedTuple):
 
 
 class Sent(NamedTuple):
-    """A request that is on the queue."""
+    """A request that has been sent, and whose replies are to come."""
 
     api: Api
     body: Json  # enough of it to tell whether and how it streams
@@ -81,18 +79,9 @@ def _error_body(api: Api, error: Error, theirs: Json | None) -> Json:
 
 
 async def send(
-    channel: RequestChannel,
-    api: Api,
-    body: Json,
-    message: bytes,
-    timeout_s: float,
-    cleanup: AsyncExitStack,
-    priority: int,
-    sample: int | None = None,
-    headers: Mapping[str, object] = {},
-    queue: Queue | None = None,
+    channel: Channel, api: Api, body: Json, submission: Submission, cleanup: AsyncExitStack
 ) -> Sent | HttpReply:
-    """Publish a message, or say why not. Keep `cleanup` open until the reply has been read."""
+    """Send a request, or say why not. Keep `cleanup` open until the reply has been read."""
     try:
         if not channel.connected:
             await channel.wait_connected(_BROKER_GRACE_S)
@@ -101,15 +90,7 @@ async def send(
                 Code.NO_WORKER if channel.connected and not channel.problems() else Code.NO_BROKER
             )
             return error_reply(api, code, problem, retry=True)
-        sending = channel.send(
-            message,
-            priority,
-            timeout_s,
-            live=api.streams(body),
-            sample=sample,
-            headers={NO_WAIT: "true", **headers},
-            queue=queue,
-        )
+        sending = channel.send(submission._replace(live=api.streams(body), no_wait=True))
         return Sent(api, body, await cleanup.enter_async_context(sending))
     except _NO_RESULT as error:
         return _no_result(api, error)

@@ -10,7 +10,6 @@ from functools import partial
 from typing import NamedTuple
 
 from resay.backends.providers.auth import Keyring
-from resay.core.tasks import Interrupted
 from resay.core.telemetry.logs import Logger
 from resay.engine.limits import tickets
 from resay.engine.limits.learning import Ramp, Recent, TryFeedback, TryReport, settle
@@ -25,7 +24,7 @@ from resay.engine.limits.schedule import (
     lane_of,
     schedule,
 )
-from resay.engine.limits.shared import SharedState
+from resay.engine.limits.shared import AdmissionLoop, SharedState
 from resay.engine.limits.state import AccountError, ProviderState
 from resay.engine.limits.tickets import EndpointRef, Estimate, Ticket, Wait
 from resay.engine.limits.views import EndpointView, views_of
@@ -39,19 +38,29 @@ _SHORTEST_POLL_S = 0.003
 _Reported = tuple[Ticket, TryReport, asyncio.Future[TryFeedback]]
 
 
-class Unavailable(Interrupted):
-    """Every endpoint that may have a request is out. `cause` is set if an account is refused."""
+@dataclass(frozen=True)
+class Requeue:
+    """A request cannot go on now, and is to be taken up again later, here or elsewhere."""
 
-    def __init__(self, cause: AccountError | None, *, hung: bool = False) -> None:
-        self.cause = cause
-        self.hung = hung  # whether its own try was given up
+    to_back: bool = False  # whether it is to count as newly arrived
 
 
-class SetAside(Interrupted):
-    """A request is to wait in a lane, where it is in the way of no other model's."""
+@dataclass(frozen=True)
+class MoveToLane:
+    """A request is to wait in a lane, where it blocks no other model's requests."""
 
-    def __init__(self, lane: int) -> None:
-        self.lane = lane
+    lane: int
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Every endpoint that could take a request is out, or the request's own try hung."""
+
+    cause: AccountError | None = None  # if the provider refuses the account
+    hung: bool = False
+
+
+NotAdmitted = Requeue | MoveToLane | Unavailable
 
 
 @dataclass(eq=False)
@@ -67,7 +76,7 @@ class AdmissionRequest:
     blocks_queue: bool  # whether it holds a place that other models' requests need
     has_fallback: bool  # whether a fallback can have it
     no_wait: bool
-    turn: asyncio.Future[Ticket] = field(default_factory=asyncio.Future)
+    turn: asyncio.Future[Ticket | NotAdmitted] = field(default_factory=asyncio.Future)
 
 
 Held = Mapping[WaitQueueKey, tuple[Wait, Sequence[AdmissionRequest]]]
@@ -99,7 +108,7 @@ def in_an_outage(
     targets: Mapping[str, EndpointRef],
     *,
     stopped: bool,
-) -> Iterator[tuple[AdmissionRequest, Interrupted]]:
+) -> Iterator[tuple[AdmissionRequest, NotAdmitted]]:
     """`stopped` says that the worker takes no more of this provider's requests."""
     for line, (wait, asks) in held.items():
         if wait.reason != "outage":
@@ -110,13 +119,13 @@ def in_an_outage(
             if ask.has_fallback or (ask.no_wait and cause):
                 yield ask, Unavailable(cause)
             elif stopped and ask.may_leave:
-                yield ask, Interrupted()
+                yield ask, Requeue()
 
 
-def blocks_queue(
-    held: Held, leaving: Mapping[AdmissionRequest, Interrupted]
+def blocking_by_team(
+    held: Held, leaving: Mapping[AdmissionRequest, NotAdmitted]
 ) -> dict[str, list[AdmissionRequest]]:
-    """Each team's that wait for something that other requests need not wait for, in order."""
+    """By team and in order, the delayed requests that occupy places which other models need."""
     waiting = (asks for wait, asks in held.values() if wait.reason != "ceiling")
     found = [ask for asks in waiting for ask in asks if ask.blocks_queue and ask.may_move]
     by_team: dict[str, list[AdmissionRequest]] = {}
@@ -127,8 +136,8 @@ def blocks_queue(
 
 def set_aside(
     state: ProviderState, now: float, asks: Sequence[AdmissionRequest], lanes: int
-) -> dict[AdmissionRequest, Interrupted]:
-    return {ask: SetAside(lane_of(state, now, ask.line, lanes)) for ask in asks}
+) -> dict[AdmissionRequest, NotAdmitted]:
+    return {ask: MoveToLane(lane_of(state, now, ask.line, lanes)) for ask in asks}
 
 
 class _Turn(NamedTuple):
@@ -139,16 +148,13 @@ class _Turn(NamedTuple):
     standings: list[TryFeedback]
     made: Schedule[AdmissionRequest]
     unpaced_starts: int
-    leaving: dict[AdmissionRequest, Interrupted]
+    leaving: dict[AdmissionRequest, NotAdmitted]
     crowded: dict[WaitQueueKey, tuple[int, float]]  # each such line's lane, and the best rank in it
     health: ProviderHealth
 
 
 class Throttle:
-    """A round trip to the store carries all the reports and admissions that came meanwhile.
-
-    So workers conflict once for each round trip at most, and not once for each request.
-    """
+    """Admits the tries for one provider, by the state that all workers share."""
 
     def __init__(
         self,
@@ -175,7 +181,8 @@ class Throttle:
         self._ramp, self._recent = Ramp(), Recent()
         self._shares, self._most_lanes = Shares(weights), MOST_LANES + len(weights) - 1
         self._has_teams = len(weights) > 1
-        self._due = asyncio.Event()
+        self._loop = AdmissionLoop()
+        self.wake = self._loop.wake
         self._keys_read_at = -math.inf
         self._read_keys()
 
@@ -184,18 +191,16 @@ class Throttle:
         """Whether nothing can be done for its requests, which should stay in their queues."""
         return self.health.paused and self.fallbacks_paused()
 
-    async def admit(self, ask: AdmissionRequest) -> Ticket:
-        """Raises Interrupted. The ticket holds a slot until `release`."""
-        line = self._lines.setdefault(ask.line, [])
-        bisect.insort(line, ask, key=lambda each: each.rank)
-        self.wake()
-        try:
-            return await ask.turn
-        except asyncio.CancelledError:
+    async def admit(self, ask: AdmissionRequest) -> Ticket | NotAdmitted:
+        """The ticket holds a slot until `release`."""
+
+        def abandon(verdict: Ticket | NotAdmitted | None) -> None:
             self._remove(ask)
-            if not (ask.turn.cancelled() or ask.turn.exception()):  # it came in the same instant
-                self.release(ask.turn.result())
-            raise
+            if isinstance(verdict, Ticket):
+                self.release(verdict)
+
+        bisect.insort(self._lines.setdefault(ask.line, []), ask, key=lambda each: each.rank)
+        return await self._loop.wait_for(ask.turn, abandon)
 
     def report(self, ticket: Ticket, report: TryReport) -> asyncio.Future[TryFeedback]:
         """Tell all workers how a try went. The reply need not be awaited."""
@@ -232,22 +237,15 @@ class Throttle:
     def views(self) -> list[EndpointView]:
         return views_of(self._shared.copy(), self._shared.now(), self._name, self.targets)
 
-    def wake(self) -> None:
-        self._due.set()
-
     async def run(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._due.clear()
-            self._read_keys()
-            reports, self._reports = self._reports, []
-            turn = await self._shared.change(partial(self._decide, reports))
-            self._carry_out(reports, turn)
-            timer = loop.call_later(self._rest_s(turn), self.wake)
-            try:
-                await self._due.wait()
-            finally:
-                timer.cancel()
+        await self._loop.run(self._take_turn)
+
+    async def _take_turn(self) -> float:
+        self._read_keys()
+        reports, self._reports = self._reports, []
+        turn = await self._shared.change(partial(self._decide, reports))
+        self._carry_out(reports, turn)
+        return self._rest_s(turn)
 
     def _read_keys(self) -> None:
         if abs((now := self._shared.now()) - self._keys_read_at) < _IDLE_POLL_S / 2:
@@ -276,14 +274,14 @@ class Throttle:
 
     def _make_room(
         self, state: ProviderState, now: float, held: Held, health: ProviderHealth
-    ) -> tuple[dict[AdmissionRequest, Interrupted], dict[WaitQueueKey, tuple[int, float]]]:
+    ) -> tuple[dict[AdmissionRequest, NotAdmitted], dict[WaitQueueKey, tuple[int, float]]]:
         if not held:
             return {}, {}
         shut = health.out and self.fallbacks_paused()
         stopped = shut and health.paused
         gone = dict(in_an_outage(state, now, held, self.targets, stopped=stopped))
         # A worker holds twice its concurrency, so these leave enough places to fill every slot.
-        waiting, may_stay = {} if shut else blocks_queue(held, gone), self.concurrency // 2
+        waiting, may_stay = {} if shut else blocking_by_team(held, gone), self.concurrency // 2
         for of_team in waiting.values():
             gone |= set_aside(state, now, of_team[may_stay:], self._most_lanes)
         crowded = {
@@ -309,7 +307,7 @@ class Throttle:
                 ask.turn.set_result(ticket)
         for ask, why in turn.leaving.items():
             if self._remove(ask):
-                ask.turn.set_exception(why)
+                ask.turn.set_result(why)
         if self._has_teams and turn.made.granted:
             self._charge_shares(turn.made)
 

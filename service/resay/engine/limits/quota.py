@@ -13,33 +13,32 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from resay.core.errors import Code, Refused
+from resay.core.errors import Code
 from resay.core.settings import OTHERS, Namespace
 from resay.core.tasks import Tasks
 from resay.core.text import dollars
 from resay.engine.limits import ledger as rules
 from resay.engine.limits.ledger import Denial, Ledger, Need, Reservation, Settlement, WorkerEntry
-from resay.engine.limits.shared import SharedState
+from resay.engine.limits.shared import AdmissionLoop, SharedState
 from resay.protocol.messages import Error, JobTerms
 
 _IDLE_POLL_S = 2
 _WAITING_POLL_S = 0.1  # for the reservations of other workers
 
 
-class Denied(Exception):
-    def __init__(self, error: Error) -> None:
-        self.error = error
+@dataclass(frozen=True)
+class OverQuota:
+    """A budget or a cap refuses a call."""
 
-
-class OverCap(Refused):
-    """A job's own cap refuses a request. A twin of another job must not be told the same."""
+    error: Error
+    of_job: bool = False  # a twin from another job must not be told the same
 
 
 @dataclass(eq=False)
 class _BudgetRequest:
     rank: tuple[float, ...]
     need: Need
-    turn: asyncio.Future[Reservation] = field(default_factory=asyncio.Future)
+    turn: asyncio.Future[Reservation | OverQuota] = field(default_factory=asyncio.Future)
 
 
 class _Stored(NamedTuple):
@@ -51,9 +50,10 @@ class _Stored(NamedTuple):
 
 
 class Quota:
-    """A team's. A worker's reservations last for `lease_s`, and it renews them.
+    """Keeps a worker's calls within one team's budget and limits.
 
-    Under a budget, no call begins while the store is away, since others may be spending too.
+    A worker's reservations last for `lease_s`, and it renews them. Under a budget, no call begins
+    while the store is away, since others may be spending too.
     """
 
     def __init__(
@@ -71,32 +71,31 @@ class Quota:
         self._stored = _Stored()
         self._untold: set[asyncio.Future[None]] = set()
         self._away_at = -math.inf  # when the store was last found to be away
-        self._due = asyncio.Event()
+        self._loop = AdmissionLoop()
 
     def dollars_left(self) -> float:
         ledger = self._shared.copy()
         rules.begin_period(ledger, self.limits, self._shared.now())
         return max((self.limits.budget_usd or 0) - ledger.total(self._shared.now()), 0)
 
-    async def reserve(self, need: Need, rank: tuple[float, ...]) -> Reservation:
-        """Raises Denied or OverCap. What it gives must be settled."""
-        bisect.insort(self._asks, ask := _BudgetRequest(rank, need), key=lambda each: each.rank)
-        self._due.set()
-        try:
-            return await ask.turn
-        except asyncio.CancelledError:
+    async def reserve(self, need: Need, rank: tuple[float, ...]) -> Reservation | OverQuota:
+        """A reservation must be settled."""
+
+        def abandon(verdict: Reservation | OverQuota | None) -> None:
             with suppress(ValueError):
                 self._asks.remove(ask)
-            if not (ask.turn.cancelled() or ask.turn.exception()):  # it came in the same instant
-                self.settle(Settlement(ask.turn.result(), tried=False))
-            raise
+            if isinstance(verdict, Reservation):
+                self.settle(Settlement(verdict, tried=False))
+
+        bisect.insort(self._asks, ask := _BudgetRequest(rank, need), key=lambda each: each.rank)
+        return await self._loop.wait_for(ask.turn, abandon)
 
     def settle(self, outcome: Settlement) -> asyncio.Future[None]:
         """The future ends once all workers can know of it. It need not be awaited."""
         self._outcomes.append((outcome, told := asyncio.get_running_loop().create_future()))
         self._untold.add(told)
         told.add_done_callback(self._untold.discard)
-        self._due.set()
+        self._loop.wake()
         return told
 
     async def flush(self) -> None:
@@ -104,22 +103,21 @@ class Quota:
         if self._untold:
             await asyncio.wait(self._untold)
 
-    async def run(self, *, until_idle: bool = False) -> None:
-        while not (until_idle and self._is_idle()):
-            self._due.clear()
-            outcomes, self._outcomes = self._outcomes, []
-            for outcome, _ in outcomes:
-                self._held.remove(outcome.reservation)
-                self._spent += outcome.charge
-            step = partial(self._decide, [outcome for outcome, _ in outcomes])
-            ledger, decided = await self._shared.change(step)
-            self._carry_out(ledger, decided)
-            for _, told in outcomes:
-                if not told.done():
-                    told.set_result(None)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._rest_s(ledger)):
-                    await self._due.wait()
+    async def run(self) -> None:
+        await self._loop.run(self._take_turn)
+
+    async def _take_turn(self) -> float | None:
+        outcomes, self._outcomes = self._outcomes, []
+        for outcome, _ in outcomes:
+            self._held.remove(outcome.reservation)
+            self._spent += outcome.charge
+        step = partial(self._decide, [outcome for outcome, _ in outcomes])
+        ledger, decided = await self._shared.change(step)
+        self._carry_out(ledger, decided)
+        for _, told in outcomes:
+            if not told.done():
+                told.set_result(None)
+        return self._rest_s(ledger)
 
     def _decide(
         self, outcomes: list[Settlement], ledger: Ledger, now: float
@@ -145,9 +143,6 @@ class Quota:
             entry.until, ledger.workers[self._worker] = now + self._lease_s, entry
         return ledger, decided
 
-    def _is_idle(self) -> bool:
-        return self._shared.is_stored and not (self._asks or self._held or self._outcomes)
-
     def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:
         rules.begin_period(ledger, self.limits, now)
 
@@ -168,21 +163,21 @@ class Quota:
                 else:
                     ask.turn.set_result(verdict)
             elif not ask.turn.done():
-                ask.turn.set_exception(self._refusal(verdict, ledger, ask.need))
+                ask.turn.set_result(self._refusal(verdict, ledger, ask.need))
 
-    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> Exception:
+    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> OverQuota:
         whose = (
             "The unnamed namespaces'" if self._team == OTHERS else f"The namespace {self._team}'s"
         )
         if denial == "unknown_price":
-            return Denied(Error.of(Code.UNKNOWN_PRICE, _no_price(f"{whose} budget", need)))
+            return OverQuota(Error.of(Code.UNKNOWN_PRICE, _no_price(f"{whose} budget", need)))
         ends, limits = datetime.fromtimestamp(ledger.ends_at, UTC), self.limits
         message = (
             f"{whose} budget of {dollars(limits.budget_usd or 0)} a {limits.budget_period} is "
             f"spent until {ends:%Y-%m-%d %H:%M} UTC. Stored answers are still given"
         )
         wait_s = round(ledger.ends_at - self._shared.now(), 3)
-        return Denied(replace(Error.of(Code.OVER_BUDGET, message, None, wait_s), retry_at=ends))
+        return OverQuota(replace(Error.of(Code.OVER_BUDGET, message, None, wait_s), retry_at=ends))
 
     def _rest_s(self, ledger: Ledger) -> float:
         if not self._asks:
@@ -192,20 +187,25 @@ class Quota:
 
 
 class _JobQuota(Quota):
-    """A budget that has no period."""
+    """A job's cap: a budget that has no period, and whose loop ends when it is idle."""
 
     def __init__(self, job: JobTerms, shared: SharedState[Ledger], lease_s: float) -> None:
         super().__init__("", Namespace(budget_usd=job.max_cost), shared, lease_s)
         self._job = job
 
+    async def _take_turn(self) -> float | None:
+        if self._shared.is_stored and not (self._asks or self._held or self._outcomes):
+            return None
+        return await super()._take_turn()
+
     def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:
         ledger.spent = max(ledger.spent, self._job.spent)
 
-    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> Exception:
+    def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> OverQuota:
         cap = f"The job's cap of {dollars(self._job.max_cost or 0)}"
         if denial == "unknown_price":
-            return OverCap(Code.UNKNOWN_PRICE, _no_price(cap, need))
-        return OverCap(Code.OVER_BUDGET, f"{cap} is spent")
+            return OverQuota(Error.of(Code.UNKNOWN_PRICE, _no_price(cap, need)), of_job=True)
+        return OverQuota(Error.of(Code.OVER_BUDGET, f"{cap} is spent"), of_job=True)
 
 
 class Quotas:
@@ -249,7 +249,7 @@ class Quotas:
 
     async def _run_job(self, job: JobTerms) -> None:
         try:
-            await self._jobs[job].run(until_idle=True)
+            await self._jobs[job].run()
         finally:
             del self._jobs[job]
 

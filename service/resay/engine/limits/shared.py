@@ -1,7 +1,8 @@
 """Applies a pure step to the state in the store, with optimistic concurrency."""
 
+import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from resay.backends.store.base import Limits, Snapshot
@@ -70,3 +71,39 @@ class SharedState(Generic[_S]):
     def _note(self, seen: Snapshot) -> None:
         self._packed, self._version, self._seen_at = seen.state, seen.version, self._monotonic()
         self._offset = seen.now - self._seen_at
+
+
+class AdmissionLoop:
+    """Runs turns one at a time: when it is woken, or when the last turn's rest is over.
+
+    One turn, and so one round trip to the store, serves all the requests that came meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self._due = asyncio.Event()
+
+    def wake(self) -> None:
+        self._due.set()
+
+    async def run(self, turn: Callable[[], Awaitable[float | None]]) -> None:
+        """`turn` gives the seconds to rest, or None to end the loop."""
+        while True:
+            self._due.clear()
+            if (rest_s := await turn()) is None:
+                return
+            timer = asyncio.get_running_loop().call_later(rest_s, self.wake)
+            try:
+                await self._due.wait()
+            finally:
+                timer.cancel()
+
+    async def wait_for(
+        self, verdict: asyncio.Future[_T], abandon: Callable[[_T | None], None]
+    ) -> _T:
+        """If the wait is cancelled, `abandon` is given any verdict that came in that instant."""
+        self.wake()
+        try:
+            return await verdict
+        except asyncio.CancelledError:
+            abandon(None if verdict.cancelled() else verdict.result())
+            raise

@@ -108,3 +108,10 @@ async def read_endpoints(settings: Settings, limits: Limits) -> list[EndpointVie
         seen, endpoints = await limits.read(name), [each.name for each in endpoints_of(provider)]
         views += views_of(unpack(seen.state, seen.now), seen.now, name, endpoints)
     return views
+
+
+def holds_a_model_back(views: Iterable[EndpointView]) -> bool:
+    """Whether some model must wait at every endpoint that is not out altogether."""
+    held = [({*view.paused_models, *view.models_left_out}, view.problem) for view in views]
+    waits = [models for models, problem in held if models or not problem]
+    return bool(waits and set.intersection(*waits))

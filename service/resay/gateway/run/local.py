@@ -23,8 +23,8 @@ from resay.core.telemetry import health
 from resay.core.telemetry.traces import Tracer
 from resay.core.text import counted
 from resay.engine.channel import http_reply, open_channel
-from resay.engine.channel.withdrawing import Withdrawable
-from resay.engine.engine import Runtime
+from resay.engine.channel.base import Withdrawable
+from resay.engine.engine import Engine
 from resay.engine.events import Settled
 from resay.engine.explain import steps, wording
 from resay.engine.explain.runs import RunReader
@@ -132,23 +132,23 @@ class LocalRun:
         self._passing: PassThrough | None = None
         self._problem: str | None = None
         self._first_error: str | None = None
-        self._runtime = Runtime(settings, environ, Tracer(), SYSTEM_CLOCK)
-        self.recorder = Recorder(settings, self._runtime.secrets)
-        self._runtime.listeners += [self._note, *[self.recorder.note] * records]
+        self._engine = Engine(
+            settings, environ, Tracer(), SYSTEM_CLOCK, calls=not replays, callers_keys=True
+        )
+        self.recorder = Recorder(settings, self._engine.secrets)
+        self._engine.listeners += [self._note, *[self.recorder.note] * records]
 
     @asynccontextmanager
     async def serving(self, label: str) -> AsyncIterator[PathHandler]:
         """Raises ConfigError or InputError before it begins."""
-        async with self._runtime as runtime, AsyncExitStack() as stack:
+        async with self._engine as engine, AsyncExitStack() as stack:
             source = await self._source(stack)
             if not self._replays:
                 passing = PassThrough(
-                    self._settings, self._environ, runtime.store, callers_keys=True
+                    self._settings, self._environ, engine.store, callers_keys=True
                 )
                 self._passing = await stack.enter_async_context(passing)
-            routes = Routes(
-                self._settings, source, self._passing, None, runtime, Tracer(), SYSTEM_CLOCK
-            )
+            routes = Routes(engine, source, self._passing, None)
 
             async def serve(request: web.BaseRequest, path: str) -> web.StreamResponse:
                 await self._write_label()
@@ -178,32 +178,25 @@ class LocalRun:
         return lines
 
     async def _source(self, stack: AsyncExitStack) -> Source:
-        settings, runtime = self._settings, self._runtime
+        engine = self._engine
         if self._replays:
-            replay = Replay(self._replays, settings, runtime, SYSTEM_CLOCK)
+            replay = Replay(self._replays, engine)
             self.unrecorded = replay.unrecorded
             return replay
-        opening = open_channel(
-            settings,
-            Tracer(),
-            runtime,
-            callers_keys=True,
-            environ=self._environ,
-            stopping=self._stopping,
-        )
+        opening = open_channel(self._settings, engine.tracer, engine, stopping=self._stopping)
         channel = await stack.enter_async_context(opening)
         sent, watching = Withdrawable(channel), Tasks()
         stack.push_async_callback(watching.cancel)
         if self._stopping:
             watching.start(_withdraw_on(self._stopping, sent))
-        return GatewayHandler(settings, runtime, channel, SYSTEM_CLOCK, sent)
+        return GatewayHandler(engine, channel, sent)
 
     async def _write_label(self) -> None:
         """At the first request, so that a command that makes none is no run."""
         if label := self._label:
             self._label, named = "", {journal.LABEL: packing.pack(jsontext.encode(label))}
             with suppress(CacheDown):
-                await self._runtime.store.journal.add(self._run, named, journal.LIFE_S)
+                await self._engine.store.journal.add(self._run, named, journal.LIFE_S)
 
     def _note(self, event: Settled) -> None:
         error = event.result.error
@@ -211,12 +204,12 @@ class LocalRun:
             event.usage, paid=event.paid, failed=bool(error), also_saved=event.also_saved
         )
         if error and not self._first_error:
-            secrets = (*self._runtime.secrets.tokens, *event.credentials())
+            secrets = (*self._engine.secrets.tokens, *event.credentials())
             self._first_error = redact_text(f"{error.code}: {error.message}", secrets)
         self._note_problem()
 
     def _note_problem(self) -> None:
-        problems = self._runtime.store.health.problems
+        problems = self._engine.store.health.problems
         self._problem = self._problem or next(iter(problems.values()), None)
 
     async def _first_miss(self) -> list[str]:

@@ -11,12 +11,10 @@ from msgspec.structs import replace
 from resay.backends.store.entries import Entry, FailedCall
 from resay.backends.store.journal import Pieces, parts_of
 from resay.core import jsontext
-from resay.core.clock import Clock
 from resay.core.errors import Code, InputError, Refused
-from resay.core.settings import Settings
 from resay.engine import results
 from resay.engine.channel.http_reply import HttpReply
-from resay.engine.engine import Runtime
+from resay.engine.engine import Engine
 from resay.engine.explain import wording
 from resay.engine.explain.causes import MissCause, Question, Rules, cause_of
 from resay.engine.explain.steps import Neighbours
@@ -51,13 +49,11 @@ class Unrecorded(NamedTuple):
 class Replay:
     """Making it raises InputError."""
 
-    def __init__(
-        self, recording: Recording, settings: Settings, runtime: Runtime, clock: Clock
-    ) -> None:
+    def __init__(self, recording: Recording, engine: Engine) -> None:
         self.unrecorded: list[Unrecorded] = []
-        self._settings = settings
-        self._runtime = runtime
-        self._now = clock.now
+        self._settings = engine.settings
+        self._engine = engine
+        self._now = engine.clock.now
         self._outcomes: dict[tuple[str, str], deque[Entry | FailedCall]] = defaultdict(deque)
         self._recorded: Neighbours[tuple[int, Plan]] = Neighbours()
         self._recorded_keys: set[str] = set()  # of sample 0
@@ -83,12 +79,12 @@ class Replay:
             own = placeholders(jsontext.decode(incoming.message)["body"], secrets)
             given = replace(given, body=replace_each(given.body, own))
         outcome: Outcome = "hit" if isinstance(given, Entry) else "miss"
-        answered = await self._runtime.answerer.give(plan, given, outcome, arrived_at)
-        return reply_with(answered, self._runtime.emit, self._now())
+        answered = await self._engine.maker.give(plan, given, outcome, arrived_at)
+        return reply_with(answered, self._engine)
 
     def _load(self, number: int, step: RecordedStep) -> None:
         """Steps are numbered anew, since a new ignore rule may have made repeats of them."""
-        first = self._redacted(_message(step), self._runtime.secrets.tokens)
+        first = self._redacted(_message(step), self._engine.secrets.tokens)
         self._recorded_keys.add(first.key)
         plan, given = self._numbered(first), _given(step, first, self._now())
         self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
@@ -100,7 +96,7 @@ class Replay:
 
         Where the recorded program quoted its key, this one may quote a short stand-in.
         """
-        known = self._runtime.secrets
+        known = self._engine.secrets
         if (plan := self._redacted(message, known.tokens)).key not in self._recorded_keys:
             with suppress(Refused):
                 other = self._redacted(message, short := known.with_stand_ins())

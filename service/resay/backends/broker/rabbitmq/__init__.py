@@ -21,8 +21,6 @@ class RabbitBroker(Broker):
     A worker's broker is `unattended`: it waits for a missing right, and refuses an old RabbitMQ.
     """
 
-    durable = True
-
     def __init__(self, url: str, purpose: str, *, unattended: bool = False) -> None:
         self._consuming = AmqpConnection(url, f"{purpose} consuming", refuse_old=unattended)
         self._publishing = AmqpConnection(url, f"{purpose} publishing", refuse_old=unattended)

@@ -7,12 +7,11 @@ has just answered a like request under the gateway's own key, and the queue has 
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from resay.backends.broker.queues import Queue
+from resay.backends.broker.queues import Queue, Queues
 from resay.core.errors import BrokerDown
-from resay.engine.channel.amqp import RequestChannel
 from resay.engine.plan import Plan
 from resay.protocol.messages import CacheInfo
 
@@ -23,8 +22,16 @@ _Route = tuple[str, str, str | None, str]  # all that decides a request's provid
 
 
 class Shortcuts:
-    def __init__(self, channel: RequestChannel, monotonic: Callable[[], float]) -> None:
-        self._channel = channel
+    """Knows which routes a worker has just answered, and which queues have a consumer."""
+
+    def __init__(
+        self,
+        queues: Queues,
+        has_consumer: Callable[[Queue], Awaitable[bool | None]],
+        monotonic: Callable[[], float],
+    ) -> None:
+        self._queues = queues
+        self._has_consumer = has_consumer
         self._monotonic = monotonic
         self._answered_at: dict[str, dict[_Route, float]] = {}  # by provider
         self._consumed: dict[Queue, tuple[bool, float]] = {}  # with when that was asked
@@ -33,7 +40,7 @@ class Shortcuts:
         answered_at = self._answered_at.get(plan.provider, {}).get(_route_of(plan), -math.inf)
         if self._monotonic() - answered_at > _TRUSTED_S:
             return None
-        queue = self._channel.queues.dispatch(plan.provider, plan.team)
+        queue = self._queues.dispatch(plan.provider, plan.team)
         return queue if await self._is_consumed(queue) else None
 
     def note(self, plan: Plan, answered_as: CacheInfo | None) -> None:
@@ -53,7 +60,7 @@ class Shortcuts:
             self._consumed[queue], consumed = (consumed and recent, now), False
             with suppress(BrokerDown, TimeoutError):
                 async with asyncio.timeout(_TRUSTED_S):
-                    consumed = bool(await self._channel.is_consumed(queue))
+                    consumed = bool(await self._has_consumer(queue))
             self._consumed[queue] = (consumed, now)
         return consumed
 
