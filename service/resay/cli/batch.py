@@ -90,7 +90,7 @@ class Progress:
                 await asyncio.sleep(_DRAW_EVERY_S)
 
     def _status(self, tally: Tally) -> str:
-        now, results = time.monotonic(), tally.answered + tally.failed
+        now, results = time.monotonic(), tally.answered + tally.counts.errors
         self._history.append((now, results))
         then, before = self._history[0]
         return status(tally, (results - before) / (now - then) if now > then else 0)
@@ -101,10 +101,10 @@ def status(tally: Tally, rate: float) -> str:
     if rate:
         parts += [f"{rate:,.{int(rate < 10)}f}/s", f"{duration(tally.left / rate)} left"]
     if tally.answered:
-        parts.append(f"{percent(share(tally.hits, tally.answered))} hits")
-    parts.append(f"{dollars(tally.spent)} spent")
-    if tally.failed:
-        parts.append(f"{tally.failed:,} failed")
+        parts.append(f"{percent(share(tally.counts.hits, tally.answered))} hits")
+    parts.append(f"{dollars(tally.counts.dollars_spent)} spent")
+    if tally.counts.errors:
+        parts.append(f"{tally.counts.errors:,} failed")
     return ", ".join(parts)
 
 
@@ -129,17 +129,17 @@ def dry_words(facts: Json) -> Iterator[str]:
 def run_facts(tally: Tally, runner: BatchRunner, replaced: int, unfit: dict[str, int]) -> Json:
     return {
         "answered": tally.answered,
-        "hits": tally.hits,
-        "failed": tally.failed,
+        "hits": tally.counts.hits,
+        "failed": tally.counts.errors,
         "fallbacks": tally.fallbacks,
         "left": tally.left,
         "stopped": runner.stopped,
         "not_in_input": replaced,
         "unfit": unfit,
-        "dollars_spent": tally.spent,
-        "dollars_saved": tally.saved,
+        "dollars_spent": tally.counts.dollars_spent,
+        "dollars_saved": tally.counts.dollars_saved,
         "dollars_spent_by_job": runner.spent,
-        "unpriced": tally.unpriced,
+        "unpriced": tally.counts.unpriced,
     } | _input_facts(tally)
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypedDict, Unpack, cast
 
 from resay.core import jsontext
 from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
-from resay.core.files import NameSet, names_on_disk
+from resay.core.files import names_on_disk
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, client_settings
 from resay.core.tasks import Stopping, cancel_all
@@ -21,7 +21,7 @@ from resay.core.telemetry import traces
 from resay.engine.channel import open_channel
 from resay.engine.channel.base import BULK, INTERACTIVE, Channel, Submission, Withdrawable
 from resay.engine.channel.replies import ChunkReader, Replies
-from resay.engine.repeats import RunSamples, repeat_key
+from resay.engine.repeats import Repeats
 from resay.protocol import apis
 from resay.protocol.apis.base import Api
 from resay.protocol.messages import (
@@ -214,12 +214,12 @@ class RunClient(Client):
 
     def __init__(self, client: Client) -> None:
         super().__init__(client.channel, client._settings, client._timeout_s)
-        self._samples = RunSamples()
+        self._samples = Repeats(self._settings)
 
     @asynccontextmanager
     async def _send(self, body: Json, options: Options) -> AsyncIterator[Replies]:
         submission = self._prepared(body, options)
-        key, replies = repeat_key(submission.message, self._settings), None
+        key, replies = self._samples.key_of(submission.message), None
         sample = self._samples.take(key) if key else None
         try:
             async with self.channel.send(submission._replace(sample=sample)) as replies:
@@ -243,8 +243,8 @@ class MapJob:
         self._closing = False
 
     @cached_property
-    def _repeats(self) -> NameSet:
-        return self._opened.enter_context(names_on_disk())
+    def _repeats(self) -> Repeats:
+        return Repeats(self._client._settings, self._opened.enter_context(names_on_disk()))
 
     async def send(self, body: Json) -> Result:
         options = self._numbered(body)  # before any wait, and so in the order of the input
@@ -269,10 +269,10 @@ class MapJob:
 
     def _numbered(self, body: Json) -> Options:
         message = self._client._prepared(body, self._options).message
-        if (key := repeat_key(message, self._client._settings)) is None:
+        if (sample := self._repeats.number(message)) is None:
             return self._options
         policy = _cache_policy(self._options.get("cache"))
-        return {**self._options, "cache": {**policy, "sample": self._repeats.count(key)}}
+        return {**self._options, "cache": {**policy, "sample": sample}}
 
 
 def _cache_policy(given: Mode | Mapping[str, Any] | None) -> Mapping[str, Any]:

@@ -1,40 +1,49 @@
 """Numbers identical requests at their sender, who knows their order.
 
-A batch, a `map` and a `Run` then give each repeat the same sample every time.
+A batch, a `map`, a `Run` and a replay then give each repeat the same sample every time. Requests
+that come by other ways are numbered in the store, as they arrive: see lookup.py.
 """
 
 from collections import defaultdict
 from contextlib import suppress
 
 from resay.core.errors import Refused
+from resay.core.files import NameSet
 from resay.core.settings import Settings
 from resay.engine.plan import make_plan
 
 
-def repeat_key(message: bytes, settings: Settings) -> str | None:
-    """What a request has in common with its repeats, or None if it needs no sample of its own."""
-    with suppress(Refused):
-        # The workers may know providers that these settings do not, so any one stands in.
-        plan = make_plan(message, settings, "openai")
-        if plan.policy.sample is None and plan.api.samples(plan.parameters) and not plan.bypass:
-            routed = settings.provider_for(plan.model, plan.api.default_provider)
-            return f"{plan.key} {plan.asked_provider or routed}"
-    return None
+class Repeats:
+    """The samples that one job has used. A long job counts them `on_disk`."""
 
-
-class RunSamples:
-    """The samples that one run has used. A request that gets no answer frees its own."""
-
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings, on_disk: NameSet | None = None) -> None:
+        self._settings = settings
+        self._on_disk = on_disk
         self._used: defaultdict[str, int] = defaultdict(int)
         self._freed: defaultdict[str, set[int]] = defaultdict(set)
+
+    def key_of(self, message: bytes) -> str | None:
+        """What a request has in common with its repeats. None if it needs no sample of its own."""
+        with suppress(Refused):
+            # The workers may know providers that these settings do not, so any one stands in.
+            plan = make_plan(message, self._settings, "openai")
+            if plan.policy.sample is None and plan.api.samples(plan.parameters) and not plan.bypass:
+                routed = self._settings.provider_for(plan.model, plan.api.default_provider)
+                return f"{plan.key} {plan.asked_provider or routed}"
+        return None
+
+    def number(self, message: bytes) -> int | None:
+        return self.take(key) if (key := self.key_of(message)) else None
 
     def take(self, key: str) -> int:
         if freed := self._freed.get(key):
             freed.remove(sample := min(freed))
             return sample
+        if self._on_disk:
+            return self._on_disk.count(key)
         self._used[key] += 1
         return self._used[key] - 1
 
     def free(self, key: str, sample: int) -> None:
+        """For a request that got no answer, so that its retry gets the same sample."""
         self._freed[key].add(sample)

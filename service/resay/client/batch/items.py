@@ -15,7 +15,7 @@ from resay.core.errors import Refused, invalid
 from resay.core.files import NameSet, Record
 from resay.core.jsontext import Json, as_object
 from resay.core.settings import Settings
-from resay.engine.repeats import repeat_key
+from resay.engine.repeats import Repeats
 from resay.protocol import apis
 from resay.protocol.messages import MAX_ID_BYTES, Mode, Request, Result, check_size, decode_request
 
@@ -74,7 +74,7 @@ class ItemReader:
         self._shared = shared
         self._mode = mode
         self._settings = settings
-        self._repeats = repeats
+        self._repeats = Repeats(settings, repeats)
 
     def items(
         self, records: Iterable[Record], seen: NameSet, tally: Tally
@@ -94,7 +94,7 @@ class ItemReader:
         request, count = self._with_options(parsed.request), self._shared.per_line
         if self._shared.samples != 1 and request.cache.sample:
             raise invalid("it sets cache.sample, and so cannot be used with --samples")
-        repeat = self._earlier_copies(request)
+        repeat = self._repeats.number(jsontext.encode(replace(request, id="-")))
         tally.repeats += bool(repeat)
         checksum = _checksum(request, repeat)
         for sample in range(count):
@@ -104,11 +104,6 @@ class ItemReader:
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
             check_size(len(message), self._settings.max_request_bytes)
             yield Item(line, name, request.namespace, message, checksum, parsed.write)
-
-    def _earlier_copies(self, request: Request) -> int | None:
-        """None for a line that needs no sample of its own."""
-        key = repeat_key(jsontext.encode(replace(request, id="-")), self._settings)
-        return self._repeats.count(key) if key else None
 
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace

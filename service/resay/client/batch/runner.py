@@ -54,7 +54,7 @@ class BatchRunner:
     @property
     def spent(self) -> float:
         """By all runs of the job."""
-        return self._spent_earlier + self._tally.spent
+        return self._spent_earlier + self._tally.counts.dollars_spent
 
     async def run(self, items: Iterator[Item | None], stopping: Stopping) -> None:
         """A None among the items is a line that needs no request."""

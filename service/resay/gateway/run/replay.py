@@ -1,6 +1,6 @@
 """Answers from a recording alone. There is no worker behind it, so it cannot call a provider."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from resay.engine.explain.causes import MissCause, Question, Rules, cause_of
 from resay.engine.explain.steps import Neighbours
 from resay.engine.journal import scope_of
 from resay.engine.plan import Plan, make_plan
+from resay.engine.repeats import Repeats
 from resay.gateway.handler import HttpContext, Incoming, reply_with
 from resay.gateway.run.recording import RecordedStep, Recording
 from resay.protocol.messages import Error, Outcome, check_size, decode_request
@@ -57,13 +58,13 @@ class Replay:
         self._outcomes: dict[tuple[str, str], deque[Entry | FailedCall]] = defaultdict(deque)
         self._recorded: Neighbours[tuple[int, Plan]] = Neighbours()
         self._recorded_keys: set[str] = set()  # of sample 0
-        self._answered: Counter[str] = Counter()  # by the key of sample 0
+        self._repeats = Repeats(self._settings)  # by the key of sample 0
         for number, step in enumerate(recording.steps, 1):
             try:
                 self._load(number, step)
             except Refused as refusal:
                 raise InputError(f"Step {number} cannot be replayed: {refusal}") from None
-        self._answered.clear()
+        self._repeats = Repeats(self._settings)
 
     async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply:
         arrived_at, (first, secrets) = self._now(), self._as_recorded(incoming.message)
@@ -74,7 +75,7 @@ class Replay:
             given = outcomes.popleft() if len(outcomes) > 1 else outcomes[0]
         else:
             given = self._refusal(plan)
-        self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
+        self._free_if_failed(first, plan, given)
         if b"[key " in given.body:
             own = placeholders(jsontext.decode(incoming.message)["body"], secrets)
             given = replace(given, body=replace_each(given.body, own))
@@ -87,7 +88,7 @@ class Replay:
         first = self._redacted(_message(step), self._engine.secrets.tokens)
         self._recorded_keys.add(first.key)
         plan, given = self._numbered(first), _given(step, first, self._now())
-        self._answered[first.key] += first.needs_sample and isinstance(given, Entry)
+        self._free_if_failed(first, plan, given)
         self._outcomes[plan.key, plan.end_user].append(given)
         self._recorded.add(self._parts(plan), (number, plan))
 
@@ -115,7 +116,11 @@ class Replay:
     def _numbered(self, plan: Plan) -> Plan:
         if not plan.needs_sample:
             return plan
-        return make_plan(plan.raw, self._settings, plan.provider, self._answered[plan.key])
+        return make_plan(plan.raw, self._settings, plan.provider, self._repeats.take(plan.key))
+
+    def _free_if_failed(self, first: Plan, numbered: Plan, given: Entry | FailedCall) -> None:
+        if first.needs_sample and isinstance(given, FailedCall):
+            self._repeats.free(first.key, numbered.sample or 0)
 
     def _parts(self, plan: Plan) -> dict[str, str]:
         (scope, sample, body), pieces = self._question(plan), Pieces()
