@@ -40,12 +40,16 @@ _Typed: TypeAlias = tuple[str, bytes]  # as LangGraph's serializer gives it
 
 
 class _Saved(Struct):
+    """A checkpoint as it is stored."""
+
     checkpoint: _Typed  # without the channels' values
     metadata: _Typed
     parent: str | None
 
 
 class _Write(Struct):
+    """One pending write of a task, as it is stored."""
+
     task_path: str
     task_id: str
     index: int
@@ -54,6 +58,8 @@ class _Write(Struct):
 
 
 class _Place(NamedTuple):
+    """The thread, namespace and checkpoint that a config names."""
+
     thread: str
     namespace: str
     id: str | None
@@ -80,7 +86,9 @@ def _field(*parts: object) -> str:
 
 
 class Checkpointer(BaseCheckpointSaver[str]):
-    """For `graph.compile(checkpointer=Checkpointer())`, sync or async. It connects when first used.
+    """A LangGraph checkpointer that keeps its threads in resay's store.
+
+    For `graph.compile(checkpointer=Checkpointer())`, sync or async. It connects when first used.
 
     The arguments are those of `resay.Sessions`, and `serde` is LangGraph's serializer.
     """

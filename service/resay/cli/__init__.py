@@ -35,6 +35,8 @@ _COMMANDS = {
 
 
 class _Commands(UserDict[str, Any]):
+    """Imports each command when it is first used."""
+
     def __getitem__(self, name: str) -> click.Command:
         if isinstance(listed := self.data[name], tuple):
             module, _, function = listed[0].partition(":")
@@ -43,7 +45,7 @@ class _Commands(UserDict[str, Any]):
 
 
 class _Group(click.Group):
-    """It reports resay's own errors without a traceback."""
+    """The group of all commands. It reports resay's own errors without a traceback."""
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

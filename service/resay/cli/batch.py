@@ -61,6 +61,8 @@ _STOPS = {
 
 
 class Progress:
+    """Shows a job's progress: as a bar on a terminal, and else as a line now and then."""
+
     def __init__(self) -> None:
         self._console = Console(stderr=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
@@ -177,6 +179,8 @@ def run_words(facts: Json, output: Path) -> Iterator[str]:
 
 
 class _Input(NamedTuple):
+    """A job's input file, and the options for its lines."""
+
     path: str
     shared: JobOptions
     mode: Mode | None

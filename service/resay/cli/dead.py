@@ -30,6 +30,8 @@ class Choice(NamedTuple):
 
 
 class DeadQueue:
+    """The queue of dead letters."""
+
     def __init__(self, broker: Broker, queues: Queues) -> None:
         self._broker = broker
         self._queues = queues

@@ -95,6 +95,8 @@ def _settings(amqp_url: str, redis_url: str, base_url: str) -> Settings:
 
 
 class _Show:
+    """The scenes of the demo."""
+
     def __init__(self, client: Client, model: str, calls: Callable[[], int]) -> None:
         self._client = client
         self._model = model

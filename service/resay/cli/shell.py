@@ -113,5 +113,7 @@ fallbacks_option = click.option(
 
 
 class NumberOrAuto(click.IntRange):
+    """An option that takes a whole number, or the word `auto`."""
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value if value == "auto" else super().convert(value, param, ctx)

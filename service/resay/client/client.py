@@ -90,12 +90,14 @@ class CommonOptions(TypedDict, total=False):
 
 
 class Options(CommonOptions, total=False):
+    """The options of a single request."""
+
     id: str
     run: Mapping[str, Any]
 
 
 class Client:
-    """Made by `connect`."""
+    """Sends requests, and gives their results. Made by `connect`."""
 
     def __init__(self, channel: Channel, settings: Settings, timeout_s: float) -> None:
         self.channel = channel

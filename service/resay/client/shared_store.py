@@ -5,6 +5,8 @@ from typing import Generic, Protocol, TypeVar
 
 
 class Resource(Protocol):
+    """Something that is checked when it opens, and must be closed."""
+
     async def check(self) -> None: ...
 
     async def close(self) -> None: ...

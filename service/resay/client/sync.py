@@ -32,7 +32,10 @@ _CLOSED = "The client is closed, or was made in another process. Call resay.conn
 
 
 class SyncClient:
-    """Made by `connect_sync`. Several threads may share it."""
+    """The client for code that is not asynchronous.
+
+    Made by `connect_sync`. Several threads may share it.
+    """
 
     def __init__(self, thread: LoopThread[Client]) -> None:
         self._thread = thread

@@ -50,6 +50,8 @@ def _connect(settings: Settings) -> _Connection:
 
 
 class _Relay:
+    """What the sync and the async transport share."""
+
     def __init__(
         self,
         url: str | None = None,
@@ -178,7 +180,10 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
 
 class Transport(_Relay, httpx2.BaseTransport):
-    """For `OpenAI(http_client=httpx2.Client(transport=Transport()))` and the like."""
+    """Takes an SDK's requests to resay.
+
+    For `OpenAI(http_client=httpx2.Client(transport=Transport()))` and the like.
+    """
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         request.read()
@@ -189,7 +194,10 @@ class Transport(_Relay, httpx2.BaseTransport):
 
 
 class AsyncTransport(_Relay, httpx2.AsyncBaseTransport):
-    """For `AsyncOpenAI(http_client=httpx2.AsyncClient(transport=AsyncTransport()))`."""
+    """Takes an async SDK's requests to resay.
+
+    For `AsyncOpenAI(http_client=httpx2.AsyncClient(transport=AsyncTransport()))`.
+    """
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         await request.aread()

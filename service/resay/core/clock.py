@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Clock(NamedTuple):
+    """The wall clock and the monotonic clock."""
+
     now: Callable[[], float] = time.time  # for ages and deadlines, which other machines read
     monotonic: Callable[[], float] = time.monotonic  # for durations within one process
 

@@ -45,6 +45,8 @@ class Refused(ResayError):
 
 
 class _Is(Flag):
+    """The traits of an error code."""
+
     PLAIN = 0
     RETRYABLE = auto()
     DEAD_LETTER = auto()

@@ -34,7 +34,9 @@ class _LastingExecutor(ThreadPoolExecutor):
 
 
 class LoopThread(Generic[_R]):
-    """`closed_error` makes what is raised for work that meets its closing.
+    """An asynchronous resource on an event loop and a thread of its own.
+
+    `closed_error` makes what is raised for work that meets its closing.
 
     If the resource `holds_work` that would be lost, the process does not exit before it is closed.
     """

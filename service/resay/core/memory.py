@@ -79,7 +79,7 @@ def unlimited() -> BytePool:
 
 
 class ByteReservation:
-    """One request's part of a budget. It is given back when its `with` block ends."""
+    """One request's part of a BytePool. It is given back when its `with` block ends."""
 
     __slots__ = ("_budget", "_patience_s", "size")
 

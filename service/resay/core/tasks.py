@@ -115,7 +115,10 @@ class Stopping:
 
 
 class Batcher(Generic[_Question, _Reply]):
-    """`send` takes all the questions, and gives their replies in the same order."""
+    """Gathers the questions of one turn of the event loop into one round trip.
+
+    `send` takes all the questions, and gives their replies in the same order.
+    """
 
     def __init__(
         self, send: Callable[[list[_Question]], Awaitable[Sequence[_Reply]]], tasks: Tasks

@@ -18,6 +18,8 @@ _MOST_LOOKED_UP = 16
 
 
 class Placement(NamedTuple):
+    """Where a request may go, in order of preference."""
+
     preference: list[str]  # the endpoints that may have it
     home: str | None = None  # the one that had its conversation's last turn
     turn: bytes | None = None  # by which its next turn will find that

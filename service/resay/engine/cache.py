@@ -55,6 +55,8 @@ class FinishedCall(NamedTuple):
 
 
 class WriteOutcome(NamedTuple):
+    """What came of storing a call's outcome."""
+
     given: Entry | FailedCall  # what the caller gets
     not_stored: str | None = None  # why an answer that was fit for the cache is not in it
 
@@ -65,7 +67,10 @@ class WriteOutcome(NamedTuple):
 
 
 class AnswerCache:
-    """Its methods raise CacheDown, unless they say otherwise."""
+    """Reads and writes entries and receipts.
+
+    Its methods raise CacheDown, unless they say otherwise.
+    """
 
     def __init__(
         self, store: Store, clock: Clock, on_corrupt: Callable[[int], None] = lambda _: None
@@ -208,7 +213,9 @@ def _homes(entry: Entry, plan: Plan, seen: CacheLookup) -> list[str]:
 
 
 def _home_of(entry: Entry, plan: Plan, seen: CacheLookup) -> str:
-    """An answer is shared unless it is personal, or replaces or would displace one that is."""
+    """Store an answer for this end user alone if it is bound to them, if they already have
+    their own entry, or if the shared entry belongs to another user.
+    """
     shared = seen.answer.entry
     personal = plan.end_user and (
         seen.personal.entry or is_personal(entry, plan) or (shared and is_for_another(shared, plan))

@@ -23,7 +23,7 @@ NOTHING = StoredValue()
 
 
 class CacheLookup(Struct, frozen=True):
-    """All that a request has found."""
+    """All that the store holds for a request."""
 
     receipt: StoredValue = NOTHING  # what this very request was given within the hour
     answer: StoredValue = NOTHING  # not opened if there is a receipt
@@ -40,15 +40,21 @@ class CacheLookup(Struct, frozen=True):
 
 
 class Hit(Struct, frozen=True):
+    """The request gets this outcome, with no call of its own."""
+
     given: Entry | FailedCall  # only a twin hands on a failure
     repeat: bool = False  # whether it comes from the request's own receipt
 
 
 class Miss(Struct, frozen=True):
+    """The request needs a call."""
+
     reason: str
 
 
 class Rejected(Struct, frozen=True):
+    """The request gets an error, and no call."""
+
     reason: str
     error: Refused
 

@@ -78,6 +78,8 @@ EventListener = Callable[[Settled], None]  # it must not block
 
 
 class _Account(NamedTuple):
+    """One provider's counters of tokens and dollars."""
+
     input: Counter
     output: Counter
     dollars: Counter
@@ -94,7 +96,7 @@ def _account(tokens: Counter, dollars: Counter, provider: str) -> _Account:
 
 
 class TeamCounters:
-    """One team's series."""
+    """The metrics of one team."""
 
     def __init__(self, metrics: Metrics, team: str) -> None:
         self._requests = {each: metrics.team_requests.labels(team, each) for each in _OUTCOMES}
@@ -115,6 +117,8 @@ class TeamCounters:
 
 
 class Counters:
+    """Counts each result in the metrics."""
+
     def __init__(
         self, metrics: Metrics, providers: Collection[str], teams: Collection[str]
     ) -> None:

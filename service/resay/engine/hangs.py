@@ -75,7 +75,7 @@ class Watch:
 
 @dataclass
 class _Habit:
-    """Of one model at one endpoint."""
+    """How long one model at one endpoint has been silent before its answers."""
 
     silence_s: float = 0  # the longest before an answer
     silent_at: float = -math.inf
@@ -84,7 +84,7 @@ class _Habit:
 
 
 class Hangs:
-    """One provider's."""
+    """Watches one provider's tries for silence."""
 
     def __init__(self, throttle: Throttle) -> None:
         self.left_open = Tasks()

@@ -34,6 +34,8 @@ _Noted = tuple[JournalStep, Settled | None]  # with its event, if there is room 
 
 
 class JournalWriter:
+    """Gathers steps in memory, and writes them to the journal in the background."""
+
     def __init__(self, settings: Settings, store: Store, known: KnownSecrets, clock: Clock) -> None:
         self._known = known
         self._settings = settings

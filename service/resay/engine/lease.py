@@ -16,6 +16,8 @@ TwinOutcome = Entry | FailedCall | None
 
 
 class Lease:
+    """One request's hold on a key: it takes and renews it, or waits for the twin that has it."""
+
     def __init__(self, store: Store, address: Address, lease_s: float) -> None:
         self.address = address
         self._leases = store.leases
@@ -91,6 +93,8 @@ class Lease:
 
 
 class Twins:
+    """The calls under way in this process, so that only one twin deals with the store."""
+
     def __init__(self, until_drain: Interruptible) -> None:
         self.waiting = 0  # requests that use no slot, since they wait for others' calls to end
         self.on_change: Callable[[], None] = lambda: None

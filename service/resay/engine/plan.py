@@ -32,7 +32,10 @@ from resay.protocol.tool_ids import IdRewriter
 
 
 class Plan(Struct, frozen=True):
-    """It holds nothing that keying has rewritten. The history is only in `raw`."""
+    """A request, with all that can be decided about it without I/O.
+
+    It holds nothing that keying has rewritten. The history is only in `raw`.
+    """
 
     raw: bytes  # the message as it was published
     id: str

@@ -24,6 +24,8 @@ _NOT_HERE = (403, 404)  # another key or region may have the model
 
 
 class RetryState:
+    """The tries of one call so far."""
+
     def __init__(self, allowed: Iterable[str], max_tries: int) -> None:
         self.allowed = list(allowed)  # less those that have refused this request for good
         self.failed: frozenset[str] = frozenset()

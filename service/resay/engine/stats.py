@@ -46,6 +46,8 @@ class StatsWriter:
 
 
 class StatsFlusher:
+    """Gathers counts and digests in memory until they are flushed."""
+
     def __init__(self, settings: Settings, store: Store, clock: Clock) -> None:
         self._now = clock.now
         self._life_s = self._ttl_s = settings.ttl_s
@@ -94,7 +96,10 @@ class StatsFlusher:
 
 
 class Flushing:
-    """Make it inside a running event loop. `what` is for the log."""
+    """Calls a writer's flush now and then, and once more when it closes.
+
+    Make it inside a running event loop. `what` is for the log.
+    """
 
     def __init__(self, what: str, flush: Callable[[], Awaitable[None]]) -> None:
         self._closing = asyncio.Event()

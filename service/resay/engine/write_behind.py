@@ -22,6 +22,8 @@ _HOLDING_BYTES = 4096  # what holding an answer costs beside its body
 
 
 class WriteBehind:
+    """Stores a call's outcome, and holds it in memory while the store is away."""
+
     def __init__(
         self, cache: AnswerCache, health: Health, pools: BytePools, metrics: Metrics, clock: Clock
     ) -> None:

@@ -25,6 +25,8 @@ class HttpError(Exception):
 
 
 class Grant(NamedTuple):
+    """The namespaces that a caller may use."""
+
     namespaces: tuple[str, ...]
 
     def namespace(self, asked: str | None) -> str:
@@ -40,6 +42,8 @@ EVERYTHING = Grant((ANY,))
 
 
 class Access:
+    """Checks a caller's key and host."""
+
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         self._keys: dict[bytes, Grant] = {}
         if key := environ.get(ONE_KEY, "").strip():

@@ -25,6 +25,8 @@ _SLICE = 1 << 18
 
 
 class BodyReader:
+    """Reads the bodies of requests."""
+
     def __init__(self, settings: Settings) -> None:
         self._limit = settings.max_request_bytes
         self._timeout_s = settings.gateway_body_timeout_s
@@ -78,6 +80,8 @@ class BodyReader:
 
 
 class ReplyWriter:
+    """Writes replies, and counts them."""
+
     def __init__(self, settings: Settings, metrics: Metrics, tracer: Tracer) -> None:
         self._event_timeout_s = settings.gateway_timeout_s
         self._slice_timeout_s = settings.gateway_body_timeout_s + _SLICE / SLOWEST_BYTES_PER_S

@@ -31,6 +31,8 @@ class HttpContext:
 
 
 class Incoming(NamedTuple):
+    """An HTTP request as a request message."""
+
     message: bytes
     new_id: bool  # whether its id has just been made, so that no other request has it
     priority: int
@@ -38,6 +40,8 @@ class Incoming(NamedTuple):
 
 
 class Source(Protocol):
+    """Where a gateway's answers come from: the engine, or a recording."""
+
     async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply | Sent:
         """Answer a request, or publish it. Raises Refused or NoRoom."""
 

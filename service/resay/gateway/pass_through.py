@@ -50,7 +50,10 @@ class Passed(NamedTuple):
 
 
 class PassThrough:
-    """With `callers_keys`, as under `resay run`, every provider is open. Raises ConfigError."""
+    """Passes other routes to their provider, uncached.
+
+    With `callers_keys`, as under `resay run`, every provider is open. Raises ConfigError.
+    """
 
     def __init__(
         self, settings: Settings, environ: Mapping[str, str], store: Store, *, callers_keys: bool

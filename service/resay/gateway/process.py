@@ -27,7 +27,10 @@ log = Logger(__name__)
 
 
 class Gateway:
-    """Make it inside a running event loop. The gateway's keys are read from `environ`."""
+    """Serves the providers' own HTTP routes.
+
+    Make it inside a running event loop. The gateway's keys are read from `environ`.
+    """
 
     def __init__(
         self,

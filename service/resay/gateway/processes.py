@@ -30,6 +30,8 @@ _LEAST = ("_up", "_created", "_start_time_seconds", "_left_dollars")  # the wors
 
 
 class Siblings(NamedTuple):
+    """The other processes of this gateway."""
+
     own: socket.socket  # on loopback. Whoever connects is sent this process's own metrics.
     ports: list[int]  # of every process's socket, this one's included
 
@@ -73,6 +75,8 @@ def _merge_for(family: Metric) -> _Merge:
 
 
 class _Merged(Collector):
+    """The sum of the processes' metrics."""
+
     def __init__(self, expositions: Iterable[bytes]) -> None:
         self._families: dict[str, list[Metric]] = {}
         for exposition in expositions:

@@ -38,7 +38,10 @@ ROUTE = re.compile(r"/v1(?:beta|alpha)?/models(?:/(.+))?")
 
 
 class Routes:
-    """With no `access`, its caller has been let in already, and brings its own provider key."""
+    """Takes each HTTP request to the code for its route.
+
+    With no `access`, its caller has been let in already, and brings its own provider key.
+    """
 
     def __init__(
         self, engine: Engine, source: Source, passing: PassThrough | None, access: Access | None

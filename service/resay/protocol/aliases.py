@@ -49,6 +49,8 @@ def cut_alias(text: str) -> str:
 
 
 class _Hider:
+    """Puts aliases in place of the ids that a text quotes."""
+
     def __init__(self, restored: Mapping[str, str]) -> None:
         self.used: dict[str, str] = {}
         self._by_anchor: dict[str, tuple[str, str]] = {}  # the id, and what names it in every run

@@ -43,6 +43,8 @@ _items = msgspec.json.Decoder(list[Raw]).decode
 
 
 class HasParts(Protocol):
+    """Anything that stands for a request by its named parts."""
+
     @property
     def parts(self) -> Mapping[str, object]: ...
 
@@ -51,6 +53,8 @@ _P = TypeVar("_P", bound=HasParts)
 
 
 class PartChange(NamedTuple):
+    """How one part of a request differs from an earlier request's."""
+
     part: str
     how: Literal["changed", "added", "removed"]
 

@@ -32,6 +32,8 @@ _BY_ROUTE = {api.route: api for api in APIS.values() if "{" not in api.route}
 
 
 class _Kind(NamedTuple):
+    """The form of a control's value, and how it is read."""
+
     form: re.Pattern[str]
     wanted: str
     read: Callable[[str], object]

@@ -34,7 +34,10 @@ _LONGEST_HANDOVER = 16 << 10  # a message's headers must fit in one AMQP frame
 
 
 class KeyParts(Struct, omit_defaults=True):
-    """All that is hashed. A new field needs a default, so that existing keys stay as they are."""
+    """The parts of a request that its key is the hash of.
+
+    All that is hashed. A new field needs a default, so that existing keys stay as they are.
+    """
 
     namespace: str
     provider: str
@@ -129,6 +132,8 @@ class Scope(NamedTuple):
 
 
 class Keyed(NamedTuple):
+    """A key, with what keying has found out about its request."""
+
     key: str
     encoded: bytes = b""  # the JSON of which it is the hash
     may_quote_ours: bool = False

@@ -248,10 +248,14 @@ class StreamBroken(ResayError):
 
 
 class _Id(Struct):
+    """Only the id of a message."""
+
     id: Annotated[str, Meta(max_length=MAX_ID_BYTES)]
 
 
 class _Status(Struct):
+    """Only the status of a reply."""
+
     status: str
 
 
@@ -322,7 +326,10 @@ def salvage_id(raw: bytes) -> str | None:
 
 
 def salvage_envelope(raw: bytes) -> tuple[_Envelope, Any] | None:
-    """With its metadata, unless that is at fault."""
+    """Recover the namespace, retention and metadata of an invalid request.
+
+    Metadata that is too large or too deep is dropped.
+    """
     try:
         envelope = msgspec.json.decode(jsontext.without_bom(raw), type=_Envelope)
         fits = len(envelope.metadata) <= MAX_METADATA_BYTES

@@ -12,6 +12,8 @@ from resay.testing.script import Asked, Say
 
 
 class GeminiModel:
+    """Plays the model behind Gemini's API."""
+
     def __init__(self, make_id: MakeId) -> None:
         self._make_id = make_id
 

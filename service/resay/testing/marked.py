@@ -47,7 +47,9 @@ class _Marker:
 
 
 class MarkedTests:
-    """One port serves them all, since a fixture's client may outlive its first test.
+    """Serves the tests that are marked `resay`.
+
+    One port serves them all, since a fixture's client may outlive its first test.
 
     Its event loop has a thread of its own, since a test may block or have a loop.
     """

@@ -44,7 +44,10 @@ def _check_pairs(calls: list[Any], results: list[Any]) -> None:
 
 
 class Model:
-    """Each API's method fills in `asked`, and gives the function that writes its answer."""
+    """Plays the model behind OpenAI's and Anthropic's APIs.
+
+    Each API's method fills in `asked`, and gives the function that writes its answer.
+    """
 
     def __init__(self, make_id: MakeId) -> None:
         self.make_id = make_id

@@ -32,7 +32,9 @@ _Reader = Callable[[Asked], Callable[[Say], Json]]
 
 
 class ScriptedProvider:
-    """Use it as `async with ScriptedProvider() as provider`.
+    """An HTTP server that answers as a script says.
+
+    Use it as `async with ScriptedProvider() as provider`.
 
     `url` is the base URL for Anthropic's and Gemini's APIs, and `openai_url` the one for OpenAI's.
     `script` decides each reply, and `make_id` each tool call's id. Both can change while it runs.

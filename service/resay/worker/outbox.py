@@ -51,6 +51,8 @@ _LONGEST_HEADER = 512
 
 
 class Forward(NamedTuple):
+    """A message is to go on to this queue."""
+
     queue: Queue
     arrived_at: float | None = None  # None keeps what the message has, here and for the sample
     sample: int | None = None

@@ -42,6 +42,8 @@ class IsolationGate:
 
 
 class PoisonDetector:
+    """Counts how often a suspect message has been started alone."""
+
     def __init__(self, claims: Claims) -> None:
         self._claims = claims
         self._one_at_a_time = asyncio.Lock()  # across stages, since a crash ends them all

@@ -37,6 +37,8 @@ class TooLarge(ResayError):
 
 
 class Outgoing(NamedTuple):
+    """A message to publish."""
+
     body: bytes
     correlation_id: str | None = None
     reply_to: str | None = None
@@ -46,6 +48,8 @@ class Outgoing(NamedTuple):
 
 
 class QueueState(NamedTuple):
+    """How many messages and consumers a queue has."""
+
     messages: int  # ready ones: those that a consumer holds are not counted
     consumers: int
 
@@ -84,6 +88,8 @@ def has_room(budget: BytePool, held_bytes: int) -> bool:
 
 
 class Consumer(Protocol):
+    """Takes the messages of one queue."""
+
     queue: Queue
     attached: asyncio.Event  # set while the broker delivers what is wanted
     on_stuck: Callable[[], None]  # is called if the queue stops answering, and may replace `queue`
@@ -106,7 +112,10 @@ class Consumer(Protocol):
 
 
 class Broker(Protocol):
-    """It connects when it is first used. Publishing returns once the broker has the message."""
+    """A message broker.
+
+    It connects when it is first used. Publishing returns once the broker has the message.
+    """
 
     address: str  # for messages, so it holds no credentials
     on_alarm: Callable[[], None]
@@ -191,6 +200,8 @@ async def lanes_of(broker: Broker, queues: Queues, provider: str) -> dict[Queue,
 
 
 class Alarmed(Protocol):
+    """Whatever can report a broker's memory or disk alarm."""
+
     on_alarm: Callable[[], None]
 
     @property

@@ -13,6 +13,8 @@ _REPLY_QUEUE_IDLE_S = 30 * 60
 
 
 class Queue(NamedTuple):
+    """A queue's name, and how it is declared."""
+
     name: str
     idle_s: int | None = None  # after this long without a consumer, it is deleted
 
@@ -23,10 +25,14 @@ class Queue(NamedTuple):
 
 
 class Topic(NamedTuple):
+    """An exchange that routes by key."""
+
     name: str
 
 
 class Queues:
+    """The queues and exchanges under one prefix."""
+
     def __init__(self, prefix: str, teams: Iterable[str] = (OTHERS,)) -> None:
         self._prefix = prefix
         self.teams = list(teams)

@@ -23,6 +23,8 @@ _DAY_S = 86400
 
 
 class Allowance(NamedTuple):
+    """One rate limit, as a reply's headers state it."""
+
     per_minute: float
     remaining: float | None
 

@@ -10,7 +10,9 @@ log = Logger(__name__)
 
 
 class Keyring:
-    """Making it raises ConfigError. An endpoint that lacks a key that it needs is left out.
+    """The present secrets of each of a provider's endpoints.
+
+    Making it raises ConfigError. An endpoint that lacks a key that it needs is left out.
 
     With `callers_keys` the first is not, since each request may bring a key for it.
     """

@@ -39,6 +39,8 @@ _REQUEST_ID = re.compile(r"[!-~]{1,200}")
 
 
 class Try(NamedTuple):
+    """All that one HTTP request to a provider needs."""
+
     api: Api
     secrets: Secrets
     headers: dict[str, str]
@@ -50,12 +52,16 @@ class Try(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A provider's answer, with what its headers say."""
+
     answer: Json
     request_id: str | None
     allowances: dict[str, Allowance]
 
 
 class _Ended(Exception):
+    """Carries a failure out of the reading of a reply."""
+
     def __init__(self, failed: FailedTry) -> None:
         self.failed = failed
 

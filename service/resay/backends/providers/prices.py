@@ -16,11 +16,15 @@ _DATA_URL_FIELDS = ("url", "image_url", "file_url", "video_url")
 
 
 class Costs(NamedTuple):
+    """The functions that price an answer and a request."""
+
     usage_of: Callable[[Provider, Api, str, Json], Usage]
     price_of: Callable[[Provider, str, tuple[int, int], Json, int], float | None]
 
 
 class Prices:
+    """Loads the price list in the background, since that is slow."""
+
     def __init__(self) -> None:
         self._loading: asyncio.Future[Costs] | None = None
 

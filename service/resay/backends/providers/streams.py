@@ -14,7 +14,7 @@ _LATER_DETAIL_S = 1
 
 
 class StreamListener(Protocol):
-    """Is told of a stream as it arrives."""
+    """Whoever is told of a stream as it arrives."""
 
     def opened(self, request_id: str | None) -> None:
         """The provider has begun a reply. This may come once for each try."""
@@ -38,6 +38,8 @@ class Ending(NamedTuple):
 
 
 class StreamReader:
+    """Reads one stream to its end."""
+
     def __init__(self, api: Api, assembler: Assembler, listener: StreamListener) -> None:
         self.begun = False  # whether anything has gone to the listener
         self._api = api

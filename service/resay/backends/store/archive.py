@@ -24,6 +24,8 @@ Key = Annotated[str, Meta(pattern=r"\Av[0-9]+:[0-9a-f]{64}\Z")]
 
 
 class Header(Struct):
+    """The first line of an export."""
+
     format: str
     version: int
     namespace: Name
@@ -31,6 +33,8 @@ class Header(Struct):
 
 
 class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
+    """A stored answer in an export."""
+
     key: Key
     api: str
     model: str
@@ -85,12 +89,16 @@ class Unfit(ArchivedAnswer, tag="unfit"):
 
 
 class ArchivedToolResult(Struct, tag="tool"):
+    """A cached tool output in an export."""
+
     tool: str
     fingerprint: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_:-]+\Z")] = field(name="digest")
     value: bytes  # as it is stored
 
 
 class Vector(Struct, tag="vector"):
+    """One input's embedding in an export."""
+
     key: Key
     value: bytes  # as it is stored
 
@@ -104,10 +112,14 @@ class Parts(Struct, tag="parts"):
 
 
 class End(Struct, tag="end"):
+    """The last line of an export, which shows that it is whole."""
+
     records: int
 
 
 class _Mark(Struct):
+    """The fields that tell an export from any other file."""
+
     format: str
     version: int
 

@@ -128,6 +128,8 @@ class Claims(Protocol):
 
 
 class Snapshot(NamedTuple):
+    """A shared state as the store had it, with the store's time."""
+
     state: bytes  # empty if there is none
     version: bytes  # it is never empty, and differs whenever the state does
     now: float  # by the store's clock, so that all workers go by one
@@ -166,6 +168,8 @@ class ToolCalls(Protocol):
 
 
 class Stats(Protocol):
+    """Counts that all processes add to."""
+
     async def add(self, writer: str, number: int, rows: Mapping[Row, Counts]) -> bool:
         """Add counts, unless this writer's last write had this number. False asks for a repeat."""
 
@@ -202,6 +206,8 @@ class Purges(Protocol):
 
 
 class RunSize(NamedTuple):
+    """A run in the journal, with its size."""
+
     run: Address
     last_at: float  # when it was last added to, by the store's clock
     size: int  # in bytes
@@ -265,12 +271,16 @@ class Contents(Protocol):
 
 
 class Health(Protocol):
+    """Whether the store is usable, and if not, why."""
+
     problems: dict[StoreProblem, str]  # each with its words for an operator
     usable: asyncio.Event  # set while there is no problem
     on_command_error: Callable[[], None]
 
 
 class Store(Protocol):
+    """All that resay keeps, in Redis or in the cache file."""
+
     address: str  # for messages, so it holds no credentials
     health: Health
     values: ValueStore

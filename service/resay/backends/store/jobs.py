@@ -23,13 +23,15 @@ _LATEST = Address("cancel", "", "latest")  # changes with each mark, so that wor
 
 
 class KeptResult(Struct):
+    """A result as it is stored for a later fetch."""
+
     key: str | None
     model: str | None
     result: Raw
 
 
 class KeptResults:
-    """Its methods raise CacheDown."""
+    """The results that can be fetched later. Its methods raise CacheDown."""
 
     def __init__(self, values: ValueStore) -> None:
         self._values = values
@@ -72,7 +74,7 @@ def is_of_run(flag: Address) -> bool:
 
 
 class Cancels:
-    """Its methods raise CacheDown."""
+    """The flags of what has been cancelled. Its methods raise CacheDown."""
 
     def __init__(self, values: ValueStore) -> None:
         self._values = values

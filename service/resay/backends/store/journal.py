@@ -58,6 +58,8 @@ class JournalAnswer(Struct, omit_defaults=True):
 
 
 class JournalStep(Struct, omit_defaults=True):
+    """One request of a run, as the journal has it."""
+
     id: str
     key: str
     model: str

@@ -16,6 +16,8 @@ from resay.core.errors import CacheDown
 
 
 class Pin(Struct, frozen=True):
+    """An affinity record: the account or endpoint that a request should go to."""
+
     provider: str
     place: str  # the name of an account or of an endpoint
 
@@ -24,7 +26,10 @@ _decode = msgspec.json.Decoder(Pin).decode
 
 
 class Pins:
-    """Its methods raise nothing. While the store is away, no pin is known."""
+    """Reads and writes affinity records.
+
+    Its methods raise nothing. While the store is away, no pin is known.
+    """
 
     def __init__(self, values: ValueStore) -> None:
         self._values = values

@@ -15,6 +15,8 @@ OTHER: Row = ("", "")  # all that is past MAX_ROWS. No namespace is empty.
 
 
 class Counts(Struct):
+    """Requests, hits, tokens and dollars. Every total that resay reports is one of these."""
+
     requests: int = 0
     hits: int = 0  # with those that shared a twin's call
     errors: int = 0
@@ -42,6 +44,8 @@ class Counts(Struct):
 
 
 class ToolCounts(Struct):
+    """How often one cached tool was a hit."""
+
     hits: int = 0
     misses: int = 0
     saved_s: float = 0
@@ -51,6 +55,8 @@ class ToolCounts(Struct):
 
 
 class Totals(NamedTuple):
+    """The stored counts, by namespace and model."""
+
     since: float | None
     rows: dict[Row, Counts]
 

@@ -17,6 +17,8 @@ _PACKAGES = ("rabbitmq-server 4.2.*", "redis-server >=7")
 
 
 class Programs(NamedTuple):
+    """The paths of the servers' programs."""
+
     rabbitmq: Path
     epmd: Path
     redis: Path

@@ -35,6 +35,8 @@ async def _answers(port: int, question: bytes, unless: bytes = b"-LOADING") -> b
 
 
 class Redis:
+    """A Redis server on loopback."""
+
     def __init__(
         self, program: Path, folder: Path, port: int | None = None, options: Sequence[str] = ()
     ) -> None:
@@ -129,6 +131,8 @@ class RabbitMQ:
 
 
 class Servers(NamedTuple):
+    """A RabbitMQ and a Redis that are running."""
+
     rabbitmq: RabbitMQ
     redis: Redis
 

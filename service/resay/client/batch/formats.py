@@ -26,11 +26,15 @@ LineWriter = Callable[[str, Result], object]
 
 
 class Parsed(NamedTuple):
+    """An input line's request, and the writer of its output line."""
+
     request: Request
     write: LineWriter
 
 
 class _OpenAiLine(Struct, forbid_unknown_fields=True):
+    """A line of OpenAI's batch format."""
+
     custom_id: str
     body: Raw
     url: str | None = None  # Mistral and Together name the endpoint once, for the whole job
@@ -38,6 +42,8 @@ class _OpenAiLine(Struct, forbid_unknown_fields=True):
 
 
 class _AnthropicLine(Struct, forbid_unknown_fields=True):
+    """A line of Anthropic's batch format."""
+
     custom_id: str
     params: Raw
 

@@ -40,6 +40,8 @@ class JobOptions(Struct, frozen=True):
 
 
 class Item(NamedTuple):
+    """One request of a job."""
+
     line: int
     name: str  # the user's id, with the sample's number if there are several
     namespace: str
@@ -62,6 +64,8 @@ class Item(NamedTuple):
 
 
 class ItemReader:
+    """Turns a job's input lines into its requests."""
+
     def __init__(
         self,
         job_id: str,

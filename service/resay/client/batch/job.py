@@ -43,6 +43,8 @@ COMMIT;
 
 
 class JobState(Struct):
+    """What a job's record says of its progress."""
+
     id: str
     shared: JobOptions
     begun_at: float
@@ -67,7 +69,7 @@ def record_path(output: Path) -> Path:
 
 
 class Job:
-    """Made by `open_job`. It changes no file until `begin`."""
+    """A job's output file and its record. Made by `open_job`. It changes no file until `begin`."""
 
     def __init__(self, path: Path, file: BinaryIO, record: sqlite3.Connection, shared: JobOptions):
         self._path = path

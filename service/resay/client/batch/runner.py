@@ -26,12 +26,16 @@ Stop = Literal["interrupted", "max_cost", "unknown_price", "timeout"]
 
 
 class RunLimits(NamedTuple):
+    """The options that may differ between runs of one job."""
+
     concurrency: int
     timeout_s: float
     max_cost: float | None
 
 
 class BatchRunner:
+    """Sends a job's requests, and writes their results."""
+
     def __init__(
         self, channel: Channel, job: Job, tally: Tally, limits: RunLimits, settings: Settings
     ) -> None:

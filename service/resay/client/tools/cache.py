@@ -24,6 +24,8 @@ _REMEMBERED_LIVES = 10  # for so many lifetimes, a miss is known to be an expiry
 
 
 class CachedOutput(Struct, frozen=True):
+    """A tool's output, as the cache has it."""
+
     content: str
     seconds: float
     stored_at: float
@@ -31,7 +33,10 @@ class CachedOutput(Struct, frozen=True):
 
 
 class LastRun(Struct, frozen=True):
-    """It outlives an output, and tells whether the next one is the same."""
+    """A checksum of a tool's latest output.
+
+    It outlives an output, and tells whether the next one is the same.
+    """
 
     at: float
     checksum: int
@@ -39,7 +44,10 @@ class LastRun(Struct, frozen=True):
 
 
 class Lifetime(Struct, frozen=True):
-    """One that was set while running. It holds until the code declares another."""
+    """A cached tool's lifetime.
+
+    One that was set while running. It holds until the code declares another.
+    """
 
     cache_s: float
     instead_of: float
@@ -47,6 +55,8 @@ class Lifetime(Struct, frozen=True):
 
 
 class ToolLookup(NamedTuple):
+    """What the cache has for one call of a tool."""
+
     life_s: float
     hit: CachedOutput | None
     expired: LastRun | None  # the run whose output would have been a hit with a longer life

@@ -30,6 +30,8 @@ _INTERRUPTED = "the call was interrupted. It may or may not have had its effect"
 
 
 class PendingCall(NamedTuple):
+    """A tool call that has no outcome yet."""
+
     namespace: str
     id: str
     name: str
@@ -37,7 +39,10 @@ class PendingCall(NamedTuple):
 
 
 class ToolMetrics:
-    """Only registered tools become labels, never a name that a model made up."""
+    """The metrics of a Toolbox.
+
+    Only registered tools become labels, never a name that a model made up.
+    """
 
     def __init__(self, registry: CollectorRegistry) -> None:
         counter = functools.partial(Counter, labelnames=["tool"], registry=registry)
@@ -49,6 +54,8 @@ metrics_in = functools.cache(ToolMetrics)  # a registry takes each metric's name
 
 
 class ToolRunner:
+    """Runs each tool call once, across processes."""
+
     def __init__(
         self,
         tools: Mapping[str, Tool],

@@ -28,6 +28,8 @@ class ToolError(Exception):
 
 @dataclass(frozen=True)
 class Tool:
+    """A registered function, with its schema and its options."""
+
     function: Function
     name: str
     description: str

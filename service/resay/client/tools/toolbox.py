@@ -32,6 +32,8 @@ _decode_call = msgspec.json.Decoder(PublishedToolCall).decode
 
 
 class ToolOptions(TypedDict, total=False):
+    """The options of `Toolbox.tool`."""
+
     name: str
     description: str
     cache_s: float

@@ -68,6 +68,8 @@ class EndpointSettings(Struct, frozen=True):
 
 
 class Fallback(Struct, frozen=True):
+    """Another provider or model that may answer in a provider's place."""
+
     provider: str
     model: Name | None = None  # by default, the one that was asked for
     for_models: tuple[str, ...] = ("*",)
@@ -102,11 +104,15 @@ class Provider(Struct, frozen=True):
 
 
 class GatewayKey(Struct, frozen=True):
+    """A key for the gateway, and the namespaces that it opens."""
+
     key_env: str
     namespaces: Annotated[tuple[Name, ...], Meta(min_length=1)]
 
 
 class Namespace(Struct, frozen=True):
+    """The settings of one namespace."""
+
     journal: bool = False
     ignore_fields: tuple[str, ...] = ()
     ignore_text: tuple[str, ...] = ()
@@ -131,6 +137,8 @@ _PLAIN = Namespace()
 
 
 class Settings(Struct, frozen=True):
+    """All settings, as `load_settings` gives them."""
+
     amqp_url: str = "amqp://guest:guest@127.0.0.1/"
     redis_url: str = "redis://127.0.0.1:6379/0"
     prefix: str = "resay"
@@ -194,6 +202,8 @@ def matches(model: str, patterns: tuple[str, ...]) -> bool:
 
 
 class Endpoint(NamedTuple):
+    """One key, region or replica of a provider."""
+
     name: str  # its number from 1, unless the settings give one
     account: str  # the name of the first endpoint with its `account`, or else its own
     settings: Provider

@@ -14,6 +14,8 @@ _LONGEST_KEY = 16_384
 
 
 class Secrets(NamedTuple):
+    """An endpoint's API key and secret headers."""
+
     api_key: str
     headers: dict[str, str]
 

@@ -8,6 +8,8 @@ Level = Literal["ok", "warn", "fail"]
 
 
 class Finding(Struct):
+    """One line of `resay doctor`."""
+
     level: Level
     subject: str
     found: str

@@ -16,7 +16,9 @@ _encode = json.JSONEncoder(default=repr).encode
 
 
 class Logger:
-    """It writes through `logging`, so that a program using resay stays in charge.
+    """A logger of events with named facts.
+
+    It writes through `logging`, so that a program using resay stays in charge.
 
     Facts become a record's extra fields. `facts` are those of every record.
     """
@@ -51,6 +53,8 @@ class Throttled:
 
 
 class _JsonFormatter(logging.Formatter):
+    """Writes a log record as one JSON object."""
+
     def format(self, record: logging.LogRecord) -> str:
         at = datetime.fromtimestamp(record.created, UTC).isoformat().replace("+00:00", "Z")
         extra = {name: value for name, value in vars(record).items() if name not in _OWN_FIELDS}

@@ -35,6 +35,8 @@ class Tracer:
 
 
 class _OpenTelemetry(Tracer):
+    """The Tracer while tracing is on."""
+
     on = True
 
     def __init__(self) -> None:

@@ -27,6 +27,8 @@ _NO_RESULT = (BrokerDown, ResultTimeout, Refused)
 
 
 class HttpReply(NamedTuple):
+    """A reply's status, headers and body."""
+
     status: int
     headers: dict[str, str]
     body: bytes | AsyncIterator[bytes]

@@ -47,6 +47,8 @@ _WORD_START, _WORD_END = re.compile(r"\w{0,20}\Z"), re.compile(r"\w{0,20}")
 
 
 class Rules(Struct):
+    """Ignore rules that are suggested to a user."""
+
     ignore_fields: list[str] = field(default_factory=list)
     ignore_text: list[str] = field(default_factory=list)
 
@@ -94,6 +96,8 @@ class TextChange(Struct):
 
 
 class MissCause(Struct):
+    """The text in which a request differs from an earlier one."""
+
     changes: list[TextChange]
     more: int = 0  # changes that are not listed
     suggestion: Rules | None = None  # with which the two would have had one key

@@ -34,7 +34,7 @@ _CALL_IDS = (".id", ".tool_call_id", ".call_id", ".tool_use_id")
 
 
 class Difference(Struct):
-    """A side that does not have the path is unset."""
+    """One value in which two requests differ. A side that does not have the path is unset."""
 
     path: str
     a: Any = UNSET
@@ -43,6 +43,8 @@ class Difference(Struct):
 
 
 class Comparison(Struct):
+    """The differences between two requests, as `resay diff` reports them."""
+
     same_key: bool
     key_a: str
     key_b: str
@@ -51,6 +53,8 @@ class Comparison(Struct):
 
 
 class _Found(NamedTuple):
+    """A difference, with its path still in steps."""
+
     path: Path
     a: Any
     b: Any

@@ -20,6 +20,8 @@ NO_RUN = (
 
 
 class RunSummary(Struct):
+    """A run, as `resay log` lists it."""
+
     run: str
     namespace: str
     command: str | None
@@ -28,6 +30,8 @@ class RunSummary(Struct):
 
 
 class Place(NamedTuple):
+    """One step of one run."""
+
     run: "RunReader"
     number: int  # from 1
     step: JournalStep

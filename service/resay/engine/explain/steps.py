@@ -29,11 +29,15 @@ Relation = Literal["changed", "continues", "repeat", "same", "first", "no_text"]
 
 
 class _Neighbour(NamedTuple, Generic[_T]):
+    """An earlier request, with its parts."""
+
     parts: Mapping[str, str]
     of: _T
 
 
 class Neighbours(Generic[_T]):
+    """Finds the nearest of many earlier requests, without comparing them all."""
+
     def __init__(self) -> None:
         self._all: list[_Neighbour[_T]] = []
         self._holders: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=_HOLDERS))
@@ -73,11 +77,15 @@ class Why(Struct):
 
 
 class ToolCallView(Struct):
+    """A tool call, as `resay show` reports it."""
+
     name: str
     arguments: Any
 
 
 class StepView(Struct):
+    """A step, as `resay show` reports it."""
+
     number: int
     id: str
     key: str

@@ -15,11 +15,15 @@ _UNTOLD_BURST_S = 0.75
 
 
 class BucketCharge(NamedTuple):
+    """What one call took from a bucket."""
+
     amount: float
     level: float  # after it
 
 
 class HeaderBucket(Struct, omit_defaults=True):
+    """A token bucket that mirrors one of the provider's."""
+
     per_minute: float
     capacity: float  # as far as it has been seen
     level: float

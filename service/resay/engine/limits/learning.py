@@ -34,6 +34,8 @@ _TAKEN_AFTER_S = 1  # a 429 comes sooner than this
 
 
 class TryReport(NamedTuple):
+    """How a try ended."""
+
     verdict: Verdict
     used: Tokens | None  # None if it is not known
     allowances: dict[str, Allowance]
@@ -188,6 +190,8 @@ class Ramp:
 
 @dataclass
 class _Model:
+    """One model's recent traffic."""
+
     calls: float = 0  # it decays to 1/e in a second, and so is about the calls a second
     called_at: float = 0
     answered_at: float = 0

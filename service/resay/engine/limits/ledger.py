@@ -28,6 +28,8 @@ _K = TypeVar("_K")
 
 
 class WorkerEntry(Struct, omit_defaults=True):
+    """One worker's spending and reservations."""
+
     counted: float = 0  # of all that it has ever spent, so that a repeated write adds nothing
     reserved: float = 0  # what its calls are likely to cost
     most: float = 0  # what they can cost
@@ -36,6 +38,8 @@ class WorkerEntry(Struct, omit_defaults=True):
 
 
 class Ledger(Struct, omit_defaults=True):
+    """What a team or a job has spent and reserved."""
+
     ends_at: float = 0  # of the day or the month
     spent: float = 0
     workers: dict[str, WorkerEntry] = field(default_factory=dict)
@@ -52,6 +56,8 @@ class Ledger(Struct, omit_defaults=True):
 
 
 class Need(NamedTuple):
+    """What a call is expected to use."""
+
     model: str  # with its provider
     tokens: int
     price: float | None  # of those tokens, if it is known
@@ -59,6 +65,8 @@ class Need(NamedTuple):
 
 
 class Reservation(NamedTuple):
+    """The part of a budget that is held for one call."""
+
     need: Need
     dollars: float  # what it is likely to cost
     is_probe: bool  # whether it is its model's first call, which goes alone
@@ -69,6 +77,8 @@ class Reservation(NamedTuple):
 
 
 class Settlement(NamedTuple):
+    """What a call turned out to use."""
+
     reservation: Reservation
     tried: bool
     tokens: int | None = None  # None if it is not known, here and for the dollars

@@ -29,6 +29,8 @@ _KEPT_S = 60
 
 
 class ProbedRate(Struct, omit_defaults=True):
+    """A rate of calls that is found from 429s."""
+
     per_second: float
     due: float  # GCRA's theoretical arrival time
     needed_at: float  # when it last held a call back, or one was refused

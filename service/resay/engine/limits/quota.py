@@ -36,6 +36,8 @@ class OverQuota:
 
 @dataclass(eq=False)
 class _BudgetRequest:
+    """A call that waits for its reservation."""
+
     rank: tuple[float, ...]
     need: Need
     turn: asyncio.Future[Reservation | OverQuota] = field(default_factory=asyncio.Future)

@@ -25,11 +25,15 @@ _LONGEST_MODEL = 100
 
 
 class Want(NamedTuple):
+    """A team, with the model that it waits for if only that model is held up."""
+
     team: str
     model: str | None  # None for one that waits for what all models use, such as a free slot
 
 
 class Shares:
+    """Keeps each team's turns in proportion to its share."""
+
     def __init__(self, weights: Mapping[str, float] | None = None) -> None:
         self._strides = {team: 1 / weight for team, weight in (weights or {}).items()}
         self._leads: dict[str, float] = {}
@@ -76,6 +80,8 @@ class WaitQueueKey(NamedTuple):
 
 
 class Waiter(Protocol):
+    """What the schedule needs to know of a waiting request."""
+
     @property
     def rank(self) -> tuple[float, ...]:
         """The lowest goes first. No two are equal."""
@@ -93,7 +99,7 @@ _W = TypeVar("_W", bound=Waiter)
 
 @dataclass
 class Room:
-    """One worker's own bounds."""
+    """One worker's own bounds on the tries that it starts."""
 
     busy: dict[str, int]  # tries under way at each endpoint
     slots: Mapping[str, int]
@@ -110,6 +116,8 @@ class Room:
 
 @dataclass
 class Schedule(Generic[_W]):
+    """The requests that may start now, and those that must wait."""
+
     granted: list[tuple[_W, Ticket]] = field(default_factory=list)
     # For each line that a limit or an outage holds up: the wait, and who is left in it.
     held: dict[WaitQueueKey, tuple[Wait, Sequence[_W]]] = field(default_factory=dict)

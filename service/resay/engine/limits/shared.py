@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 
 
 class Format(NamedTuple, Generic[_S]):
+    """How one kind of shared state is stored."""
+
     pack: Callable[[_S], bytes]
     unpack: Callable[[bytes, float], _S]
     life_s: float

@@ -38,6 +38,8 @@ def ahead_s(now: float, *dues: float) -> float:
 
 
 class Breaker(Struct, omit_defaults=True):
+    """A circuit breaker: after failures in a row, pauses that grow, with one trial between."""
+
     opens_at: int  # failures in a row
     failures: int = 0
     failed_at: float = 0
@@ -83,7 +85,10 @@ class AccountError(Struct, frozen=True):
 
 
 class RefusedKey(Struct, omit_defaults=True):
-    """Is kept for each key, since workers do not all get a new one at the same time."""
+    """A key that its endpoint has refused.
+
+    Is kept for each key, since workers do not all get a new one at the same time.
+    """
 
     cause: AccountError
     since: float
@@ -93,6 +98,8 @@ class RefusedKey(Struct, omit_defaults=True):
 
 
 class EndpointState(Struct, omit_defaults=True):
+    """The health of one endpoint, and the use of its configured limits."""
+
     breaker: Breaker | None = None  # of all its models together
     unreachable: bool = False  # only then does that hold calls back, as no model is to blame
     refusals: dict[str, RefusedKey] = field(default_factory=dict)  # by `refusal_name`
@@ -115,11 +122,15 @@ class Pace(Struct, omit_defaults=True):
 
 
 class Lane(Struct):
+    """The lane that a backlog has been given."""
+
     number: int
     used_at: float
 
 
 class ProviderState(Struct, omit_defaults=True):
+    """All that the workers know of one provider."""
+
     endpoints: dict[str, EndpointState] = field(default_factory=dict)
     paces: dict[str, Pace] = field(default_factory=dict)
     lanes: dict[str, Lane] = field(default_factory=dict)  # by what their requests wait for

@@ -29,6 +29,8 @@ class EndpointRef(NamedTuple):
 
 
 class Tokens(NamedTuple):
+    """A count of input and output tokens."""
+
     input: int = 0
     output: int = 0
 
@@ -37,7 +39,10 @@ Estimate = Callable[[], Tokens]  # it reads the whole request, so it is called o
 
 
 class Wait(NamedTuple):
-    """Its reason is an `outage`, a configured `ceiling`, or the `pace` of one model."""
+    """How long a request must wait for admission.
+
+    Its reason is an `outage`, a configured `ceiling`, or the `pace` of one model.
+    """
 
     seconds: float
     reason: Literal["outage", "ceiling", "pace"]

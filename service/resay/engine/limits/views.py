@@ -16,6 +16,8 @@ EndpointProblem = Literal["failing", AccountFault]
 
 
 class LimitView(Struct):
+    """One learned limit."""
+
     model: str
     kind: str
     per_minute: int
@@ -27,6 +29,8 @@ class LimitView(Struct):
 
 
 class EndpointView(Struct):
+    """One endpoint's health and limits."""
+
     provider: str
     endpoint: str
     problem: EndpointProblem | None  # why it is left out, if it is
@@ -80,6 +84,8 @@ def _limits(pace: Pace) -> Iterator[LimitView]:
 
 
 class BudgetView(Struct):
+    """One team's budget in the present period."""
+
     namespace: str
     period: str
     budget_usd: float

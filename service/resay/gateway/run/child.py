@@ -24,6 +24,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class NotStarted(ResayError):
+    """The command could not be started."""
+
     def __init__(self, command: str, error: OSError) -> None:
         # A folder in PATH that cannot be searched gives its own error to a missing command.
         not_in_path = os.sep not in command and not shutil.which(command, os.F_OK)
@@ -82,6 +84,8 @@ def _is_in_foreground() -> bool:
 
 
 class _Sdks(NamedTuple):
+    """The variables that one provider's SDKs read."""
+
     key: str
     base_urls: tuple[str, ...]  # the official SDK's first
     suffix: str  # that they expect at the end of a base URL

@@ -42,6 +42,8 @@ PathHandler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  #
 
 
 class PrivateListener:
+    """A port on loopback that only one program can use, since its URL holds a secret."""
+
     def __init__(self) -> None:
         self.url = ""
         self.handler: PathHandler | None = None
@@ -107,7 +109,10 @@ def with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...
 
 
 class LocalRun:
-    """It replays a recording if it is given one. Make it inside a running event loop."""
+    """One run on a private gateway and a cache file.
+
+    It replays a recording if it is given one. Make it inside a running event loop.
+    """
 
     def __init__(
         self,

@@ -34,6 +34,8 @@ _ABOUT_THE_KEY = (401, 403)
 
 
 class RecordedStep(Struct, kw_only=True, omit_defaults=True):
+    """One request of a recording, with its answer."""
+
     api: str
     namespace: str = "default"
     headers: dict[str, str] = field(default_factory=dict)
@@ -52,6 +54,8 @@ class RecordedStep(Struct, kw_only=True, omit_defaults=True):
 
 
 class Recording(Struct, kw_only=True, omit_defaults=True):
+    """The contents of a recording's file."""
+
     format: str
     version: int
     ignore_fields: tuple[str, ...] = ()
@@ -159,6 +163,8 @@ def _joined(value: Any) -> Any:
 
 
 class Recorder:
+    """Gathers a run's results for its recording."""
+
     def __init__(self, settings: Settings, known: KnownSecrets) -> None:
         self._settings = settings
         self._known = known

@@ -24,6 +24,8 @@ _CONNECT_S = 10
 
 
 class RemoteRun:
+    """Passes a run's requests to a shared gateway, and counts them."""
+
     def __init__(self, url: str, environ: Mapping[str, str], terms: RunDefaults) -> None:
         check_url("--gateway", url, ("http", "https"))
         self.counts = Counts()

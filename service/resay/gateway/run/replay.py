@@ -48,7 +48,7 @@ class Unrecorded(NamedTuple):
 
 
 class Replay:
-    """Making it raises InputError."""
+    """Answers requests from a recording. Making it raises InputError."""
 
     def __init__(self, recording: Recording, engine: Engine) -> None:
         self.unrecorded: list[Unrecorded] = []

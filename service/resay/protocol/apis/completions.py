@@ -23,6 +23,8 @@ _BODY = Shape(
 
 @dataclass
 class _Choice:
+    """One choice, as far as its stream has got."""
+
     index: int
     texts: list[str] = field(default_factory=list)
     rest: Json = field(default_factory=lambda: {"finish_reason": None})
@@ -52,11 +54,15 @@ def _add(total: Json, more: Json) -> None:
 
 
 class _Assembler(stream.ChatAssembler):
+    """Builds a completion from its stream."""
+
     kind = "text_completion"
     new_choice = _Choice
 
 
 class Completions(Chat):
+    """OpenAI's `/v1/completions`."""
+
     name = "openai.completions"
     operation = "text_completion"
     route = "/v1/completions"

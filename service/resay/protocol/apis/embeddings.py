@@ -45,6 +45,8 @@ def _inputs(value: Any) -> list[Any]:
 
 
 class _ByInput(Splitter):
+    """Splits an embeddings request and its answer by input."""
+
     def split(self, canonical: Json) -> tuple[Json, list[Any]] | None:
         inputs = _inputs(canonical.get("input"))
         if not (0 < len(inputs) <= _MOST_INPUTS and canonical.keys() <= _PLAIN | _OTHER_NUMBERS):
@@ -103,6 +105,8 @@ def _asks_base64(body: Json) -> bool:
 
 
 class Embeddings(Api):
+    """OpenAI's `/v1/embeddings`."""
+
     name = "openai.embeddings"
     operation = "embeddings"
     route = "/v1/embeddings"

@@ -16,6 +16,8 @@ _VERSION = re.compile(r"(/compatibility)?/v[12]\Z")
 
 
 class Moderations(Api):
+    """OpenAI's `/v1/moderations`."""
+
     name = "openai.moderations"
     operation = "moderations"
     route = "/v1/moderations"
@@ -29,6 +31,8 @@ class Moderations(Api):
 
 
 class Rerank(Api):
+    """Reranking, as vLLM and others serve it."""
+
     name = "vllm.rerank"
     operation = "rerank"
     route = "/v1/rerank"
@@ -42,6 +46,8 @@ class Rerank(Api):
 
 
 class CohereRerank(Rerank):
+    """Reranking at Cohere's route."""
+
     name = "cohere.rerank"
     route = path = "/v2/rerank"
 
@@ -50,6 +56,8 @@ class CohereRerank(Rerank):
 
 
 class _Counting(Api):
+    """What the three APIs that count tokens share."""
+
     operation = "count_tokens"
     numbers_ids = False  # a longer id is more tokens
     generates = renews_ids = False
@@ -72,17 +80,23 @@ class _Counting(Api):
 
 
 class MessagesCount(_Counting, Messages):
+    """Anthropic's token count."""
+
     name = "anthropic.count_tokens"
     route = path = "/v1/messages/count_tokens"
 
 
 class ResponsesCount(_Counting, Responses):
+    """OpenAI's token count."""
+
     name = "openai.input_tokens"
     route = "/v1/responses/input_tokens"
     path = "/responses/input_tokens"
 
 
 class GeminiCount(_Counting, Gemini):
+    """Google's token count."""
+
     name = "google.count_tokens"
     route = "/v1beta/models/{model}:countTokens"
     count_field = "totalTokens"
@@ -92,6 +106,8 @@ class GeminiCount(_Counting, Gemini):
 
 
 class Compaction(Responses):
+    """OpenAI's compaction of a conversation."""
+
     name = "openai.compact"
     operation = "compact"
     route = "/v1/responses/compact"

@@ -28,6 +28,8 @@ class Part(NamedTuple):
 
 
 class Splitter(ABC):
+    """Takes an API's list of inputs apart, so that each is cached by itself."""
+
     @abstractmethod
     def split(self, canonical: Json) -> tuple[Json, list[Any]] | None:
         """The fields that count for every input, and the inputs. None if it must stay whole."""

@@ -16,7 +16,9 @@ from resay.core.telemetry.findings import Finding
 
 
 class RabbitBroker(Broker):
-    """It has two connections, because a broker that is short of memory blocks a publisher's.
+    """The Broker on RabbitMQ.
+
+    It has two connections, because a broker that is short of memory blocks a publisher's.
 
     A worker's broker is `unattended`: it waits for a missing right, and refuses an old RabbitMQ.
     """

@@ -89,6 +89,8 @@ def too_old(version: str) -> str | None:
 
 
 class AmqpConnection:
+    """A connection that opens again when it is lost, and knows why it was."""
+
     def __init__(self, url: str, purpose: str, *, refuse_old: bool = False) -> None:
         """With `refuse_old`, a RabbitMQ before 4.0 is a ConfigError."""
         given = URL(url)

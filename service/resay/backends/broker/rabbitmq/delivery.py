@@ -46,6 +46,8 @@ class AckBatcher:
 
 
 class RabbitDelivery:
+    """A Delivery from RabbitMQ."""
+
     __slots__ = (
         *("_batcher", "_tag", "body", "correlation_id", "headers"),
         *("on_settled", "priority", "redeliveries", "reply_to", "timestamp", "user_id"),

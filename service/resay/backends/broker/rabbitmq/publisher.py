@@ -77,6 +77,8 @@ class Confirms:
 
 
 class Publisher:
+    """Publishes on one connection, and tries again after a fault."""
+
     def __init__(self, amqp: AmqpConnection, *, wait_for_rights: bool = False) -> None:
         """Unless it is to `wait_for_rights`, each method may raise NotAllowed."""
         self.amqp = amqp

@@ -66,6 +66,8 @@ class _Arrival:
 
 
 class TolerantConnection(aiormq.Connection):
+    """A connection that a malformed message does not close."""
+
     def __init__(self, url: URL, on_alarm: Callable[[str | None], None], **options: Any) -> None:
         """`on_alarm` is told why the broker blocks this connection, and None when that ends."""
         super().__init__(url, **options)

@@ -24,7 +24,10 @@ class Subscription(NamedTuple):
 
 
 class Window:
-    """For a queue that workers share. What one has no room for is left to the others."""
+    """The prefetch window of a consumer.
+
+    For a queue that workers share. What one has no room for is left to the others.
+    """
 
     def __init__(self, prefetch: int, budget: BytePool) -> None:
         self.prefetches = [prefetch]
@@ -92,7 +95,10 @@ class Window:
 
 
 class ReplyWindow(Window):
-    """For a queue with one consumer. Large replies wait for room, while small ones pass them."""
+    """The prefetch window of a client's reply queue.
+
+    For a queue with one consumer. Large replies wait for room, while small ones pass them.
+    """
 
     def _has_room_for(self, size: int) -> bool:
         return size <= SMALL or self.has_room

@@ -13,6 +13,8 @@ from resay.core.telemetry.findings import Finding
 
 
 class RedisStore(base.Store):
+    """The Store in Redis."""
+
     def __init__(self, settings: Settings) -> None:
         self._redis = redis = RedisConnection(settings)
         self.address = redis.address

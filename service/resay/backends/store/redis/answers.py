@@ -70,6 +70,8 @@ return 1
 
 
 class RedisValues:
+    """The ValueStore in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._name_of = redis.names.of
@@ -95,6 +97,8 @@ class RedisValues:
 
 
 class RedisLeases:
+    """The Leases in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names
@@ -132,6 +136,8 @@ class RedisLeases:
 
 
 class RedisContents:
+    """Lists and removes resay's keys."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

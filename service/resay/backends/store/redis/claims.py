@@ -89,6 +89,8 @@ return redis.call('GET', KEYS[1])
 
 
 class RedisClaims:
+    """The Claims in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -117,6 +119,8 @@ class RedisClaims:
 
 
 class RedisLimits:
+    """The Limits in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -133,6 +137,8 @@ class RedisLimits:
 
 
 class RedisToolCalls:
+    """The ToolCalls in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 

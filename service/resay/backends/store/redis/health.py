@@ -136,6 +136,8 @@ class Watchdog:
 
 
 class RedisHealth:
+    """The Health of Redis, which probes it while it is down."""
+
     def __init__(self, redis: Redis, address: str, probe_key: str, timeout_s: float) -> None:
         self.problems: dict[StoreProblem, str] = {}  # each with its words for an operator
         self.usable = asyncio.Event()  # set while there is none

@@ -62,6 +62,8 @@ return lacking
 
 
 class RedisDigests:
+    """The Digests in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
 
@@ -83,6 +85,8 @@ class RedisDigests:
 
 
 class RedisPurges:
+    """The Purges in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._keys = [redis.names.purges()]
@@ -95,6 +99,8 @@ class RedisPurges:
 
 
 class RedisJournal:
+    """The Journal in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

@@ -18,6 +18,8 @@ def escape(text: str) -> str:
 
 
 class Names:
+    """The Redis keys under one prefix."""
+
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
 

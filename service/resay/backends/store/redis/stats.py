@@ -47,6 +47,8 @@ redis.call('EXPIRE', KEYS[1], ARGV[4])
 
 
 class RedisStats:
+    """The Stats in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

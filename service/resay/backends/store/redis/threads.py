@@ -43,6 +43,8 @@ return redis.call('ZREVRANGEBYLEX', KEYS[2], start .. '\\255', start, 'LIMIT', 0
 
 
 class RedisThreads:
+    """The Threads in Redis."""
+
     def __init__(self, redis: RedisConnection) -> None:
         self._redis = redis
         self._names = redis.names

@@ -15,6 +15,8 @@ from resay.core.telemetry.findings import Finding
 
 
 class SqliteStore(base.Store):
+    """The Store in the cache file."""
+
     def __init__(self, path: Path) -> None:
         self.health = self._database = database = Database(path)
         self.address = str(database.path)

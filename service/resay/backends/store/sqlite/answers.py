@@ -10,6 +10,8 @@ from resay.core.memory import SMALL, ByteReservation
 
 
 class SqliteValues:
+    """The ValueStore in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

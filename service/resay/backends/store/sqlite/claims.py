@@ -10,6 +10,8 @@ from resay.protocol.messages import RunRef
 
 
 class SqliteClaims:
+    """The Claims in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._write = database.write
 
@@ -59,6 +61,8 @@ def _samples(repeats: Address, request_id: str) -> tuple[Address, Address, Addre
 
 
 class SqliteLimits:
+    """The Limits in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -22,6 +22,8 @@ _Place = tuple[str, ...]
 
 
 class SqliteContents:
+    """Lists and removes the cache file's rows."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

@@ -57,7 +57,7 @@ os.register_at_fork(
 
 
 class Database:
-    """It is also the store's Health."""
+    """The connection to the cache file. It is also the store's Health."""
 
     def __init__(self, path: Path) -> None:
         self.problems: dict[StoreProblem, str] = {}

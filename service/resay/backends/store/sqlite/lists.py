@@ -20,6 +20,8 @@ def _sortable(time: float) -> str:
 
 
 class SqliteDigests:
+    """The Digests in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -42,6 +44,8 @@ class SqliteDigests:
 
 
 class SqlitePurges:
+    """The Purges in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

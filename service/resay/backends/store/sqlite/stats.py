@@ -28,6 +28,8 @@ _MODELS, _TOOLS, _SINCE = (Address("stats", "", key) for key in ("models", "tool
 
 
 class SqliteStats:
+    """The Stats in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

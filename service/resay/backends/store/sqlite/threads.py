@@ -13,6 +13,8 @@ _T = TypeVar("_T")
 
 
 class SqliteThreads:
+    """The Threads in the cache file."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
 

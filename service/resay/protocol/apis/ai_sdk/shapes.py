@@ -14,35 +14,49 @@ Number = int | float  # `float` alone would turn 0 into 0.0, which has another k
 
 
 class SdkShape(Struct, rename="camel", forbid_unknown_fields=True):
-    pass
+    """A value of the AI SDK, with its fields in camel case."""
 
 
 class WithOptions(SdkShape, kw_only=True):
+    """A value that may have `providerOptions`."""
+
     provider_options: dict[str, Json] | None = None
 
 
 class InlineData(SdkShape, tag="data"):
+    """A file's bytes."""
+
     data: str
 
 
 class UrlData(SdkShape, tag="url"):
+    """A file's URL."""
+
     url: str
     original_url: str | None = None
 
 
 class ReferenceData(SdkShape, tag="reference"):
+    """A file that a provider holds."""
+
     reference: dict[str, str]
 
 
 class TextData(SdkShape, tag="text"):
+    """A file's text."""
+
     text: str
 
 
 class Text(WithOptions, tag="text"):
+    """A text part of a message."""
+
     text: str
 
 
 class File(WithOptions, tag="file"):
+    """A file part of a message."""
+
     data: str | InlineData | UrlData | ReferenceData | TextData  # version 6 has only the string
     media_type: str
     filename: str | None = None
@@ -50,10 +64,14 @@ class File(WithOptions, tag="file"):
 
 
 class Reasoning(WithOptions, tag="reasoning"):
+    """A reasoning part of a message."""
+
     text: str
 
 
 class ToolCallPart(WithOptions, tag="tool-call"):
+    """A tool call in a message."""
+
     tool_call_id: str
     tool_name: str
     input: Any = None
@@ -61,26 +79,38 @@ class ToolCallPart(WithOptions, tag="tool-call"):
 
 
 class TextOutput(WithOptions, tag="text"):
+    """A tool's output as text."""
+
     value: str
 
 
 class JsonOutput(WithOptions, tag="json"):
+    """A tool's output as JSON."""
+
     value: Any = None
 
 
 class ErrorText(WithOptions, tag="error-text"):
+    """A tool's error as text."""
+
     value: str
 
 
 class ErrorJson(WithOptions, tag="error-json"):
+    """A tool's error as JSON."""
+
     value: Any = None
 
 
 class ExecutionDenied(WithOptions, tag="execution-denied"):
+    """A tool call that the user did not allow."""
+
     reason: str | None = None
 
 
 class ContentOutput(WithOptions, tag="content"):
+    """A tool's output as parts."""
+
     value: list[Text]
 
 
@@ -88,24 +118,34 @@ Output = TextOutput | JsonOutput | ErrorText | ErrorJson | ExecutionDenied | Con
 
 
 class ToolResultPart(WithOptions, tag="tool-result"):
+    """A tool result in a message."""
+
     tool_call_id: str
     output: Output
     tool_name: str | None = None
 
 
 class System(WithOptions, tag="system", tag_field="role"):
+    """A system message."""
+
     content: str
 
 
 class User(WithOptions, tag="user", tag_field="role"):
+    """A user's message."""
+
     content: str | list[Text | File]
 
 
 class Assistant(WithOptions, tag="assistant", tag_field="role"):
+    """A model's message."""
+
     content: str | list[Text | Reasoning | ToolCallPart]
 
 
 class ToolMessage(WithOptions, tag="tool", tag_field="role"):
+    """A message of tool results."""
+
     content: list[ToolResultPart]
 
 
@@ -113,6 +153,8 @@ Message = System | User | Assistant | ToolMessage
 
 
 class SdkTool(WithOptions, tag="function"):
+    """A tool's definition."""
+
     name: str
     input_schema: Json
     description: str | None = None
@@ -121,21 +163,27 @@ class SdkTool(WithOptions, tag="function"):
 
 
 class ToolChoice(SdkShape):
+    """Which tool the model must call."""
+
     type: Literal["auto", "none", "required", "tool"]
     tool_name: str | None = None
 
 
 class TextFormat(SdkShape, tag="text"):
-    pass
+    """An answer in plain text."""
 
 
 class JsonFormat(SdkShape, tag="json"):
+    """An answer in JSON."""
+
     schema: Json | None = None
     name: str | None = None
     description: str | None = None
 
 
 class CallOptions(WithOptions):
+    """A whole request."""
+
     model: Annotated[str, Meta(min_length=1)]
     prompt: list[Message]
     max_output_tokens: int | None = None

@@ -52,6 +52,8 @@ def _free(parts: list[Json], answer: Json) -> set[int]:
 
 
 class Messages(Api):
+    """Anthropic's `/v1/messages`."""
+
     name = "anthropic.messages"
     route = path = "/v1/messages"
     default_provider = maker = "anthropic"

@@ -18,6 +18,8 @@ def call(block: Json, index: int) -> Call:
 
 
 class MessagesAssembler(Assembler):
+    """Builds a message from its stream."""
+
     def __init__(self) -> None:
         self._message: Json = {}
         self._blocks: dict[int, Json] = {}

@@ -105,6 +105,8 @@ def _id_form_at(base_url: str) -> re.Pattern[str] | None:
 
 
 class Chat(Api):
+    """OpenAI's `/v1/chat/completions`."""
+
     name = "openai.chat"
     route = "/v1/chat/completions"
     path = "/chat/completions"

@@ -35,6 +35,8 @@ def payload(call: Json) -> Json:
 
 @dataclass
 class _OpenCall:
+    """A tool call whose deltas are still coming."""
+
     position: int
     said_index: bytes  # as JSON
     total: Json = field(default_factory=dict)
@@ -78,6 +80,8 @@ class _OpenCall:
 
 @dataclass
 class _Choice:
+    """One choice, as far as its stream has got."""
+
     index: int
     rest: Json = field(default_factory=lambda: {"finish_reason": None})
     message: Json = field(default_factory=lambda: {"role": "assistant", "content": None})
@@ -146,7 +150,10 @@ class _Growing(Protocol):
 
 
 class ChatAssembler(Assembler):
-    """`usage_asker` is who has asked the provider for usage: "caller", "resay" or nobody."""
+    """Builds a chat completion from its stream.
+
+    `usage_asker` is who has asked the provider for usage: "caller", "resay" or nobody.
+    """
 
     kind: ClassVar[str] = "chat.completion"
     new_choice: Callable[[int], _Growing] = _Choice

@@ -82,6 +82,8 @@ def _flaw(body: Json, candidate: Json) -> str | None:
 
 
 class Gemini(Api):
+    """Google's `generateContent`."""
+
     name = "google.generate_content"
     operation = "generate_content"
     route = "/v1beta/models/{model}:generateContent"

@@ -45,6 +45,8 @@ def _is_plain_text(part: Json) -> bool:
 
 @dataclass
 class _Candidate:
+    """One candidate, as far as its stream has got."""
+
     index: int
     rest: Json = field(default_factory=dict)
     content: Json = field(default_factory=dict)

@@ -64,6 +64,8 @@ def _output(body: Json) -> Expected | None:
 
 
 class Responses(Api):
+    """OpenAI's `/v1/responses`."""
+
     name = "openai.responses"
     route = "/v1/responses"
     path = "/responses"

@@ -42,6 +42,8 @@ _PART_INDEX = {
 
 @dataclass
 class _OpenItem:
+    """An output item whose events are still coming."""
+
     index: object
     call_position: int
     done: bool = False
