@@ -115,4 +115,4 @@ def _write_page(path: Path, text: str) -> None:
 
 def _is_page(path: Path) -> bool:
     with open(path, "rb") as file:
-        return file.read(len(page.MARK)) in (b"", page.MARK.encode())
+        return file.read(len(page.FIRST_LINE)) in (b"", page.FIRST_LINE.encode())
