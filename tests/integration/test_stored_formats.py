@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -211,3 +212,57 @@ async def test_a_queued_request_keeps_its_job_s_cap(lab, worker):
     header = (SAMPLES / "job-header.json").read_text()
     await lab.publish({"id": "1", "body": ask()}, headers={"resay-job": header})
     assert "cap of $2.50 is spent" in (await lab.result())["error"]["message"]
+
+
+async def test_a_tool_call_with_an_outcome_or_a_dead_runner_is_not_run_again(lab):
+    stored, ran = sample("tool-calls.json"), []
+    for name, value in stored["redis"].items():
+        if isinstance(value, str):
+            await lab.redis.set(f"{lab.prefix}:{name}", value)
+        else:
+            await lab.redis.hset(f"{lab.prefix}:{name}", mapping=value | {"until": 1})  # long ago
+    url = lab.env["RESAY_REDIS_URL"]
+    tools = resay.Toolbox(url, prefix=lab.prefix, registry=CollectorRegistry())
+    tools.tool(lambda port: ran.append(port), name="get_tide")
+    async with tools:
+        done, lost = [await tools.run_call(message.encode()) for message in stored["messages"]]
+    assert (done.content, done.is_error) == ("14:10", False)
+    assert lost.is_error
+    assert ran == []
+
+
+async def test_a_claimed_attempt_gives_no_other_answer_its_path_id(lab, client, provider):
+    for name, value in sample("attempts.json").items():
+        await lab.redis.set(f"{lab.prefix}:{name}", value)
+    provider.make_id = lambda *_: None
+    run = client.run("voyage", turn="turn 1", namespace="ids")
+    claimed, free = [await run.request(with_tool(port)) for port in ("Brest", "Oban")]
+    assert "belongs to another answer" in claimed.warnings[0]
+    assert list(free.tool_calls) == ["voyage/turn%201/attempt-2/get_tide/0"]
+
+
+async def test_a_journal_in_redis_is_shown(lab):
+    for name, fields in sample("journal.json").items():
+        values = {field: bytes.fromhex(value) for field, value in fields.items()}
+        await lab.redis.hset(f"{lab.prefix}:{name}", mapping=values)
+        await lab.redis.zadd(f"{lab.prefix}:runs", {f"{lab.prefix}:{name}": time.time() * 1000})
+    shown = json.loads((await lab.cli("show", "voyage", "--json")).out)
+    asked = [step["asked"]["messages[0]"]["content"] for step in shown["steps"]]
+    assert asked == ["Brest", "Oban"]
+    assert shown["steps"][1]["tool_calls"][0]["name"] == "get_tide"
+
+
+async def test_queued_fetches_and_cancels_are_served(lab, client):
+    await client.request(ask(), id="job-1", namespace=NAMESPACE, keep_result_s=60)
+    replies, results = await lab.declare("replies"), []
+    for message in sample("control.json"):
+        await lab.publish(message.encode(), "control", reply_to=replies.name)
+        results.append(json.loads((await lab.take("replies")).body))
+    assert [(each["id"], each["status"]) for each in results] == [
+        ("job-1", "ok"),
+        ("job-2", "ok"),
+        ("nightly", "ok"),
+    ]
+    for named in ({"id": "job-2"}, {"run": {"id": "nightly"}}):
+        result = await client.request(ask("new"), namespace=NAMESPACE, check=False, **named)
+        assert result.error.code == "cancelled"
