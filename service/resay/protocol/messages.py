@@ -385,7 +385,7 @@ def inflated_size(body: bytes, limit: int) -> int:
 
 
 def inflate(body: bytes, limit: int) -> bytes:
-    """For one who needs no room found. A body that cannot be inflated is given as it is."""
+    """Decompress without reserving memory. A body that cannot be inflated is given as it is."""
     with suppress(Refused):
         return inflate_to(body, inflated_size(body, limit)) if is_gzipped(body) else body
     return body

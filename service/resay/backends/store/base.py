@@ -62,7 +62,7 @@ class ValueStore(Protocol):
     ) -> None: ...
 
     async def discard(self, etag: bytes, addresses: Sequence[Address]) -> int:
-        """Remove those of one cache key's values that still have this mark, and count them."""
+        """Remove those of one cache key's values that still have this etag, and count them."""
 
 
 class Write(NamedTuple):
@@ -70,7 +70,7 @@ class Write(NamedTuple):
 
     address: Address
     life_s: float  # 0 only compares
-    seen: bytes = b""  # the mark of that value, or nothing for an empty address
+    seen: bytes = b""  # the etag of that value, or nothing for an empty address
 
 
 class Leases(Protocol):

@@ -1,7 +1,7 @@
-"""What is stored for jobs: results that can be fetched, and the marks of what is cancelled.
+"""What is stored for jobs: results that can be fetched, and the flags of what is cancelled.
 
 Format 1 of a kept result: the bytes of `packing.pack`, around JSON with the result's `key`, its
-`model` and the `result`. Format 1 of a mark: one of the words in `CancelFlag`.
+`model` and the `result`. Format 1 of a flag: one of the words in `CancelFlag`.
 """
 
 import secrets
@@ -19,7 +19,7 @@ from resay.core.memory import ByteReservation
 # `waiting` cancels a request that has not begun, and `calling` also one that has.
 CancelFlag = Literal[b"waiting", b"calling"]
 CANCELLED_S = 7 * 86400
-_LATEST = Address("cancel", "", "latest")  # changes with each mark, so that workers watch one value
+_LATEST = Address("cancel", "", "latest")  # changes with each flag, so that workers watch one value
 
 
 class KeptResult(Struct):
@@ -84,7 +84,7 @@ class Cancels:
         await self._values.put_many({_LATEST: secrets.token_bytes(8)}, CANCELLED_S)
 
     async def latest(self) -> bytes | None:
-        """None if there is no mark at all."""
+        """None if there is no flag at all."""
         return (await self._values.get_many([_LATEST]))[0]
 
     async def flags(self, addresses: Sequence[Address]) -> dict[Address, bytes | None]:

@@ -70,7 +70,7 @@ class RunReader:
         return [self._pieces[name] for name in names]
 
     async def read_outlines(self) -> None:
-        """In a few round trips, for one who will ask for the parts of every step."""
+        """In a few round trips, for a caller that will ask for the parts of every step."""
         await self.pieces([b for step in self.steps if step.request for b in step.request.blocks])
 
     async def parts(self, step: JournalStep) -> dict[str, str]:

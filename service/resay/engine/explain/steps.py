@@ -19,7 +19,7 @@ from resay.protocol.messages import Usage
 
 _T = TypeVar("_T")
 
-_RAREST = 16  # marks of a request by which its candidates are found
+_RAREST = 16  # features of a request by which its candidates are found
 _HOLDERS = 6  # the latest requests that are remembered for each part
 
 # The earlier runs in which the nearest request is looked for.

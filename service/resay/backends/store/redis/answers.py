@@ -6,21 +6,21 @@ from typing import Any
 from redis.asyncio import Redis
 
 from resay.backends.store.base import AWAITED_S, HANDOFF_S, Address, Write
-from resay.backends.store.redis.connection import MARK, RedisConnection, ms
+from resay.backends.store.redis.connection import ETAG, RedisConnection, ms
 from resay.core.memory import ByteReservation
 
-# KEYS: any of one slot. ARGV: a mark.
-_DISCARD = f"""{MARK}
+# KEYS: any of one slot. ARGV: an etag.
+_DISCARD = f"""{ETAG}
 local count = 0
 for _, key in ipairs(KEYS) do
-  if mark(key) == ARGV[1] then count = count + redis.call('DEL', key) end
+  if etag(key) == ARGV[1] then count = count + redis.call('DEL', key) end
 end
 return count
 """
 
 _HANDOFF_MS, _AWAITED_MS = ms(HANDOFF_S), ms(AWAITED_S)
 
-# KEYS of these scripts: the lease, its latest holder, and a mark that twins wait for it.
+# KEYS of these scripts: the lease, its latest holder, and a flag that twins wait for it.
 # ARGV begins with the caller's token.
 
 # More KEYS: those that must be vacant. ARGV: lease ms, awaited ms. Gives the holder's token.
@@ -50,10 +50,10 @@ end
 """
 
 # More KEYS: the handoff, then each place. ARGV: the outcome, handoff ms, then for each place the
-# mark that is expected there and its ms. Gives 0, and does nothing, if a place holds another.
-_FINISH = f"""{MARK}
+# etag that is expected there and its ms. Gives 0, and does nothing, if a place holds another.
+_FINISH = f"""{ETAG}
 for place = 5, #KEYS do
-  local found = mark(KEYS[place])
+  local found = etag(KEYS[place])
   if found ~= ARGV[2 * place - 6] and found ~= string.sub(ARGV[2], 1, 6) then return 0 end
 end
 for place = 5, #KEYS do

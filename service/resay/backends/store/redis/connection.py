@@ -26,9 +26,9 @@ local clock = redis.call('TIME')
 local now = clock[1] * 1000 + clock[2] / 1000
 """
 
-# Defines `mark`, which gives what `entries.mark_of` gives for a key's value.
-MARK = """
-local function mark(key)
+# Defines `etag`, which gives what `entries.etag_of` gives for a key's value.
+ETAG = """
+local function etag(key)
   local start = redis.pcall('GETRANGE', key, 0, 5)
   return type(start) == 'string' and start or '?'
 end

@@ -54,7 +54,7 @@ class Names:
         return Address(kind, unquote(namespace), unquote(key), detail)
 
     def lease_keys(self, lease: Address) -> tuple[str, str, str]:
-        """The lease, its latest holder, which outlives it, and the mark that twins wait for it."""
+        """The lease, its latest holder, which outlives it, and the flag that twins wait for it."""
         name = self.of(lease)
         return name, f"{name}:holder", f"{name}:awaited"
 

@@ -49,7 +49,7 @@ class SqliteValues:
 
 
 class SqliteLeases:
-    """Beside a lease stand its latest `holder`, and a mark that it is `awaited`."""
+    """Beside a lease stand its latest `holder`, and a flag that it is `awaited`."""
 
     def __init__(self, database: Database, answers: SqliteValues) -> None:
         self._database = database
