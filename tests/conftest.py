@@ -3,13 +3,17 @@
 import gc
 import os
 import signal
-from contextlib import AsyncExitStack
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 from redis.asyncio import from_url
 
-from resay.cli.servers import free_port, run_servers
+from resay.cli.servers import RabbitMQ, Servers, find_programs, free_port
+from resay.core.loop_thread import LoopThread
 from resay.protocol.apis import APIS
 from resay.testing import ScriptedProvider
 from tests.support.bodies import ask, route_of
@@ -38,10 +42,42 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 STRICT = ["deprecated_features.permit.transient_nonexcl_queues = false"]
 
 
+_SHARED_BROKER = pytest.StashKey[int]()
+
+
+@asynccontextmanager
+async def run_broker(port):
+    with tempfile.TemporaryDirectory() as folder:
+        broker = RabbitMQ(await find_programs(), Path(folder), port, STRICT)
+        try:
+            await broker.start()
+            yield broker
+        finally:
+            await broker.stop(0)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """The processes of a parallel run share one broker, since each test has its own queues."""
+    stash = node.config.stash
+    if _SHARED_BROKER not in stash:
+        stash[_SHARED_BROKER] = port = free_port()
+        thread = LoopThread(partial(run_broker, port), RuntimeError, holds_work=True)
+        node.config.add_cleanup(thread.close_and_wait)
+        thread.submit(thread.resource).result()
+    node.workerinput["broker_port"] = stash[_SHARED_BROKER]
+
+
 @pytest.fixture(scope="session")
-async def servers(tmp_path_factory):
-    async with run_servers(tmp_path_factory.mktemp("servers"), rabbitmq_options=STRICT) as running:
-        yield running
+async def servers(request, tmp_path_factory):
+    """Redis is not shared, because tests read its counters and change its settings."""
+    folder = tmp_path_factory.mktemp("servers")
+    async with AsyncExitStack() as stack:
+        if port := getattr(request.config, "workerinput", {}).get("broker_port"):
+            broker = RabbitMQ(await find_programs(), folder / "unused", port)
+        else:
+            broker = await stack.enter_async_context(run_broker(free_port()))
+        yield Servers(broker, await start_redis(stack, folder))
 
 
 @pytest.fixture

@@ -3,11 +3,14 @@
 import asyncio
 import io
 import json
+import multiprocessing
 import os
 import secrets
 import sys
+import tempfile
 import time
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -27,10 +30,11 @@ from resay.gateway import Gateway
 from resay.testing import ScriptedProvider
 from resay.worker import Worker
 from tests.support.bodies import route_of
+from tests.support.preloaded import NO_AUTHORITIES, run_command
 
 RESAY = [sys.executable, "-m", "resay"]
-# A process that trusts no authority can reach no real provider, and starts a fifth sooner.
-NO_AUTHORITIES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": os.devnull}
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.preload"])
 
 
 async def eventually(check, timeout=30):
@@ -60,6 +64,26 @@ async def run_program(*command, env=None, cwd=None, stdin=b"", timeout=120):
             child.kill()
             await child.wait()
     return Ran(child.returncode, out.decode(), err.decode())
+
+
+async def run_resay(*arguments, env, cwd, stdin=b"", timeout=120):
+    """As `run_program`, but in a fork of a process that has resay loaded, which starts at once."""
+    changed = {name for name, value in env.items() if value not in (os.getenv(name), os.devnull)}
+    if any(name.startswith(("PYTHON", "SSL_", "LC_", "LANG", "TZ")) for name in changed):
+        return await run_program(*RESAY, *arguments, env=env, cwd=cwd, stdin=stdin, timeout=timeout)
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("in", "out", "err")]
+        for path, content in zip(streams, (stdin, b"", b""), strict=True):
+            path.write_bytes(content)
+        child = _FORKS.Process(target=run_command, args=([*map(str, arguments)], env, cwd, streams))
+        await asyncio.to_thread(child.start)
+        try:
+            await eventually(lambda: child.exitcode is not None, timeout)
+            return Ran(child.exitcode, *(path.read_bytes().decode() for path in streams[1:]))
+        finally:
+            child.kill()
+            child.join()
+            child.close()
 
 
 async def start_redis(stack, folder, *options, program=None):
@@ -259,7 +283,7 @@ class Lab:
     async def cli(self, *arguments, stdin=b"", **env):
         own = {} if arguments[0] in ("run", "up", "demo") else NO_AUTHORITIES  # they start others
         env = os.environ | own | self.env | env
-        return await run_program(*RESAY, *arguments, env=env, cwd=self.folder, stdin=stdin)
+        return await run_resay(*arguments, env=env, cwd=self.folder, stdin=stdin)
 
     async def doctor(self, **env):
         """Its exit code, and the words of each check that failed."""

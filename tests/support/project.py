@@ -6,7 +6,7 @@ import os
 import sys
 
 from resay.testing import Say
-from tests.support.lab import RESAY, run_program
+from tests.support.lab import RESAY, run_program, run_resay
 
 # A program with no SDK, which starts quickly. It prints what it is told for each of its requests.
 ASK = """
@@ -47,11 +47,15 @@ class Project:
 
     async def program(self, *command, timeout=120, **env):
         """A variable that is None is left out."""
-        env = {name: value for name, value in (self.env | env).items() if value is not None}
-        return await run_program(*command, env=env, cwd=self.folder, timeout=timeout)
+        return await run_program(*command, env=self._env(env), cwd=self.folder, timeout=timeout)
 
-    async def resay(self, *arguments, **env):
-        return await self.program(*self.command, *arguments, **env)
+    async def resay(self, *arguments, timeout=120, **env):
+        if self.command != RESAY:
+            return await self.program(*self.command, *arguments, timeout=timeout, **env)
+        return await run_resay(*arguments, env=self._env(env), cwd=self.folder, timeout=timeout)
+
+    def _env(self, changes):
+        return {name: value for name, value in (self.env | changes).items() if value is not None}
 
     async def run(self, code, *options, **env):
         return await self.resay("run", *options, "--", sys.executable, "-c", ASK + code, **env)
