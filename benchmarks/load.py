@@ -34,7 +34,7 @@ class Bench(Lab):
 
     def __init__(self, servers: Servers, folder: Path, rounds: int, without: Sequence[str]) -> None:
         super().__init__(servers.rabbitmq.url, servers.redis.url, folder)
-        self.server_pids = (servers.rabbitmq.process.pid, servers.redis.process.pid)
+        self.server_pids = [each.process.pid for each in servers if each.process]
         self.rounds, self.without = rounds, without
 
 

@@ -82,7 +82,7 @@ async def test_a_queue_exists_from_its_first_message_until_it_is_deleted(broker,
     assert not await broker.may_have_queue(queue.name)
 
 
-@pytest.etag.parametrize("size", [0, 10, 2 << 20])
+@pytest.mark.parametrize("size", [0, 10, 2 << 20])
 async def test_a_message_arrives_as_it_was_put(broker, queue, consume, size):
     message = Outgoing(b"x" * size, "é", "replies", 5)
     await broker.put(queue, message._replace(headers={"text": "é", "number": 7}))
@@ -92,7 +92,7 @@ async def test_a_message_arrives_as_it_was_put(broker, queue, consume, size):
     assert delivery.redeliveries == 0
 
 
-@pytest.etag.parametrize("signed", [True, False])
+@pytest.mark.parametrize("signed", [True, False])
 async def test_a_submitted_message_names_its_user_if_it_is_signed(broker, queues, consume, signed):
     await broker.bind(queues.inbox, queues.requests)
     await broker.submit(queues.inbox, queues.requests, PLAIN._replace(signed=signed))
@@ -189,7 +189,7 @@ async def test_the_only_consumer_gets_small_messages_with_no_room(broker, queue,
     assert (await consumer.next()).body == large.body
 
 
-@pytest.etag.parametrize("wait", [True, False])
+@pytest.mark.parametrize("wait", [True, False])
 async def test_a_reply_goes_only_to_a_queue_that_exists(broker, queues, consume, wait):
     replies = queues.new_replies()
     with pytest.raises(NotTaken):

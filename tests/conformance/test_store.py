@@ -56,7 +56,7 @@ async def test_values_come_back_in_order_and_each_address_has_its_own(store):
     assert found == [None, *(repr(each).encode() for each in addresses)]
 
 
-@pytest.etag.parametrize(("replace", "stored"), [(True, SECOND), (False, FIRST)])
+@pytest.mark.parametrize(("replace", "stored"), [(True, SECOND), (False, FIRST)])
 async def test_a_value_is_replaced_only_on_request(store, replace, stored):
     await store.values.put_many({ANSWER: FIRST}, LONG)
     await store.values.put_many({ANSWER: SECOND}, LONG, replace=replace)
@@ -122,7 +122,7 @@ async def test_only_the_holder_renews_a_lease_even_one_that_ran_out(store):
     assert await store.leases.poll(LEASE, "first", ByteReservation()) == (True, None)
 
 
-@pytest.etag.parametrize(("share", "handed"), [(True, FIRST), (False, None)])
+@pytest.mark.parametrize(("share", "handed"), [(True, FIRST), (False, None)])
 async def test_finishing_writes_shares_and_lets_go(store, share, handed):
     await store.leases.take(LEASE, "first", LONG)
     await store.leases.take(LEASE, "twin", LONG)
@@ -246,7 +246,7 @@ async def test_of_many_swaps_from_one_version_one_applies(store):
     assert (await store.limits.read("other")).state == b""
 
 
-@pytest.etag.parametrize("state", [b"", b"1"])
+@pytest.mark.parametrize("state", [b"", b"1"])
 async def test_a_swap_replaces_the_whole_state(store, state):
     seen = await store.limits.read("openai")
     assert seen.version
@@ -340,7 +340,7 @@ async def test_the_latest_purges_are_found_for_as_long_as_is_asked(store):
     await eventually(too_old)
 
 
-@pytest.etag.parametrize("namespace", [ODD, None])
+@pytest.mark.parametrize("namespace", [ODD, None])
 async def test_a_scan_finds_each_address_by_the_name_that_removes_it(store, namespace):
     await store.values.put_many(dict.fromkeys((ANSWER, RECEIPT, OUTPUT, CALL), FIRST), LONG)
     await store.digests.remember(ODD, [Digest(KEY, 1, {})], LONG)

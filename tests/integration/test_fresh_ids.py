@@ -138,7 +138,7 @@ async def test_an_id_is_not_restored_into_a_form_that_the_api_refuses(client, pr
     from_chat = await client.request(with_tool())
     result = await client.request(body := with_tool(api=api), api=api)
     [ours], [call] = from_chat.tool_calls, APIS[api].calls(result.body)
-    call.holder[call.member], result.tool_calls = ours, {ours: None}
+    call.holder[call.field], result.tool_calls = ours, {ours: None}
     await client.request(continued(body, result), api=api)
     assert json.dumps(provider.requests[-1].body).count('"rs0000000"') == 2
     await client.request(continued(with_tool(), from_chat))

@@ -166,5 +166,5 @@ async def test_the_plugin_loads_nothing_until_it_is_used(project):
     names = "n for n in sys.modules if n.startswith(('resay', 'aiohttp', 'msgspec'))"
     test = f"import sys\ndef test(): print(sorted({names}))"
     (project.folder / "test_other.py").write_text(test)
-    loaded = "['resay', 'resay.lazy', 'resay.testing', 'resay.testing.plugin']"
+    loaded = "['resay', 'resay.core', 'resay.core.lazy', 'resay.testing', 'resay.testing.plugin']"
     assert loaded in (await run_pytest(project, "-s")).out

@@ -200,10 +200,10 @@ async def test_stream_helpers_get_the_same_from_a_miss_and_a_hit(gateway, provid
     body = with_tool(api=api, **THINKING[api])
     (text, miss), (text_again, hit) = [await HELPERS[api](gateway.url, body) for _ in range(2)]
     assert (text, text_again, provider.calls) == ("Let me look.", "Let me look.", 1)
-    assert [hit["usage"][name] for name in APIS[api].usage_members] == [20, 10]
+    assert [hit["usage"][name] for name in APIS[api].usage_fields] == [20, 10]
     calls = APIS[api].calls(miss) + APIS[api].calls(hit)
     assert [call.arguments["port"] for call in calls] == ["Brest", "Oban"] * 2
-    assert len({call.holder.pop(call.member) for call in calls}) == 4
+    assert len({call.holder.pop(call.field) for call in calls}) == 4
     assert re.sub(r"ri-\w{13}", "", json.dumps(hit, sort_keys=True)) == json.dumps(
         miss, sort_keys=True
     )

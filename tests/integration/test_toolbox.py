@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 
 import resay
 from resay.cli.servers import free_port
+from resay.core import jsontext
 from resay.protocol.apis import APIS
 from resay.testing import Http, Say
 from tests.support.bodies import CONVERSATIONAL, ask, completion, function_call, text_of, with_tool
@@ -121,7 +122,7 @@ asyncio.run(main())
 
 
 async def test_a_call_whose_runner_died_is_not_run_again(lab, toolbox, tides):
-    call = resay.jsontext.encode(published("id-1"))
+    call = jsontext.encode(published("id-1"))
     died = await run_program(sys.executable, "-c", DIES, env=os.environ | lab.env, stdin=call)
     assert died.code == 9, died.err
 
@@ -211,7 +212,7 @@ async def test_the_stored_format_is_read_and_a_later_one_is_not_run_over(lab, to
     assert tides.ran == []
 
 
-@pytest.mark.parametrize("raw", [b"", b"\xff", b"[]", resay.jsontext.encode(published(""))])
+@pytest.mark.parametrize("raw", [b"", b"\xff", b"[]", jsontext.encode(published(""))])
 async def test_a_message_that_is_no_call_is_refused(raw, toolbox):
     with pytest.raises(resay.InputError, match="not a tool call"):
         await (await toolbox()).run_call(raw)

@@ -186,7 +186,7 @@ async def test_no_tracer_is_imported_or_run_while_it_is_off(lab):
     await stop(gateway, worker)
 
     for imports in (worker.logs(), gateway.logs(), sent.err):
-        assert "resay.telemetry.traces" in imports
+        assert "resay.core.telemetry.traces" in imports
         # Not the whole package: redis-py imports its metrics half wherever it is installed.
         assert "opentelemetry.sdk.trace" not in imports and "opentelemetry.exporter" not in imports
     assert ["traceparent" in each.headers for each in lab.provider.requests] == [False, False]

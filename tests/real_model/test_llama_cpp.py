@@ -57,7 +57,7 @@ async def test_streamed_text_is_the_same_on_a_miss_and_a_hit(gateway, worker, ap
     (text, miss), (text_again, hit) = [await HELPERS[api](gateway.url, body) for _ in range(2)]
     assert "Paris" in text
     assert text == text_again == APIS[api].text(miss) == APIS[api].text(hit)
-    counts = [[each["usage"][name] for name in APIS[api].usage_members] for each in (miss, hit)]
+    counts = [[each["usage"][name] for name in APIS[api].usage_fields] for each in (miss, hit)]
     assert counts[0] == counts[1]
     assert counts[0][1] > 0
     assert await provider_calls(worker) == 1

@@ -45,7 +45,7 @@ providers = st.sampled_from(
 @settings(max_examples=150)
 @given(usage=usages, provider=providers, model=st.sampled_from(["gpt-5", "claude-sonnet-4-5", "?"]))
 def test_any_usage_gives_figures_that_can_be_stored(api, usage, provider, model):
-    figures = usage_of(provider, APIS[api], model, {APIS[api].usage_member: usage})
+    figures = usage_of(provider, APIS[api], model, {APIS[api].usage_field: usage})
     entry = Entry("a", api, model, b"{}", 1, 2, figures)
     assert isinstance(figures, Usage)
     assert unpack(pack(entry)) == entry
