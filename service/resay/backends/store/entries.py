@@ -16,7 +16,7 @@ from resay.protocol.messages import Error, Usage
 
 _PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
 _COMPRESS_FROM = 2048
-MARK_BYTES = 6
+ETAG_BYTES = 6
 
 
 class Entry(Struct, tag="entry", omit_defaults=True):
@@ -77,7 +77,7 @@ def pack(outcome: Entry | FailedCall) -> bytes:
 
 def etag_of(packed: bytes) -> bytes:
     """What tells one stored value from another: its format and checksum."""
-    return packed[:MARK_BYTES]
+    return packed[:ETAG_BYTES]
 
 
 def unpack(raw: bytes) -> Entry | FailedCall:

@@ -65,7 +65,7 @@ class SqliteLeases:
             if holder and holder != token:
                 rows.put(_beside(lease, "awaited"), b"", AWAITED_S)
                 return str(holder)
-            _memory(rows, lease, token, life_s)
+            _hold(rows, lease, token, life_s)
             return token
 
         return await self._database.write(take)
@@ -73,7 +73,7 @@ class SqliteLeases:
     async def renew(self, lease: Address, token: str, life_s: float) -> None:
         def renew(rows: Rows) -> None:
             if rows.get(lease) in (None, token):
-                _memory(rows, lease, token, life_s)
+                _hold(rows, lease, token, life_s)
 
         await self._database.write(renew)
 
@@ -112,7 +112,7 @@ def _revive(rows: Rows, lease: Address, life_s: float) -> str | None:
     return holder
 
 
-def _memory(rows: Rows, lease: Address, token: str, life_s: float) -> None:
+def _hold(rows: Rows, lease: Address, token: str, life_s: float) -> None:
     rows.put(lease, token, life_s)
     rows.put(_beside(lease, "holder"), token, AWAITED_S)
 

@@ -103,7 +103,7 @@ class SqliteToolCalls:
             if holder and until > rows.now:
                 return None
             ours = Turn.AFTER_A_DEATH if holder else Turn.FIRST
-            _memory(rows, call, (token, rows.now + lease_s, ours.value), lease_s + keep_s)
+            _hold(rows, call, (token, rows.now + lease_s, ours.value), lease_s + keep_s)
             return ours
 
         return await self._write(take)
@@ -112,7 +112,7 @@ class SqliteToolCalls:
         def renew(rows: Rows) -> None:
             holder, _, turn = _runner(rows, call)
             if holder == token:
-                _memory(rows, call, (token, rows.now + lease_s, turn), lease_s + keep_s)
+                _hold(rows, call, (token, rows.now + lease_s, turn), lease_s + keep_s)
 
         await self._write(renew)
 
@@ -130,5 +130,5 @@ def _runner(rows: Rows, call: Address) -> tuple[str, float, int]:
     return token, until, turn
 
 
-def _memory(rows: Rows, call: Address, runner: tuple[str, float, int], life_s: float) -> None:
+def _hold(rows: Rows, call: Address, runner: tuple[str, float, int], life_s: float) -> None:
     rows.put(call._replace(kind="runner"), jsontext.encode(runner), life_s)

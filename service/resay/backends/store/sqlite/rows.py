@@ -4,7 +4,7 @@ import sqlite3
 from typing import Any
 
 from resay.backends.store.base import Address
-from resay.backends.store.entries import MARK_BYTES
+from resay.backends.store.entries import ETAG_BYTES
 
 _AT = "kind = ? AND namespace = ? AND key = ? AND detail = ?"
 _UNDER = "kind = ? AND namespace = ? AND key = ?"
@@ -31,7 +31,7 @@ class Rows:
         return found
 
     def etag(self, address: Address) -> bytes:
-        return self._one(f"substr(value, 1, {MARK_BYTES})", address) or b""
+        return self._one(f"substr(value, 1, {ETAG_BYTES})", address) or b""
 
     def life_s(self, address: Address) -> float:
         return float((self._one("expires_at", address) or self.now) - self.now)
