@@ -118,15 +118,13 @@ def _hold(rows: Rows, lease: Address, token: str, life_s: float) -> None:
 
 
 def _let_go(rows: Rows, lease: Address, token: str) -> None:
-    if rows.get(_beside(lease, "holder")) == token:
-        rows.delete(_beside(lease, "holder"))
-    if rows.get(lease) == token:
-        rows.delete(lease)
+    rows.delete_if(_beside(lease, "holder"), token)
+    if rows.delete_if(lease, token):
         rows.delete(_beside(lease, "awaited"))
 
 
 def _beside(lease: Address, kind: str) -> Address:
-    return lease._replace(kind=kind)
+    return Address(kind, *lease[1:])
 
 
 def _handoff(lease: Address, token: str) -> Address:

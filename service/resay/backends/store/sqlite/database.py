@@ -14,13 +14,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from resay.backends.store.base import Address, StoreProblem
 from resay.backends.store.sqlite import file
 from resay.backends.store.sqlite.rows import Rows
 from resay.core.errors import CacheCommandError, CacheDown, ConfigError
-from resay.core.tasks import Tasks
+from resay.core.tasks import Batcher, Tasks
 from resay.core.telemetry.logs import Logger
 
 log = Logger(__name__)
@@ -67,6 +67,9 @@ class Database:
         self.path = path.expanduser().absolute()
         self._connection: sqlite3.Connection | None = None
         self._tasks = Tasks()
+        self._writes = Batcher(self._write_together, self._tasks)
+        self._just_wrote = False  # in this turn of the event loop
+        self._crowded = False  # whether the last shared commit had several writes
         self._sweep_at = 0.0
         _databases.add(self)
 
@@ -74,11 +77,30 @@ class Database:
         return await self._run(work, "BEGIN")
 
     async def write(self, work: Callable[[Rows], _T]) -> _T:
-        done = await self._run(work, "BEGIN IMMEDIATE")
+        """Writes that come close together share a commit, which is most of their cost."""
+        done: object
+        if not (self._just_wrote or self._crowded):
+            self._just_wrote = True
+            asyncio.get_running_loop().call_soon(setattr, self, "_just_wrote", False)
+            done = await self._run(work, "BEGIN IMMEDIATE")
+        elif isinstance(done := await self._writes.ask(work), Exception):
+            raise done
         if time.monotonic() >= self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_EVERY_S
             self._tasks.start(self.sweep())
-        return done
+        return cast(_T, done)
+
+    async def _write_together(self, works: list[Callable[[Rows], object]]) -> list[object]:
+        """Gives what each one returns or raises. One that is at fault fails alone."""
+        self._crowded = len(works) > 1
+        try:
+            return await self._run(lambda rows: [work(rows) for work in works], "BEGIN IMMEDIATE")
+        except Exception as error:  # a task's edge
+            if type(error) is CacheDown:
+                raise
+            if len(works) == 1:
+                return [error]
+        return [done for work in works for done in await self._write_together([work])]
 
     async def check(self) -> None:
         """Raises ConfigError, since nobody is going to start a file as they would a server."""

@@ -51,6 +51,8 @@ def open_file(path: Path) -> sqlite3.Connection:
         # A kill loses nothing. A power cut may lose the last commits, and damages nothing.
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA secure_delete = FAST")
+        connection.execute("PRAGMA cache_size = -8000")  # in KiB, for the index
+        connection.execute("PRAGMA wal_autocheckpoint = 3000")  # pages; many are written often
         connection.execute(f"PRAGMA journal_size_limit = {16 << 20}")
     except BaseException:
         connection.close()

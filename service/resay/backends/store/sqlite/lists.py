@@ -76,8 +76,7 @@ class SqliteJournal:
             left_s = rows.life_s(run) or life_s
             size = rows.get(run) or 0
             for name, record in records.items():
-                if not rows.life_s(at := run._replace(detail=name)):
-                    rows.put(at, record, left_s)
+                if rows.put_new(Address(*run[:3], name), record, left_s):
                     size += len(name) + len(record)
             rows.put(run, size, left_s)
             rows.put(_in_index(run), rows.now, left_s)
@@ -86,9 +85,8 @@ class SqliteJournal:
         return await self._database.write(add)
 
     async def lacks(self, run: Address, names: Sequence[str]) -> list[str]:
-        return await self._database.read(
-            lambda rows: [name for name in names if not rows.life_s(run._replace(detail=name))]
-        )
+        stored = await self._database.read(lambda rows: rows.details_among(run, names))
+        return [name for name in names if name not in stored]
 
     async def get(self, run: Address, names: Sequence[str]) -> list[bytes | None]:
         return await self._database.read(

@@ -1,6 +1,8 @@
 """The table, as one transaction sees it. A row that has expired is not there."""
 
+import json
 import sqlite3
+from collections.abc import Sequence
 from typing import Any
 
 from resay.backends.store.base import Address
@@ -8,6 +10,11 @@ from resay.backends.store.entries import ETAG_BYTES
 
 _AT = "kind = ? AND namespace = ? AND key = ? AND detail = ?"
 _UNDER = "kind = ? AND namespace = ? AND key = ?"
+_INTO = "INTO items (kind, namespace, key, detail, expires_at, value) VALUES (?, ?, ?, ?, ?, ?)"
+_PUT_NEW = (
+    f"INSERT {_INTO} ON CONFLICT (namespace, kind, key, detail) "
+    "DO UPDATE SET expires_at = excluded.expires_at, value = excluded.value WHERE expires_at <= ?"
+)
 FIELD = "field"  # the kind of a row that lives as long as the `session` with its key
 _SWEEP_ROWS = 200
 _SHRINK_PAGES = 2000
@@ -37,9 +44,12 @@ class Rows:
         return float((self._one("expires_at", address) or self.now) - self.now)
 
     def put(self, address: Address, value: bytes | str | float, life_s: float) -> None:
-        columns = "kind, namespace, key, detail, expires_at, value"
-        terms = (*address, self.now + life_s, value)
-        self.execute(f"REPLACE INTO items ({columns}) VALUES (?, ?, ?, ?, ?, ?)", terms)
+        self.execute(f"REPLACE {_INTO}", (*address, self.now + life_s, value))
+
+    def put_new(self, address: Address, value: bytes, life_s: float) -> bool:
+        """Store a value unless there is one, and say whether it was stored."""
+        terms = (*address, self.now + life_s, value, self.now)
+        return self.execute(_PUT_NEW, terms).rowcount == 1
 
     def put_first(self, address: Address, value: bytes, life_s: float) -> bytes:
         """Store a value unless there is one, and give the one that is stored."""
@@ -50,6 +60,17 @@ class Rows:
 
     def delete(self, address: Address) -> int:
         return self.execute(f"DELETE FROM items WHERE {_AT}", address).rowcount
+
+    def delete_if(self, address: Address, value: str) -> int:
+        delete = f"DELETE FROM items WHERE {_AT} AND value = ? AND expires_at > ?"
+        return self.execute(delete, (*address, value, self.now)).rowcount
+
+    def details_among(self, of: Address, details: Sequence[str]) -> set[str]:
+        """Those of them that a group has."""
+        select = f"SELECT detail FROM items WHERE {_UNDER} AND expires_at > ?"
+        among = "AND detail IN (SELECT value FROM json_each(?))"
+        found = self.execute(f"{select} {among}", (*of[:3], self.now, json.dumps(details)))
+        return {detail for (detail,) in found}
 
     def group(self, of: Address) -> dict[str, Any]:
         """The values by their detail."""
