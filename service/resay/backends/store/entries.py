@@ -11,6 +11,7 @@ import msgspec
 import zstandard
 from msgspec import Struct
 
+from resay.backends.store.packing import ZSTD
 from resay.core.memory import ByteReservation
 from resay.protocol.messages import Error, Usage
 
@@ -64,14 +65,12 @@ class UnknownFormat(Unreadable):
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Entry | FailedCall).decode
-_compress = zstandard.ZstdCompressor(level=3).compress
-_decompress = zstandard.ZstdDecompressor().decompress
 
 
 def pack(outcome: Entry | FailedCall) -> bytes:
     form, payload = _PLAIN, _encode(outcome)
     if len(payload) >= _COMPRESS_FROM:
-        form, payload = _ZSTD, _compress(payload)
+        form, payload = _ZSTD, ZSTD.compress(payload)
     return form + zlib.crc32(payload).to_bytes(4) + payload
 
 
@@ -87,7 +86,9 @@ def unpack(raw: bytes) -> Entry | FailedCall:
     if not payload or zlib.crc32(payload) != int.from_bytes(checksum):
         raise Corrupt
     try:
-        outcome: Entry | FailedCall = _decode(_decompress(payload) if form == _ZSTD else payload)
+        outcome: Entry | FailedCall = _decode(
+            ZSTD.decompress(payload) if form == _ZSTD else payload
+        )
     except (msgspec.DecodeError, zstandard.ZstdError):  # yet it is as it was written
         raise UnknownFormat from None
     return outcome

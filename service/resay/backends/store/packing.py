@@ -1,5 +1,6 @@
 """JSON as a stored value: the byte 1, a byte that says whether the rest is compressed, the rest."""
 
+import threading
 from contextlib import suppress
 from typing import TypeVar
 
@@ -8,16 +9,27 @@ import zstandard
 
 from resay.core import jsontext
 
-_PLAIN, _ZSTD = b"\x01\x00", b"\x01\x01"
+_PLAIN, _COMPRESSED = b"\x01\x00", b"\x01\x01"
 _COMPRESS_FROM = 256
 
 _T = TypeVar("_T")
 
 
+class _Codecs(threading.local):
+    """Making one costs more than using it, and two threads must not use the same."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=3).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+ZSTD = _Codecs()
+
+
 def pack(encoded: bytes) -> bytes:
     if len(encoded) < _COMPRESS_FROM:
         return _PLAIN + encoded
-    return _ZSTD + zstandard.compress(encoded)
+    return _COMPRESSED + ZSTD.compress(encoded)
 
 
 def unpack(record: bytes | None, kind: type[_T]) -> _T | None:
@@ -32,13 +44,13 @@ def payload_of(record: bytes) -> bytes:
     if record.startswith(_PLAIN):
         return record[2:]
     with suppress(zstandard.ZstdError):
-        if record.startswith(_ZSTD):
-            return zstandard.decompress(record[2:])
+        if record.startswith(_COMPRESSED):
+            return ZSTD.decompress(record[2:])
     raise ValueError("it is damaged, or in a later format")
 
 
 def unpacked_size(record: bytes) -> int:
     with suppress(zstandard.ZstdError):
-        if record.startswith(_ZSTD):
+        if record.startswith(_COMPRESSED):
             return zstandard.frame_content_size(memoryview(record)[2:])
     return len(record)
