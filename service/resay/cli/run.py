@@ -94,6 +94,7 @@ async def _run(
     async with session.serving(child.label_of(command)) as handler, open_listener() as listener:
         listener.handler = handler
         changes = environment.for_program(environ, listener.url, settings, needs_keys=needs_keys)
+        shell.tune_collector()
         hooks = (allow_many_connections, stopping.asked.set)
         code = await child.run_child(command, os.environ | changes, *hooks)
         shell.set_on_signals(stopping.now)

@@ -1,7 +1,6 @@
 """The commands that serve: `worker`, `gateway` and `scripted-provider`."""
 
 import asyncio
-import gc
 import multiprocessing
 import os
 import resource
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from msgspec.structs import replace
 
-from resay.cli.shell import complain, report, run, settings_here, stop_on_signal
+from resay.cli.shell import complain, report, run, settings_here, stop_on_signal, tune_collector
 from resay.core.errors import ResayError
 from resay.core.settings import Settings, load_settings
 from resay.core.tasks import until_first
@@ -73,12 +72,6 @@ def _child(serve: Serve) -> None:
         run(serve_while_parent_lives())
     except ResayError as error:
         sys.exit(report(error))
-
-
-def tune_collector() -> None:
-    """Requests make many short-lived objects and few cycles, so collect far less often."""
-    gc.freeze()
-    gc.set_threshold(20_000, 20, 50)
 
 
 def allow_many_connections() -> None:

@@ -4,6 +4,7 @@ Exit codes: 0 for success, 1 if some of the work failed, 2 if it could not start
 """
 
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -117,3 +118,9 @@ class NumberOrAuto(click.IntRange):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return value if value == "auto" else super().convert(value, param, ctx)
+
+
+def tune_collector() -> None:
+    """Requests make many short-lived objects and few cycles, so collect far less often."""
+    gc.freeze()
+    gc.set_threshold(20_000, 20, 50)

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from resay.cli.serve import allow_many_connections, tune_collector
+from resay.cli.serve import allow_many_connections
 from resay.cli.servers.servers import Servers, require_free, run_servers
-from resay.cli.shell import run, stop_on_signal
+from resay.cli.shell import run, stop_on_signal, tune_collector
 from resay.core.errors import ResayError
 from resay.core.settings import Settings, load_settings, missing_key, require_servers
 from resay.core.tasks import until_first

@@ -101,7 +101,7 @@ class GatewayHandler:
         if new_id and (plan.bypass or self._settings.cancel_on_hang_up):
             flag: CancelFlag = b"calling" if plan.bypass else b"waiting"
             context.cleanup.push_async_callback(cancel_if_unanswered, flag)
-        small = http.small_fields(jsontext.encode(plan.parameters))
+        small = http.small_fields(jsontext.encode(plan.parameters)) if plan.streams else {}
         sent = await http_reply.send(self._channel, plan.api, small, submission, context.cleanup)
         return sent
 

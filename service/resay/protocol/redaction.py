@@ -29,6 +29,7 @@ SECRET_FIELDS = (
     "data_sources[].parameters.authentication",
     "api_key",
 )
+_HOLD_SECRETS = {re.split(r"[.\[]", path.removeprefix("tools[]."))[0] for path in SECRET_FIELDS}
 
 _SECRET_VARIABLE = re.compile(r".*(API_?KEY|ACCESS_KEY|GATEWAY_KEY|TOKEN|SECRET|PASSWORD)")
 _IN_QUERY = rb"(?:api[-_]?)?key|[\w-]{0,30}(?:token|signature|secret|password)|sig"
@@ -100,13 +101,17 @@ def tokens_of(values: Iterable[str], shortest: int = SHORTEST) -> list[bytes]:
 
 def in_fields(body: Json) -> list[bytes]:
     """The credentials in a body's `SECRET_FIELDS`."""
-    if body.keys().isdisjoint(("tools", "mcp_servers", "data_sources", "api_key")):
-        return []
-    return tokens_of(_texts_in([values_at(body, path) for path in SECRET_FIELDS]))
+    return tokens_of(_texts_in([values_at(body, path) for path in _secret_fields_in(body)]))
+
+
+def _secret_fields_in(body: Json) -> tuple[str, ...]:
+    """Those that may be there. Most bodies have only plain tools, and need no closer look."""
+    names = {*body, *(name for tool in jsontext.objects(body.get("tools")) for name in tool)}
+    return () if names.isdisjoint(_HOLD_SECRETS) else SECRET_FIELDS
 
 
 def without_secret_fields(body: Json) -> Json:
-    return without_ignored(body, SECRET_FIELDS, ())[0]
+    return without_ignored(body, _secret_fields_in(body), ())[0]
 
 
 def replace_tokens(text: bytes, tokens: Iterable[bytes]) -> bytes:

@@ -1,5 +1,6 @@
 """What an answer has cost, in tokens and in dollars."""
 
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -167,14 +168,25 @@ def _at_price(price: Price, counts: Counts) -> float:
 
 def _listed(models: list[str], base_url: str, counts: Counts, context: Json) -> float | None:
     """The list price at the host that the URL names, or else at a closed model's maker."""
+    for model in models:
+        if (place := _price_list_for(model, base_url)) is not None:
+            with suppress(*_NOT_FOUND):
+                return float(
+                    _calculated(counts, model, place | {"price_context": context}).total_price
+                )
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _price_list_for(model: str, base_url: str) -> Json | None:
+    """The arguments with which genai-prices finds a model. A search that fails is slow."""
     # The maker is found from the model's name, except for OpenAI's embedding models.
     places: tuple[Json, ...] = ({"provider_api_url": base_url}, {}, {"provider_id": "openai"})
-    for model, place in itertools.product(models, places):
+    for place in places:
         with suppress(*_NOT_FOUND):
-            listed = _calculated(counts, model, place | {"price_context": context})
-            closed = listed.provider.id in _CLOSED_MAKERS and not _OPEN_WEIGHTS.search(model)
-            if closed or place is places[0]:
-                return float(listed.total_price)
+            maker = genai_prices.calc_price(Counts(), model, **place).provider.id
+            if place is places[0] or (maker in _CLOSED_MAKERS and not _OPEN_WEIGHTS.search(model)):
+                return place
     return None
 
 
