@@ -1,7 +1,6 @@
 """`resay explain` and `resay diff`: why a request misses, and why two have different keys."""
 
 import itertools
-import operator
 import secrets
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from resay.core.settings import Settings, load_settings
 from resay.core.text import duration, printable
 from resay.engine.explain import keys as admin
 from resay.engine.explain import wording
+from resay.engine.explain.causes import common_start
 from resay.engine.explain.differences import Comparison, Difference, compare, views_of
 from resay.engine.plan import make_keyed_plan, make_plan
 from resay.protocol import apis
@@ -198,7 +198,7 @@ def _values(difference: Difference) -> Iterator[str]:
         "(absent)" if value is UNSET else jsontext.encode(value).decode()
         for value in (difference.a, difference.b)
     ]
-    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, *texts)))
+    same = common_start(*texts)
     start = max(same - _LEAD, 0) if max(map(len, texts)) > _WIDTH else 0
     for side, text in zip("AB", texts, strict=True):
         before, after = "..." * bool(start), "..." * (len(text) > start + _WIDTH)

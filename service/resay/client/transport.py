@@ -74,9 +74,9 @@ class _Relay:
     async def _exchange(self, connection: _Connection, request: httpx2.Request) -> httpx2.Response:
         async with AsyncExitStack() as cleanup:
             reply = await self._answer(connection, request, cleanup)
-            if warning := http.dropped_account(request.headers, self._settings):
-                self._repeated.warning("header dropped", cause=warning)
-                reply = http_reply.with_warning(reply, warning)
+            reply = http_reply.with_account_warning(
+                reply, request.headers, self._settings, self._repeated
+            )
             status, headers, body = reply
             if isinstance(body, bytes):
                 return httpx2.Response(status, headers=headers, stream=httpx2.ByteStream(body))

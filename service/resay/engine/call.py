@@ -263,10 +263,9 @@ class ProviderCaller:
         self._tries[endpoint].inc()
         if call.tries.made:
             self._retries.inc()
+        elsewhere = has_elsewhere if request.terms.has_fallback or call.tries.allowed[1:] else None
         call.trying, work = True, self._send(call, endpoint, left_s, watch)
-        outcome = await self._hangs.oversee(
-            work, watch, request.plan, ticket, left_s, has_elsewhere
-        )
+        outcome = await self._hangs.oversee(work, watch, request.plan, ticket, left_s, elsewhere)
         call.trying = False
         if outcome is None:
             outcome = left_hanging(self._name, self._monotonic() - began)

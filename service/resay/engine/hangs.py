@@ -7,7 +7,7 @@ long as its model lately was before an answer. One try that is left stays open, 
 import asyncio
 import math
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -98,9 +98,11 @@ class Hangs:
         plan: Plan,
         ticket: Ticket,
         left_s: float,
-        has_elsewhere: Callable[[], bool],
+        has_elsewhere: Callable[[], bool] | None,
     ) -> _T | None:
         """None if the try was left. With nowhere else to go, it never is."""
+        if has_elsewhere is None:
+            return await self._stay(work, watch, plan, ticket, left_s)
         task, clock = asyncio.create_task(work), asyncio.get_running_loop().time
         wait_s: float | None = min(_USUAL_S, left_s / 2)
         try:
@@ -120,6 +122,28 @@ class Hangs:
         finally:
             if not (watch.left or task.done()):
                 await cancel_all([task])
+
+    async def _stay(
+        self, work: Awaitable[_T], watch: Watch, plan: Plan, ticket: Ticket, left_s: float
+    ) -> _T:
+        """Most tries can never be left, and so need no task of their own."""
+        loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
+
+        def look() -> None:
+            nonlocal timer
+            wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - loop.time()
+            if wait_s > 0 and not watch.answers:
+                timer = loop.call_later(wait_s, look)
+            elif not watch.answers:
+                self._throttle.note_overdue(ticket)
+
+        timer = loop.call_later(min(_USUAL_S, left_s / 2), look)
+        try:
+            return await work
+        finally:
+            timer.cancel()
+            self._note(watch, ticket)
 
     def _patience_s(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> float:
         """At most half of the time that was left, unless the model is known to need more."""

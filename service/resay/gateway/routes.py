@@ -72,15 +72,12 @@ class Routes:
                     request, target, context := HttpContext(for_answer, cleanup)
                 )
                 context.answered = reply.status == 200
-                if self._access and (
-                    warning := http.dropped_account(request.headers, self._settings)
-                ):
-                    self._repeated.warning("header dropped", cause=warning)
-                    reply = http_reply.with_warning(reply, warning)
-                if not context.answered and isinstance(
-                    reply.body, bytes
-                ):  # before its caller can ask again
-                    await cleanup.aclose()
+                if self._access:
+                    reply = http_reply.with_account_warning(
+                        reply, request.headers, self._settings, self._repeated
+                    )
+                if not context.answered and isinstance(reply.body, bytes):
+                    await cleanup.aclose()  # before its caller can ask again
                 return await self._writer.write(request, target, reply)
 
     async def _reply(

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 from urllib.parse import quote
@@ -10,10 +10,13 @@ from urllib.parse import quote
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, Code, Refused, ResultTimeout
 from resay.core.jsontext import Json
+from resay.core.settings import Settings
+from resay.core.telemetry.logs import Throttled
 from resay.engine.channel.base import Channel, Submission
 from resay.engine.channel.replies import ChunkReader, Replies
 from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api
+from resay.protocol.http import dropped_account
 from resay.protocol.messages import Chunk, Error, RequestFailed, Result, StreamBroken
 
 _JSON = {"content-type": "application/json"}
@@ -170,6 +173,12 @@ def _headers_of(api: Api, reply: Result | Chunk) -> dict[str, str]:
     return headers
 
 
-def with_warning(reply: HttpReply, warning: str) -> HttpReply:
+def with_account_warning(
+    reply: HttpReply, asked: Mapping[str, str], settings: Settings, log: Throttled
+) -> HttpReply:
+    """Tell a caller whose headers name an account that those are not sent on."""
+    if (warning := dropped_account(asked, settings)) is None:
+        return reply
+    log.warning("header dropped", cause=warning)
     said = " ".join(filter(None, (reply.headers.get("x-resay-warning"), warning)))
     return reply._replace(headers=reply.headers | {"x-resay-warning": said})

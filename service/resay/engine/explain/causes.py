@@ -135,9 +135,9 @@ def _change(path: str, a: Any, b: Any) -> TextChange:
     was, now = (_text(side, as_it_is=as_text) for side in (a, b))
     if was is None or now is None:
         return TextChange(path, "", was and _cut(was), now and _cut(now), "")
-    start = _in_common(was, now)
+    start = common_start(was, now)
     start -= len(_first(_WORD_START, was[max(start - 20, 0) : start]))
-    end = _in_common(was[start:][::-1], now[start:][::-1])
+    end = common_start(was[start:][::-1], now[start:][::-1])
     end -= len(_first(_WORD_END, was[len(was) - end :][:20]))
     before, after = was[:start], was[len(was) - end :]
     return TextChange(
@@ -149,7 +149,8 @@ def _change(path: str, a: Any, b: Any) -> TextChange:
     )
 
 
-def _in_common(a: str, b: str) -> int:
+def common_start(a: str, b: str) -> int:
+    """How many characters two texts share at their start. difflib would take quadratic time."""
     return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
 
 
