@@ -15,7 +15,7 @@ from resay.core.jsontext import Json, as_text
 from resay.core.settings import Namespace, Settings, matches
 from resay.protocol import aliases, apis, keys
 from resay.protocol.apis.base import REMOTE_CONTENT, Api, Dialect
-from resay.protocol.apis.outside import may_hold_url, names_remote_content
+from resay.protocol.apis.outside import has_remote_content
 from resay.protocol.checksums import checksums_of
 from resay.protocol.keys import Handover, Keyed, Scope, key_body
 from resay.protocol.messages import (
@@ -271,7 +271,7 @@ def _bypass(
     if policy.mode == "off":
         return "mode_off", None
     bypass = api.bypass(body)
-    if bypass is None and may_hold_url(raw) and names_remote_content(body):
+    if bypass is None and has_remote_content(body, api.history_field, raw):
         bypass = REMOTE_CONTENT
     if bypass is None:
         return None, policy.max_age_s

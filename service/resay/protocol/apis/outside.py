@@ -15,7 +15,9 @@ _MEDIA = frozenset(
 _NO_CONTENT = frozenset(
     {"tools", "schema", "metadata", "args", "response", "responseSchema", "responseJsonSchema"}
 )
+_PLAIN_TURN = {"role", "content", "name", "tool_calls", "tool_call_id"}
 _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]{0,20}://")
+_START, _LONGEST_START = re.compile(rb"(?: |\\[ntr])*[A-Za-z][A-Za-z0-9+.-]*"), 64
 # A file that was uploaded to Gemini's Files API never changes.
 _UPLOADED = re.compile(r"https://generativelanguage\.googleapis\.com/\w+/files/")
 
@@ -33,14 +35,35 @@ _MODEL = re.compile("(?:.*/)?(?:" + "|".join(map(fnmatch.translate, SEARCHING_MO
 _LONGEST_MODEL = 200
 
 
-def may_hold_url(raw: bytes) -> bool:
-    """A quick test of a request's JSON, which spares most requests the walk."""
-    return b"://" in raw or b":\\/" in raw
+def has_remote_content(body: Json, history_field: str, raw: bytes) -> bool:
+    """Whether a request gives content by its URL. `raw` is its JSON."""
+    if type(history := body.get(history_field)) is list:
+        with_parts = [
+            turn
+            for turn in history
+            if type(turn) is not dict
+            or type(turn.get("content")) in (list, dict)
+            or not turn.keys() <= _PLAIN_TURN
+        ]
+        if with_parts and not _may_hold_url(raw):
+            return False
+        body = {**body, history_field: with_parts}
+    return _names_url(body)
 
 
-def names_remote_content(value: Any, is_media: bool = False) -> bool:
+def _may_hold_url(raw: bytes) -> bool:
+    """Whether a string in a request's JSON starts as a URL. It spares most requests the walk."""
+    at = 0
+    while (at := raw.find(b"://", at + 1)) > 0:
+        quote = raw.rfind(b'"', max(at - _LONGEST_START, 0), at)
+        if quote > 0 and raw[quote - 1] != ord("\\") and _START.fullmatch(raw, quote + 1, at):
+            return True
+    return b":\\/" in raw  # as PHP writes a URL
+
+
+def _names_url(value: Any, is_media: bool = False) -> bool:
     if type(value) is list:
-        return any(names_remote_content(each, is_media) for each in value)
+        return any(_names_url(each, is_media) for each in value)
     if type(value) is dict:
         return _in_fields(value, is_media)
     return is_media and bool(_URL.match(as_text(value))) and not _UPLOADED.match(value)
@@ -50,13 +73,11 @@ def _in_fields(holder: Json, is_media: bool) -> bool:
     is_call = as_text(holder.get("type")).endswith("tool_use")
     for name, value in holder.items():
         if type(value) is str:
-            if (name in _MEDIA or (is_media and name == "url")) and names_remote_content(
-                value, True
-            ):
+            if (name in _MEDIA or (is_media and name == "url")) and _names_url(value, True):
                 return True
         elif name in _NO_CONTENT or (is_call and name == "input"):
             continue
-        elif names_remote_content(value, name in _MEDIA or name == "source"):  # Anthropic's
+        elif _names_url(value, name in _MEDIA or name == "source"):  # Anthropic's
             return True
     return False
 
