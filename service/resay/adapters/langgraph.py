@@ -286,7 +286,9 @@ async def _load(serde: SerializerProtocol, place: _Place, thread: Thread) -> Che
     writes = [msgpack.decode(each, type=_Write) for each in found.values()]
     writes.sort(key=lambda each: (each.task_path, each.task_id, each.index))  # as they were applied
     return CheckpointTuple(
-        *(place.config(), checkpoint, serde.loads_typed(saved.metadata)),
+        place.config(),
+        checkpoint,
+        serde.loads_typed(saved.metadata),
         place._replace(id=saved.parent).config() if saved.parent else None,
         [(each.task_id, each.channel, serde.loads_typed(each.value)) for each in writes],
     )

@@ -20,8 +20,7 @@ from resay.core.files import read_records
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, load_settings
 from resay.core.text import duration, printable
-from resay.engine.explain import keys as admin
-from resay.engine.explain import wording
+from resay.engine.explain import keys, wording
 from resay.engine.explain.causes import common_start
 from resay.engine.explain.differences import Comparison, Difference, compare, views_of
 from resay.engine.plan import make_keyed_plan, make_plan
@@ -96,11 +95,11 @@ def explain(file: str, api: str, namespace: str | None, as_json: bool) -> None:
     """
     settings = settings_here()
     if KEY.fullmatch(file):
-        told = run_on_store(settings, lambda s: admin.explain_key(s, SYSTEM_CLOCK, file, namespace))
+        told = run_on_store(settings, lambda s: keys.explain_key(s, SYSTEM_CLOCK, file, namespace))
         print_json(told) if as_json else say(_key_words(told))
         sys.exit(0 if told.hit else 1)
     plan, encoded = make_keyed_plan(read_request(file, api, namespace, settings), settings)
-    facts = run_on_store(settings, lambda store: admin.explain(store, SYSTEM_CLOCK, plan, encoded))
+    facts = run_on_store(settings, lambda store: keys.explain(store, SYSTEM_CLOCK, plan, encoded))
     if as_json:
         print_json(facts)
     else:
@@ -108,7 +107,7 @@ def explain(file: str, api: str, namespace: str | None, as_json: bool) -> None:
     sys.exit(0 if facts["hit"] else 1)
 
 
-def _key_words(facts: admin.KeyFacts) -> Iterator[str]:
+def _key_words(facts: keys.KeyFacts) -> Iterator[str]:
     if facts.age_s is None:
         yield "Nothing is stored under this key now."
     else:

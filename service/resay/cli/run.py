@@ -17,7 +17,6 @@ from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping
 from resay.core.text import printable
 from resay.gateway.run import child, recording
-from resay.gateway.run import child as environment
 from resay.gateway.run.local import LocalRun, RunDefaults, new_run_id, open_listener, with_rules
 from resay.gateway.run.remote import RemoteRun
 from resay.protocol.messages import Mode
@@ -61,7 +60,7 @@ def run(command: tuple[str, ...], **given: Any) -> None:
       resay run --replay agent.json -- python agent.py
     """
     _check(given)
-    environ = environment.for_resay(os.environ)
+    environ = child.for_resay(os.environ)
     settings = load_settings(environ)
     settings = replace(settings, cache_file=settings.cache_file or LOCAL_CACHE)
     settings = with_rules(settings, given["ignore_field"], given["ignore_text"])
@@ -93,7 +92,7 @@ async def _run(
     needs_keys = not (given["replay"] or given["gateway"])
     async with session.serving(child.label_of(command)) as handler, open_listener() as listener:
         listener.handler = handler
-        changes = environment.for_program(environ, listener.url, settings, needs_keys=needs_keys)
+        changes = child.for_program(environ, listener.url, settings, needs_keys=needs_keys)
         shell.tune_collector()
         hooks = (allow_many_connections, stopping.asked.set)
         code = await child.run_child(command, os.environ | changes, *hooks)

@@ -86,7 +86,9 @@ def join(plan: Plan, entries: Mapping[str, Entry], charged: Sequence[str]) -> En
     parts = {key: Part(each.body, jsontext.decode(each.echo)) for key, each in entries.items()}
     in_order, billed = [parts[key] for key in plan.input_keys], [parts[key] for key in charged]
     return Entry(
-        *(entries[plan.input_keys[0]].answer_id, plan.api.name, plan.model),
+        entries[plan.input_keys[0]].answer_id,
+        plan.api.name,
+        plan.model,
         body=plan.api.splitter.join(plan.parameters, in_order, billed, plan.max_result_bytes),
         begun_at=min(each.begun_at for each in entries.values()),
         stored_at=min(each.stored_at for each in entries.values()),

@@ -43,14 +43,23 @@ class Settled(Struct, frozen=True):
         result, paid, cache = answered.result, answered.paid, answered.result.cache
         outcome = "error" if result.error or cache is None else cache.outcome
         seconds = max(ready_at - answered.arrived_at, 0)
-        usage, times = paid or result.usage, (answered.arrived_at, seconds)
-        entry = None if result.error else answered.entry
         queued_s, total_s = (
             None if published_at is None or at is None else max(at - published_at, 0)
             for at in (answered.begun_at, ready_at)
         )
-        facts = (answered.plan, result, outcome, paid is not None, usage, *times, entry)
-        return cls(*facts, queued_s, total_s, answered.saved)
+        return cls(
+            plan=answered.plan,
+            result=result,
+            outcome=outcome,
+            paid=paid is not None,
+            usage=paid or result.usage,
+            arrived_at=answered.arrived_at,
+            seconds=seconds,
+            entry=None if result.error else answered.entry,
+            queued_s=queued_s,
+            total_s=total_s,
+            also_saved=answered.saved,
+        )
 
     @property
     def spent(self) -> Usage | None:

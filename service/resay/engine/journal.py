@@ -131,7 +131,12 @@ def run_of(plan: Plan, arrived_at: float) -> Address:
 def step_of(plan: Plan, event: Settled) -> JournalStep:
     cache, error = event.result.cache, event.result.error
     return JournalStep(
-        *(plan.id, plan.key, plan.model[:200], event.arrived_at, event.seconds, event.outcome),
+        plan.id,
+        plan.key,
+        plan.model[:200],
+        event.arrived_at,
+        event.seconds,
+        event.outcome,
         paid=event.paid,
         reason=cache.reason if cache else None,
         error=error.code if error else None,
@@ -145,7 +150,10 @@ def scope_of(plan: Plan, settings: Settings) -> JournalScope:
     provider, rules = settings.providers[plan.provider], settings.namespace(plan.namespace)
     extras = (provider.base_url.partition("?")[2], provider.query, provider.headers)
     return JournalScope(
-        *(plan.api.name, plan.provider, shown_url(provider.base_url), provider.account),
+        plan.api.name,
+        plan.provider,
+        shown_url(provider.base_url),
+        provider.account,
         provider_checksum=zlib.crc32(jsontext.encode_sorted(extras)) if any(extras) else 0,
         headers=plan.headers,
         ignore_fields=rules.ignore_fields,

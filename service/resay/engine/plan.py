@@ -208,7 +208,12 @@ def _scope(
 ) -> Scope:
     target, rules = settings.providers[provider], settings.namespace(request.namespace)
     parts = keys.KeyParts(
-        *(request.namespace, provider, target.base_url, target.account, api.name, headers),
+        request.namespace,
+        provider,
+        target.base_url,
+        target.account,
+        api.name,
+        headers,
         sample=_keyed_sample(request.cache, sample),
         body={},
         provider_query=target.query or None,

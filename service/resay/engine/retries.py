@@ -127,10 +127,16 @@ def report_of_answer(
 def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) -> TryReport:
     verdict = _verdict(failure)
     # A provider that turned the request away counted none of its tokens.
-    failed_fast = failure.retry == "free" or verdict in ("rejected", "refused")
-    pause_s, used = failures.pause_s(failure, deadline_s), Tokens() if failed_fast else None
-    blame = (cause_of(failure), repeated and verdict == "failing", failure.left_after_s)
-    return TryReport(verdict, used, failure.allowances, pause_s, *blame)
+    turned_away = failure.retry == "free" or verdict in ("rejected", "refused")
+    return TryReport(
+        verdict,
+        used=Tokens() if turned_away else None,
+        allowances=failure.allowances,
+        pause_s=failures.pause_s(failure, deadline_s),
+        cause=cause_of(failure),
+        repeated=repeated and verdict == "failing",
+        hung_s=failure.left_after_s,
+    )
 
 
 def cause_of(failure: FailedTry) -> AccountError | None:

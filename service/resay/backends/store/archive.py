@@ -54,7 +54,12 @@ class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
     @classmethod
     def of(cls, key: str, end_user: str, entry: Entry) -> Self:
         return cls(
-            *(key, entry.api, entry.model, entry.answer_id, entry.begun_at, entry.stored_at),
+            key,
+            entry.api,
+            entry.model,
+            entry.answer_id,
+            entry.begun_at,
+            entry.stored_at,
             body=Raw(entry.body),
             usage=entry.usage,
             has_calls=entry.has_calls,

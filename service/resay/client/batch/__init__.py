@@ -1,1 +1,1 @@
-"""The engine of `resay batch`: it answers a file of requests, and can resume."""
+"""Batch jobs, which answer a file of requests and can resume."""

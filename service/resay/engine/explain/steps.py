@@ -181,9 +181,19 @@ async def _view(place: Place, to_show: dict[str, str], why: Why | None) -> StepV
     run, number, step = place
     got, values = await run.got(step), await run.pieces(list(to_show.values()))
     return StepView(
-        *(number, step.id, step.key, step.model, datetime.fromtimestamp(step.at, UTC)),
-        *(round(step.seconds, 4), step.outcome, step.paid, step.reason, step.error),
-        *(step.sample, step.ignored, step.usage),
+        number,
+        step.id,
+        step.key,
+        step.model,
+        datetime.fromtimestamp(step.at, UTC),
+        round(step.seconds, 4),
+        step.outcome,
+        step.paid,
+        step.reason,
+        step.error,
+        step.sample,
+        step.ignored,
+        step.usage,
         asked=dict(zip(to_show, values, strict=True)),
         text=got.text,
         tool_calls=[ToolCallView(*call) for call in got.calls],

@@ -1,4 +1,4 @@
-"""Runs a command as if resay were not between it and its shell."""
+"""Runs a command with its SDKs pointed at resay, and otherwise as its shell would."""
 
 import asyncio
 import itertools

@@ -158,7 +158,13 @@ def _given(step: RecordedStep, plan: Plan, now: float) -> Entry | FailedCall:
         why = "The provider rejected this request when it was recorded"
         return FailedCall(Error.of(Code.PROVIDER_REJECTED, why, step.status), now, body)
     return Entry(
-        *(step.answer_id, step.api, plan.model, body, now, now, step.usage),
+        step.answer_id,
+        step.api,
+        plan.model,
+        body,
+        now,
+        now,
+        step.usage,
         has_calls=bool(plan.api.calls(step.answer)),
         echo=results.echo_of(plan),
         habit=step.habit,

@@ -6,7 +6,6 @@ from contextlib import AbstractAsyncContextManager
 from resay.backends.broker.base import Broker, BrokerProblem, Delivery, Outgoing, QueueState
 from resay.backends.broker.queues import Queue, Queues, Topic
 from resay.backends.broker.rabbitmq import checks, consumer, topology
-from resay.backends.broker.rabbitmq import checks as probes
 from resay.backends.broker.rabbitmq.connection import AmqpConnection
 from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.backends.broker.rabbitmq.publisher import Publisher
@@ -95,7 +94,7 @@ class RabbitBroker(Broker):
         return consumer.browse(self._consuming, queue)
 
     async def try_publishing(self) -> None:
-        await probes.try_publishing(self._publishing)
+        await checks.try_publishing(self._publishing)
 
     async def examine(self, queues: Queues, providers: Iterable[str]) -> list[Finding]:
         consumed = queues.consumed(providers)
