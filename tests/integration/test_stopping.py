@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from resay.testing import Http
+from resay.testing import Http, Say
 from tests.integration.test_batch import batch, line, output, write
 from tests.support.bodies import ask
 from tests.support.lab import RESAY, eventually, run_program
@@ -204,3 +204,11 @@ async def test_ctrl_c_in_a_program_leaves_the_jobs_that_have_not_begun(embedded,
     provider.release()
     assert "Left 26 submitted jobs undone" in await running.ended()
     assert provider.calls == 4
+
+
+async def test_closing_tells_of_results_that_a_full_disk_did_not_take(embedded, provider):
+    provider.script = lambda _: Say(os.urandom(20_000).hex())
+    code = SUBMIT + "with resay.connect_sync() as client: submit(client, 30)"
+    limited = ("sh", "-c", 'ulimit -f 400; exec "$@"', "-", sys.executable, "-c", code)
+    ran = await run_program(*limited, env=os.environ | embedded.env)
+    assert "The cache file did not take the results of" in ran.err

@@ -80,7 +80,7 @@ class LocalChannel(Channel):
         self._tasks = Tasks()
         self._lines: dict[str, dict[str | int, _Line]] = {name: {} for name in engine.providers}
         self._open_replies: set[Replies] = set()
-        self._jobs_left = 0
+        self._jobs_left = self._results_lost = 0
         self._closed = False
         engine.on_places = self._let_in
 
@@ -147,9 +147,10 @@ class LocalChannel(Channel):
             if answered.plan and answered.plan.publish_tool_calls:
                 why = "No queue took the tool call {}: a cache file has no broker"
                 answered.result.warnings += map(why.format, answered.result.tool_calls)
-            await results.save_result(answered, engine.kept_results)
+            kept = await results.save_result(answered, engine.kept_results)
             if replies is None:
                 self._jobs_left -= 1
+                self._results_lost += not kept
             elif chunk := answered.unsent_stream():
                 await self._send_chunk(replies, chunk)
             self._deliver(replies, answered.encoded())
@@ -305,6 +306,9 @@ class LocalChannel(Channel):
             self._stopping.say(f"{dropped}. The provider may bill for them, and no total has them.")
         if self._jobs_left:
             self._stopping.say(f"Left {counted(self._jobs_left, 'submitted job')} undone.")
+        if self._results_lost:
+            lost = counted(self._results_lost, "submitted job")
+            self._stopping.say(f"The cache file did not take the results of {lost}.")
 
 
 async def _advice() -> str:
