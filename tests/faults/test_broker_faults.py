@@ -254,11 +254,11 @@ async def test_a_publisher_with_the_inbox_cannot_reach_other_queues(lab, broker,
             await channel.default_exchange.publish(message, lab.name("dispatch.openai"))
 
 
-async def test_a_worker_whose_rights_name_only_the_released_queues_still_works(lab, broker):
-    released = rf"^(amq\.default|{lab.prefix}\.(requests|results|dead|tool_calls|dispatch\..*))$"
-    await broker.control("set_permissions", "narrow", released, released, released)
-    await lab.worker(RESAY_AMQP_URL=broker.narrow_url)
-    assert (await (await lab.client()).request(ask())).status == "ok"
+async def test_a_worker_that_could_take_no_cancel_does_not_start(lab, broker):
+    others = rf"^(amq\.default|{lab.prefix}\.(requests|results|dead|tool_calls|dispatch\..*))$"
+    await broker.control("set_permissions", "narrow", others, others, others)
+    with pytest.raises(resay.ConfigError, match=f"may not declare the queue {lab.name('control')}"):
+        await lab.worker(RESAY_AMQP_URL=broker.narrow_url)
 
 
 async def test_a_user_whose_name_is_not_the_one_in_its_url_learns_it(lab):
