@@ -14,7 +14,7 @@ up: .venv/.run  ## Run RabbitMQ, Redis, a worker and a gateway until Ctrl-C
 	@$(BIN)/resay up $(ARGS)
 
 test: .venv/.dev  ## The tests, on real RabbitMQ and Redis
-	$(PYTEST) -n 4 --dist loadfile $(ARGS)
+	$(PYTEST) -n 6 --dist loadfile $(ARGS)
 
 lint: .venv/.dev  ## Style, types, and the direction of imports
 	$(BIN)/ruff check .
