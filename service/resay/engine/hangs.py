@@ -48,6 +48,7 @@ class Watch:
         self.began = self.heard_at = asyncio.get_running_loop().time()
         self.longest_silence_s = 0.0
         self.answers = self.left = False
+        self.timer: asyncio.TimerHandle | None = None
         self._stream = stream
 
     def opened(self, request_id: str | None) -> None:
@@ -127,23 +128,24 @@ class Hangs:
         self, work: Awaitable[_T], watch: Watch, plan: Plan, ticket: Ticket, left_s: float
     ) -> _T:
         """Most tries can never be left, and so need no task of their own."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def look() -> None:
-            nonlocal timer
-            wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - loop.time()
-            if wait_s > 0 and not watch.answers:
-                timer = loop.call_later(wait_s, look)
-            elif not watch.answers:
-                self._throttle.note_overdue(ticket)
-
-        timer = loop.call_later(min(_USUAL_S, left_s / 2), look)
+        loop, wait_s = asyncio.get_running_loop(), min(_USUAL_S, left_s / 2)
+        watch.timer = loop.call_later(wait_s, self._look, watch, plan, ticket, left_s)
         try:
             return await work
         finally:
-            timer.cancel()
+            watch.timer.cancel()
+            watch.timer = None  # a cycle would keep a large request until the next collection
             self._note(watch, ticket)
+
+    def _look(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> None:
+        if watch.answers:
+            return
+        loop = asyncio.get_running_loop()
+        wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - loop.time()
+        if wait_s > 0:
+            watch.timer = loop.call_later(wait_s, self._look, watch, plan, ticket, left_s)
+        else:
+            self._throttle.note_overdue(ticket)
 
     def _patience_s(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> float:
         """At most half of the time that was left, unless the model is known to need more."""
