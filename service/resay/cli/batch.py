@@ -317,16 +317,16 @@ async def _run(
     async with AsyncExitStack() as stack:
         try:
             connecting = connect_with(source.settings, limits.timeout_s, 5, stopping)
-            line = (await stack.enter_async_context(connecting)).channel
+            channel = (await stack.enter_async_context(connecting)).channel
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
         job = stack.enter_context(open_job(output, source.shared))
         job.begin()
         replaced = await _set_stale_results_aside(source, job)
         items = still_due(stack.enter_context(_items(source, job, tally)), job.answered, tally)
-        if problem := await line.why_no_worker():
+        if problem := await channel.why_no_worker():
             progress.say(f"{problem}. Requests will wait for one.")
-        runner = BatchRunner(line, job, tally, limits, source.settings)
+        runner = BatchRunner(channel, job, tally, limits, source.settings)
         set_on_signals(stopping.asked, stopping.now)
         await until_first(runner.run(items, stopping), progress.show(tally))
         job.end()

@@ -179,8 +179,8 @@ def classify_inside(error: Json) -> tuple[Code, Retry]:
     """The same for an error inside a 200, where the model may already have run."""
     status = _implied_status(error)
     code, retry = classify(status, {}, error)
-    failed_fast = status in _TURNED_AWAY or _is_a_wait(status, error)
-    return code, retry if retry == "no" or failed_fast else "billed"
+    turned_away = status in _TURNED_AWAY or _is_a_wait(status, error)
+    return code, retry if retry == "no" or turned_away else "billed"
 
 
 def stated_status(error: Json) -> int | None:

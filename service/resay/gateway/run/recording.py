@@ -64,9 +64,9 @@ class Recording(Struct, kw_only=True, omit_defaults=True):
 
 
 def recording_of(
-    exchanges: Iterable[RecordedStep] = (), fields: tuple[str, ...] = (), text: tuple[str, ...] = ()
+    steps: Iterable[RecordedStep] = (), fields: tuple[str, ...] = (), text: tuple[str, ...] = ()
 ) -> Recording:
-    steps = sorted(exchanges, key=_order)
+    steps = sorted(steps, key=_order)
     return Recording(
         format=FORMAT, version=VERSION, ignore_fields=fields, ignore_text=text, steps=steps
     )
@@ -168,24 +168,24 @@ class Recorder:
     def __init__(self, settings: Settings, known: KnownSecrets) -> None:
         self._settings = settings
         self._known = known
-        self._exchanges: dict[tuple[str, str], list[RecordedStep]] = {}
+        self._steps: dict[tuple[str, str], list[RecordedStep]] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._exchanges)
+        return bool(self._steps)
 
     def note(self, event: Settled) -> None:
         """One key may have several outcomes, as when a request bypasses the cache."""
         plan, entry, error = event.plan, event.entry, event.result.error
         if plan and entry:
-            step = self._exchange(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
+            step = self._step(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
             step.usage, step.habit = entry.usage, entry.habit
         elif plan and error and error.code == Code.PROVIDER_REJECTED:
-            step = self._exchange(plan, jsontext.encode(event.result.body))
+            step = self._step(plan, jsontext.encode(event.result.body))
             step.status = max(error.http_status or 0, 400)
         else:
             return
         if step.status not in _ABOUT_THE_KEY:
-            earlier = self._exchanges.setdefault((plan.key, plan.end_user), [])
+            earlier = self._steps.setdefault((plan.key, plan.end_user), [])
             if not earlier or plan.bypass or earlier[-1].answer != step.answer:
                 earlier.append(step)
 
@@ -193,7 +193,7 @@ class Recorder:
         """Raises InputError."""
         rules = self._settings.namespace(OTHERS)
         made = recording_of(
-            itertools.chain(*self._exchanges.values()), rules.ignore_fields, rules.ignore_text
+            itertools.chain(*self._steps.values()), rules.ignore_fields, rules.ignore_text
         )
         require_replaceable(path)
         with write_errors(path):
@@ -201,7 +201,7 @@ class Recorder:
         with replacing(path) as file:
             file.write(redaction.replace_tokens(encode(made), self._known.tokens))
 
-    def _exchange(self, plan: Plan, answer: bytes) -> RecordedStep:
+    def _step(self, plan: Plan, answer: bytes) -> RecordedStep:
         named = redaction.placeholders(jsontext.decode(plan.raw)["body"], self._known.tokens)
         answer = redaction.replace_each(answer, {secret: name for name, secret in named.items()})
         request, secrets = self._request(plan), self._known.tokens

@@ -36,8 +36,8 @@ def keep_property_order(value: Any) -> Any:
     for name, field in value.items():
         if name == "properties" and type(field) is dict:
             kept[name] = {
-                f"{position}:{field}": keep_property_order(schema)
-                for position, (field, schema) in enumerate(field.items())
+                f"{position}:{named}": keep_property_order(schema)
+                for position, (named, schema) in enumerate(field.items())
             }
         elif type(field) is not str:
             kept[name] = keep_property_order(field)
