@@ -121,7 +121,7 @@ def classify(status: int, headers: Mapping[str, str], error: Json) -> tuple[Code
     status = 429 if _is_a_wait(status, error) else status
     if _has_no_money(status, error) or is_daily_quota(error):
         return Code.OUT_OF_QUOTA, "no"
-    if any(map(_NO_ACCESS.fullmatch, _reasons(error))):
+    if _has_no_access(error):
         return Code.PROVIDER_REJECTED, "no"
     if status == 429 and _NEVER_FITS.match(as_text(error.get("message"))):
         return Code.RATE_LIMITED, "no"
@@ -137,6 +137,10 @@ def classify(status: int, headers: Mapping[str, str], error: Json) -> tuple[Code
 def _has_no_money(status: int, error: Json) -> bool:
     must_pay = status == 402 and not _is_a_wait(status, error)
     return must_pay or not _NO_MONEY.isdisjoint(_reasons(error))
+
+
+def _has_no_access(error: Json) -> bool:
+    return any(map(_NO_ACCESS.fullmatch, _reasons(error)))
 
 
 def _is_a_wait(status: int, error: Json) -> bool:
@@ -171,8 +175,8 @@ def account_fault(status: int, error: Json) -> AccountFault | None:
     said = as_text(error.get("message"))
     if _has_no_money(status, error) or _ACCOUNT_EMPTY.match(said) or is_daily_quota(error):
         return "out_of_quota"
-    by_reason = any(map(_NO_ACCESS.fullmatch, _reasons(error)))
-    return "key_refused" if status == 401 or by_reason or _KEY_REFUSED.match(said) else None
+    refused = status == 401 or _has_no_access(error) or _KEY_REFUSED.match(said)
+    return "key_refused" if refused else None
 
 
 def classify_inside(error: Json) -> tuple[Code, Retry]:
