@@ -104,11 +104,11 @@ class Hangs:
         """None if the try was left. With nowhere else to go, it never is."""
         if has_elsewhere is None:
             return await self._stay(work, watch, plan, ticket, left_s)
-        task, clock = asyncio.create_task(work), asyncio.get_running_loop().time
+        task = asyncio.create_task(work)
         wait_s: float | None = min(_USUAL_S, left_s / 2)
         try:
             while not (await asyncio.wait([task], timeout=wait_s))[0]:
-                wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - clock()
+                wait_s = self._overdue_in_s(watch, plan, ticket, left_s)
                 if watch.answers:
                     wait_s = None
                 elif wait_s <= 0 and has_elsewhere():
@@ -140,15 +140,14 @@ class Hangs:
     def _look(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> None:
         if watch.answers:
             return
-        loop = asyncio.get_running_loop()
-        wait_s = watch.heard_at + self._patience_s(watch, plan, ticket, left_s) - loop.time()
-        if wait_s > 0:
+        if (wait_s := self._overdue_in_s(watch, plan, ticket, left_s)) > 0:
+            loop = asyncio.get_running_loop()
             watch.timer = loop.call_later(wait_s, self._look, watch, plan, ticket, left_s)
         else:
             self._throttle.note_overdue(ticket)
 
-    def _patience_s(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> float:
-        """At most half of the time that was left, unless the model is known to need more."""
+    def _overdue_in_s(self, watch: Watch, plan: Plan, ticket: Ticket, left_s: float) -> float:
+        """A try gets at most half of the time that was left, unless its model has needed more."""
         habit = self._habit(ticket)
         thinks = _THINKS.search(plan.model) or _ASKS_TO_THINK.search(
             jsontext.encode(plan.parameters)
@@ -159,7 +158,8 @@ class Hangs:
             0 if plan.streams else plan.api.output_limit(plan.parameters) / _SLOW_TOKENS_PER_S
         )
         known_s = habit.silence_s if watch.began - habit.silent_at < _REMEMBERED_S else 0
-        return max(min(max(usual_s, writing_s), left_s / 2), 2 * known_s)
+        patience_s = max(min(max(usual_s, writing_s), left_s / 2), 2 * known_s)
+        return watch.heard_at + patience_s - asyncio.get_running_loop().time()
 
     async def _learn_from(self, task: asyncio.Task[Any], watch: Watch, ticket: Ticket) -> None:
         if (habit := self._habit(ticket)).has_open_try:
