@@ -125,6 +125,17 @@ def make_plan(
     return make_keyed_plan(raw, settings, provider, sample)[0]
 
 
+def senders_plan(raw: bytes, settings: Settings) -> Plan | None:
+    """What a sender can tell of its request. None for a message that is no request.
+
+    The workers may know providers that these settings do not, so any one stands in.
+    """
+    try:
+        return make_plan(raw, settings, "openai")
+    except Refused:
+        return None
+
+
 def with_checksums(plan: Plan, keyed: bytes) -> Plan:
     """The plan of a miss, from what `make_keyed_plan` gives. The keyed JSON can then be let go."""
     if plan.bypass or plan.refusal or plan.checksums:

@@ -5,12 +5,10 @@ that come by other ways are numbered in the store, as they arrive: see lookup.py
 """
 
 from collections import defaultdict
-from contextlib import suppress
 
-from resay.core.errors import Refused
 from resay.core.files import NameSet
 from resay.core.settings import Settings
-from resay.engine.plan import make_plan
+from resay.engine.plan import senders_plan
 
 
 class Repeats:
@@ -24,13 +22,13 @@ class Repeats:
 
     def key_of(self, message: bytes) -> str | None:
         """What a request has in common with its repeats. None if it needs no sample of its own."""
-        with suppress(Refused):
-            # The workers may know providers that these settings do not, so any one stands in.
-            plan = make_plan(message, self._settings, "openai")
-            if plan.policy.sample is None and plan.api.samples(plan.parameters) and not plan.bypass:
-                routed = self._settings.provider_for(plan.model, plan.api.default_provider)
-                return f"{plan.key} {plan.asked_provider or routed}"
-        return None
+        plan = senders_plan(message, self._settings)
+        if plan is None or plan.policy.sample is not None:
+            return None
+        if plan.bypass or not plan.api.samples(plan.parameters):
+            return None
+        routed = self._settings.provider_for(plan.model, plan.api.default_provider)
+        return f"{plan.key} {plan.asked_provider or routed}"
 
     def number(self, message: bytes) -> int | None:
         return self.take(key) if (key := self.key_of(message)) else None

@@ -15,7 +15,7 @@ from resay.core.settings import Settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.text import counted
 from resay.engine.channel.base import BULK, Channel, Submission, Withdrawable
-from resay.engine.plan import make_plan
+from resay.engine.plan import senders_plan
 from resay.protocol.messages import Error, JobTerms, Result
 
 _SAVE_EVERY_S = 0.25
@@ -192,9 +192,5 @@ class BatchRunner:
         """Whether the answer to a call that is left now might have to be paid for again."""
         if self._settings.cache_file:
             return True
-        with suppress(Refused):
-            return make_plan(item.message, self._settings, "openai").bypass not in (
-                None,
-                "mode_off",
-            )
-        return False
+        plan = senders_plan(item.message, self._settings)
+        return plan is not None and plan.bypass not in (None, "mode_off")
