@@ -12,6 +12,7 @@ import pytest
 from aio_pika import Message
 
 import resay
+from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.cli.servers import Programs, RabbitMQ, find_programs
 from resay.cli.servers.install import install
 from resay.testing import Http
@@ -254,7 +255,15 @@ async def test_a_publisher_with_the_inbox_cannot_reach_other_queues(lab, broker,
             await channel.default_exchange.publish(message, lab.name("dispatch.openai"))
 
 
-async def test_a_worker_that_could_take_no_cancel_does_not_start(lab, broker):
+@pytest.mark.parametrize("late_s", [0, 2], ids=["refused at once", "refused late"])
+async def test_a_worker_that_could_take_no_cancel_does_not_start(lab, broker, monkeypatch, late_s):
+    run = RabbitConsumer.run
+
+    async def control_is_late(consumer):
+        await asyncio.sleep(late_s if consumer.queue.name == lab.name("control") else 0)
+        await run(consumer)
+
+    monkeypatch.setattr(RabbitConsumer, "run", control_is_late)
     others = rf"^(amq\.default|{lab.prefix}\.(requests|results|dead|tool_calls|dispatch\..*))$"
     await broker.control("set_permissions", "narrow", others, others, others)
     with pytest.raises(resay.ConfigError, match=f"may not declare the queue {lab.name('control')}"):

@@ -63,6 +63,7 @@ class Control:
         await self._bound.wait()
         with suppress(TimeoutError, BrokerDown):
             async with asyncio.timeout(_CATCH_UP_S):
+                await self.consumer.attached.wait()
                 while self.tasks or await self._has_waiting():
                     await asyncio.sleep(_OTHERS_S)
 
