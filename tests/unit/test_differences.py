@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from resay.backends.store.records import Digest
-from resay.engine.explain.differences import compare, views_of
+from resay.engine.explain.differences import PartChange, changed_parts, compare, views_of
+from resay.engine.explain.nearest import nearest_entry
 from resay.engine.plan import make_keyed_plan
-from resay.protocol.checksums import changes, checksums_of, nearest
+from resay.protocol.checksums import checksums_of
 from tests.support.bodies import MESSAGES, ask, tool
 from tests.support.keys import DEFAULTS
 
@@ -39,7 +40,7 @@ def test_a_difference_is_named_exactly_when_the_keys_differ():
         a, b = (message(pair[side], api=pair["api"]) for side in "ab")
         found = compare(views_of(a, DEFAULTS), views_of(b, DEFAULTS))
         assert bool(found.in_key) != found.same_key, pair
-        assert bool(changes(checksums(a), checksums(b))) != found.same_key, pair
+        assert bool(changed_parts(checksums(a), checksums(b))) != found.same_key, pair
         outcomes.add(found.same_key)
     assert outcomes == {True, False}
 
@@ -88,7 +89,7 @@ def test_the_nearest_entry_is_the_same_question_under_the_old_system_prompt():
 
     stored = [("new", "q1"), ("new", "q2"), ("old", "q3"), ("old", "q1")]
     recent = [Digest(" ".join(each), 0, sums(*each)) for each in stored]
-    assert nearest(sums("new", "q3"), recent).key == "old q3"
+    assert nearest_entry(sums("new", "q3"), recent)[0].key == "old q3"
 
 
 def test_a_huge_request_has_a_bounded_digest_that_still_sees_every_change():
@@ -97,4 +98,4 @@ def test_a_huge_request_has_a_bounded_digest_that_still_sees_every_change():
         return checksums(message(ask(messages=messages) | {f"x{n}" * 50: n for n in range(2000)}))
 
     assert len(json.dumps(sums("a"))) < 50_000
-    assert changes(sums("a"), sums("b")) == [("messages[200:]", "changed")]
+    assert changed_parts(sums("a"), sums("b")) == [PartChange("messages[200:]", "changed")]

@@ -13,7 +13,7 @@ from resay.backends.store.journal import JournalScope, Pieces, parts_of
 from resay.core import jsontext
 from resay.core.errors import InputError
 from resay.engine.explain.causes import Question, cause_of
-from resay.engine.explain.steps import Neighbours
+from resay.engine.explain.nearest import Neighbours
 from resay.gateway.run import recording
 from resay.gateway.run.recording import RecordedStep, recording_of
 from resay.protocol.ignore_rules import without_ignored

@@ -16,6 +16,7 @@ from resay.core.tasks import Interruptible
 from resay.engine import results
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import CacheLookup, Hit, Rejected, decide
+from resay.engine.explain.nearest import nearest_entry
 from resay.engine.plan import Plan, make_keyed_plan, make_plan
 from resay.engine.results import Answered, ResultMaker
 from resay.protocol import checksums
@@ -144,11 +145,11 @@ class Nearest:
         """A sentence that names parts and quotes no text, or nothing. It raises nothing."""
         keyed = make_keyed_plan(plan.raw, self._settings, plan.provider, plan.sample)[1]
         asked = checksums.checksums_of(keyed, plan.api.history_field)
-        if (digest := checksums.nearest(asked, await self._recall(plan.namespace))) is None:
+        if (found := nearest_entry(asked, await self._recall(plan.namespace))) is None:
             return ""
-        if digest.key == plan.key:
+        if found[0].key == plan.key:
             return ". Its answer was stored, but has expired or was evicted or purged"
-        changes = [f"{each.part} ({each.how})" for each in checksums.changes(digest.parts, asked)]
+        changes = [f"{each.part} ({each.how})" for each in found[1]]
         more = f" and {len(changes) - _MOST_NAMED} more" if len(changes) > _MOST_NAMED else ""
         return f". It differs from the nearest entry in {', '.join(changes[:_MOST_NAMED])}{more}"
 

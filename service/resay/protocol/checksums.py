@@ -1,13 +1,12 @@
-"""A request as a few named parts, each with a checksum, and the entry that is nearest to it."""
+"""A request as a few named parts, each with a checksum."""
 
 import functools
 import itertools
 import json
-import math
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -40,23 +39,6 @@ _fields = msgspec.json.Decoder(
     msgspec.defstruct("Fields", [("body", dict[str, Raw]), *((name, Raw, None) for name in SCOPE)])
 ).decode
 _items = msgspec.json.Decoder(list[Raw]).decode
-
-
-class HasParts(Protocol):
-    """Anything that stands for a request by its named parts."""
-
-    @property
-    def parts(self) -> Mapping[str, object]: ...
-
-
-_P = TypeVar("_P", bound=HasParts)
-
-
-class PartChange(NamedTuple):
-    """How one part of a request differs from an earlier request's."""
-
-    part: str
-    how: Literal["changed", "added", "removed"]
 
 
 def checksums_of(encoded: bytes, history_field: str) -> dict[str, int]:
@@ -112,28 +94,3 @@ def tool_labels(tools: Sequence[Any]) -> list[str]:
         seen[name] += 1
         labels.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
     return labels
-
-
-def changes(stored: Mapping[str, object], asked: Mapping[str, object]) -> list[PartChange]:
-    found = [
-        PartChange(part, "changed" if part in stored else "added")
-        for part, checksum in asked.items()
-        if stored.get(part) != checksum
-    ]
-    return found + [PartChange(part, "removed") for part in stored if part not in asked]
-
-
-def nearest(asked: Mapping[str, object], recent: Sequence[_P]) -> _P | None:
-    """The entry with the fewest changes, and among those the one that shares the rarest parts.
-
-    In an eval, the same question under the old system prompt then beats another question under
-    the new one.
-    """
-    shared = [asked.items() & each.parts.items() for each in recent]
-    holders = Counter(part for parts in shared for part in parts)
-
-    def distance(index: int) -> tuple[int, float]:
-        rarity = math.fsum(1 / holders[part] for part in shared[index])
-        return len(changes(recent[index].parts, asked)), -rarity
-
-    return recent[min(range(len(recent)), key=distance)] if recent else None

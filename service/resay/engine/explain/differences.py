@@ -1,9 +1,12 @@
-"""Where two requests differ: in their keys, and in what the key ignores. No I/O."""
+"""Where two requests differ: in their keys, and in what the key ignores. No I/O.
+
+`_walk` is the one comparison. It is given two requests' text, or else their parts' checksums.
+"""
 
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
 from msgspec import UNSET, Struct
@@ -52,6 +55,13 @@ class Comparison(Struct):
     ignored: list[Difference]
 
 
+class PartChange(Struct):
+    """How one part of a request differs from an earlier request's."""
+
+    part: str
+    how: Literal["changed", "added", "removed"]
+
+
 class _Found(NamedTuple):
     """A difference, with its path still in steps."""
 
@@ -78,6 +88,14 @@ def views_of(raw: bytes, settings: Settings) -> Views:
     body = plan.dialect.request(request.body) if plan.dialect else request.body
     written = asdict(request) | {"body": body, "cache": asdict(request.cache)}
     return Views(plan, jsontext.decode(encoded), written)
+
+
+def changed_parts(earlier: Mapping[str, object], asked: Mapping[str, object]) -> list[PartChange]:
+    """For requests whose text is not at hand. Each part has a checksum in its place."""
+    return [
+        PartChange(part, "removed" if now is UNSET else "added" if was is UNSET else "changed")
+        for (part,), now, was in _walk_named((), dict(asked), dict(earlier))
+    ]
 
 
 def in_key(a: Views, b: Views) -> list[Difference]:

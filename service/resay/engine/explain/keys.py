@@ -2,7 +2,7 @@
 
 from contextlib import aclosing
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from resay.backends.store.base import Address, Journal, Store
 from resay.backends.store.entries import as_entry
@@ -12,6 +12,7 @@ from resay.core.jsontext import Json
 from resay.core.memory import ByteReservation
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import Hit, Miss, decide
+from resay.engine.explain.nearest import nearest_entry
 from resay.engine.explain.runs import Place, RunReader, latest_first
 from resay.engine.explain.steps import StepView, missed, views
 from resay.engine.plan import Plan
@@ -109,14 +110,15 @@ async def _by_digests(store: Store, facts: KeyFacts, now: float) -> None:
 async def _nearest(
     store: Store, namespace: str, asked: dict[str, int], among: list[Digest], now: float
 ) -> Json | None:
-    if (digest := checksums.nearest(asked, among)) is None:
+    if (found := nearest_entry(asked, among)) is None:
         return None
+    digest, changes = found
     stored = await _stored(store, namespace, digest.key)
     return {
         "key": digest.key,
         "age_s": _age(digest.stored_at, now),
         "still_stored": stored is not None,
-        "changes": [change._asdict() for change in checksums.changes(digest.parts, asked)],
+        "changes": to_builtins(changes),
     }
 
 

@@ -1,70 +1,26 @@
 """A run, step by step, with the nearest earlier request for each miss."""
 
-from collections import Counter, defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from resay.backends.store.base import Journal
-from resay.backends.store.journal import SAMPLE, SCOPE, JournalStep, with_likenesses
+from resay.backends.store.journal import SAMPLE, SCOPE, JournalStep
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 from resay.engine.explain.causes import MissCause, cause_of
+from resay.engine.explain.differences import changed_parts
+from resay.engine.explain.nearest import Neighbours
 from resay.engine.explain.runs import Place, RunReader, latest_first
-from resay.protocol import checksums
 from resay.protocol.messages import Usage
-
-_T = TypeVar("_T")
-
-_RAREST = 16  # features of a request by which its candidates are found
-_HOLDERS = 6  # the latest requests that are remembered for each part
 
 # The earlier runs in which the nearest request is looked for.
 _MOST_RUNS, _MOST_STEPS = 50, 10_000
 
 Relation = Literal["changed", "continues", "repeat", "same", "first", "no_text"]
-
-
-class _Neighbour(NamedTuple, Generic[_T]):
-    """An earlier request, with its parts."""
-
-    parts: Mapping[str, str]
-    of: _T
-
-
-class Neighbours(Generic[_T]):
-    """Finds the nearest of many earlier requests, without comparing them all."""
-
-    def __init__(self) -> None:
-        self._all: list[_Neighbour[_T]] = []
-        self._holders: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=_HOLDERS))
-        self._counts: Counter[Hashable] = Counter()
-
-    def add(self, its_parts: Mapping[str, str], of: _T) -> None:
-        for feature in _features(its_parts := with_likenesses(its_parts)):
-            self._holders[feature].append(len(self._all))
-            self._counts[feature] += 1
-        self._all.append(_Neighbour(its_parts, of))
-
-    def nearest(self, asked: Mapping[str, str]) -> _T | None:
-        """Of several that are as near, the latest."""
-        asked = with_likenesses(asked)
-        known = [feature for feature in _features(asked) if feature in self._counts]
-        rarest = sorted(known, key=self._counts.__getitem__)[:_RAREST]
-        found = {index for feature in rarest for index in self._holders[feature]}
-        candidates = [self._all[index] for index in sorted(found, reverse=True)]
-        nearest = checksums.nearest(asked, candidates or self._all[-1:])
-        return nearest.of if nearest else None
-
-
-def _features(its_parts: Mapping[str, str]) -> Iterator[Hashable]:
-    """A conversation's later steps all hold its first turns, so a part also counts by length."""
-    for part in its_parts.items():
-        yield part
-        yield part, len(its_parts)
 
 
 class Why(Struct):
@@ -149,7 +105,7 @@ async def _why(place: Place, its_parts: dict[str, str], earlier: Neighbours[Plac
         return Why("no_text")
     if (near := earlier.nearest(its_parts)) is None:
         return Why("first")
-    changes = checksums.changes(await near.run.parts(near.step), its_parts)
+    changes = changed_parts(await near.run.parts(near.step), its_parts)
     where = (near.run.address.key, near.number)
     if near.step.key == place.step.key:
         return Why("same", *where)

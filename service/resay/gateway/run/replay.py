@@ -17,7 +17,7 @@ from resay.engine.channel.http_reply import HttpReply
 from resay.engine.engine import Engine
 from resay.engine.explain import wording
 from resay.engine.explain.causes import MissCause, Question, Rules, cause_of
-from resay.engine.explain.steps import Neighbours
+from resay.engine.explain.nearest import Neighbours
 from resay.engine.journal import scope_of
 from resay.engine.plan import Plan, make_plan
 from resay.engine.repeats import Repeats
