@@ -96,15 +96,15 @@ class _Relay:
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         digest = reply = None
         try:
-            content = http.checked_body(target, request.content)
             fields = self._controls(target, request)
             priority = fields.pop("priority", INTERACTIVE)
             if "run" in fields and "id" not in fields:
-                digest = hashlib.sha256(repr((api.name, fields)).encode() + content).digest()
+                asked = repr((api.name, target.fields, fields)).encode() + request.content
+                digest = hashlib.sha256(asked).digest()
                 fields["id"] = self._unanswered.take(digest)
-            message = http.to_message(api, fields, content, time.time() + timeout_s)
+            message = http.to_message(target, fields, request.content, time.time() + timeout_s)
             check_size(len(message), self._settings.max_request_bytes)
-            channel, body = await connection.resource(), http.small_fields(content)
+            channel, body = await connection.resource(), http.small_fields(message)
             submission = Submission(message, priority, timeout_s)
             sent = await http_reply.send(channel, api, body, submission, cleanup)
             reply = sent if isinstance(sent, HttpReply) else await http_reply.reply_to(sent)

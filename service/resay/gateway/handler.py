@@ -5,7 +5,6 @@ from contextlib import AsyncExitStack, suppress
 from typing import NamedTuple, Protocol
 
 from resay.backends.store.jobs import CancelFlag, cancel_of_request
-from resay.core import jsontext
 from resay.core.errors import CacheDown
 from resay.core.memory import ByteReservation
 from resay.engine.channel import http_reply
@@ -101,7 +100,7 @@ class GatewayHandler:
         if new_id and (plan.bypass or self._settings.cancel_on_hang_up):
             flag: CancelFlag = b"calling" if plan.bypass else b"waiting"
             context.cleanup.push_async_callback(cancel_if_unanswered, flag)
-        small = http.small_fields(jsontext.encode(plan.parameters)) if plan.streams else {}
+        small = http.small_fields(plan.raw) if plan.streams else {}
         sent = await http_reply.send(self._channel, plan.api, small, submission, context.cleanup)
         return sent
 

@@ -116,9 +116,9 @@ class Routes:
             return await self._other_route(passed, fields, context)
         priority = self._priority(fields.pop("priority", None), fields["namespace"])
         with ByteReservation(self._pools.arriving, self._patience_s) as for_body:
-            body = http.checked_body(target, await self.bodies.read(request, for_body))
+            body = await self.bodies.read(request, for_body)
             deadline = self._now() + self._settings.gateway_timeout_s
-            message = http.to_message(api, fields, body, deadline)
+            message = http.to_message(target, fields, body, deadline)
             del body  # the message holds a copy
             return await self._source.begin(
                 Incoming(message, "id" not in fields, priority, credentials), context

@@ -150,30 +150,30 @@ def _read(name: str, value: str, kind: _Kind) -> object:
     raise invalid(f"the header {name} is {value[:40]!r}; use {kind.wanted}")
 
 
-def checked_body(target: Target, body: bytes) -> bytes:
-    """With the fields that the URL gives. Raises Refused."""
+def to_message(target: Target, fields: Json, body: bytes, deadline: float) -> bytes:
+    """The request message for a POST to an API, from what `read_controls` gave. Raises Refused.
+
+    `deadline` is when the caller gives up, so that what nobody waits for costs nothing.
+    """
+    assert target.api is not None
     body = jsontext.without_bom(body)
     try:
         # The body is spliced in as it is, so it must be one object, with nothing after it.
-        fields = _decode_fields(body)
+        written = _decode_fields(body)
     except jsontext.UNREADABLE as error:
         raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
-    return jsontext.encode({**fields, **target.fields}) if target.fields else body
-
-
-def to_message(api: Api, fields: Json, body: bytes, deadline: float) -> bytes:
-    """`deadline` is when the caller gives up, so that what nobody waits for costs nothing."""
+    spliced = {**written, **target.fields} if target.fields else msgspec.Raw(body)
     ends = datetime.fromtimestamp(deadline, UTC)
-    made = {"id": os.urandom(16).hex(), "api": api.name, "deadline": ends}
+    made = {"id": os.urandom(16).hex(), "api": target.api.name, "deadline": ends}
     try:
-        return jsontext.encode({**made, **fields, "body": msgspec.Raw(body)})
+        return jsontext.encode({**made, **fields, "body": spliced})
     except UnicodeError:
         raise invalid("a header or the path is not UTF-8") from None
 
 
-def small_fields(body: bytes) -> Json:
-    """Enough of a checked body to tell whether and how it streams, without decoding its history."""
-    fields = _decode_fields(body)
+def small_fields(message: bytes) -> Json:
+    """Enough of its body to tell whether and how it streams, without decoding its history."""
+    fields = _decode_fields(_decode_fields(message)["body"])
     small = {name: raw for name, raw in fields.items() if len(raw) < 256}
     return jsontext.decode_reply(jsontext.encode(small)) or {}
 
