@@ -27,6 +27,15 @@ async def test_a_second_run_gets_the_same_different_answers_for_nothing(project)
     assert project.provider.calls == 3
 
 
+@pytest.mark.parametrize(("ttl_s", "calls"), [(None, 1), ("604800", 2)])
+async def test_an_answer_expires_only_if_a_lifetime_is_given(project, ttl_s, calls):
+    await project.run('say("ping")', RESAY_TTL_S=ttl_s)
+    with closing(sqlite3.connect(project.cache_file)) as database, database:
+        database.execute("UPDATE items SET expires_at = expires_at - 400 * 86400")
+    await project.run('say("ping")', RESAY_TTL_S=ttl_s)
+    assert project.provider.calls == calls
+
+
 async def test_git_ignores_the_cache_and_commands_in_its_folder_use_it(project):
     await project.program("git", "init")
     await project.run('say("ping")')

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, get_args
 
 import click
-from msgspec.structs import replace
 
 from resay.cli import shell
 from resay.cli.serve import allow_many_connections
@@ -61,8 +60,7 @@ def run(command: tuple[str, ...], **given: Any) -> None:
     """
     _check(given)
     environ = child.for_resay(os.environ)
-    settings = load_settings(environ)
-    settings = replace(settings, cache_file=settings.cache_file or LOCAL_CACHE)
+    settings = load_settings(environ, cache_file=LOCAL_CACHE)
     settings = with_rules(settings, given["ignore_field"], given["ignore_text"])
     try:
         sys.exit(shell.run(_run(command, settings, environ, given)))

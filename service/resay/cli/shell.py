@@ -28,11 +28,10 @@ _T = TypeVar("_T")
 
 def settings_here() -> Settings:
     """With the cache that `resay run` has left in this folder, unless the user names a place."""
-    settings = load_settings()
     if not os.path.isfile(LOCAL_CACHE) or names_a_place():
-        return settings
+        return load_settings()
     complain(f"Using the cache file {LOCAL_CACHE}.")
-    return msgspec.structs.replace(settings, cache_file=LOCAL_CACHE)
+    return load_settings(cache_file=LOCAL_CACHE)
 
 
 def redacted(value: object, settings: Settings, *requests: bytes) -> Any:

@@ -24,6 +24,7 @@ from resay.protocol.messages import Outcome
 
 _POLL_S = 0.2  # for a store that is away
 _MOST_NAMED = 8
+_LONGEST_RUN_S = 90 * 86400  # or a cache file would keep every run's counters for ever
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Lookup:
 
     async def numbered(self, plan: Plan, wait_until: float | None) -> Plan:
         """Give a repeat inside a run the next sample. Raises Interrupted."""
-        life_s = max(plan.ttl_s, self._settings.ttl_s)
+        life_s = min(max(plan.ttl_s, self._settings.ttl_s), _LONGEST_RUN_S)
         while True:
             try:
                 sample = await self._claims.take_sample(_repeats_of(plan), plan.id, life_s)

@@ -117,10 +117,9 @@ class MarkedTests:
 
     def _settings(self, environ: dict[str, str]) -> Settings:
         """Recording again pays only for what has changed. A replay leaves nothing behind."""
-        settings = load_settings(environ)
-        lasting = settings.cache_file or str(self._root / LOCAL_CACHE)
+        settings = load_settings(environ, cache_file=str(self._root / LOCAL_CACHE))
         scratch = f"{self._scratch.name}/db"
-        return replace(settings, cache_file=lasting if self._records else scratch)
+        return settings if self._records else replace(settings, cache_file=scratch)
 
     async def _open(
         self,

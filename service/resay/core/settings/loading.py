@@ -20,7 +20,7 @@ from resay.core.settings.checks import (
     check_url,
 )
 from resay.core.settings.providers import read_providers
-from resay.core.settings.schema import GatewayKey, Namespace, Settings
+from resay.core.settings.schema import MAX_TTL_S, GatewayKey, Namespace, Settings
 
 LOCAL_CACHE = ".resay/cache.db"
 _TABLES = ("gateway_keys", "providers", "namespaces")
@@ -29,9 +29,17 @@ _SERVERS = ("amqp_url", "redis_url")
 _MOST_QUEUES = 1000  # each takes one of a connection's 2,047 channels
 
 
-def load_settings(environ: Mapping[str, str] = os.environ) -> Settings:
-    """Read and check the settings, or raise ConfigError with the name of the one at fault."""
+def load_settings(
+    environ: Mapping[str, str] = os.environ, *, cache_file: str | None = None
+) -> Settings:
+    """Read and check the settings, or raise ConfigError with the name of the one at fault.
+
+    `cache_file` is used unless the settings name one.
+    """
     values, labels = _given(environ)
+    if cache_file := values.get("cache_file") or cache_file:
+        # A disk has room, and nobody expects to pay again for a week-old eval.
+        values = {"ttl_s": MAX_TTL_S} | values | {"cache_file": cache_file}
     values["providers"] = read_providers(values.get("providers", {}), environ)
     values["namespaces"] = read_namespaces(values.get("namespaces", {}), len(values["providers"]))
     values["gateway_keys"] = build_each(GatewayKey, values.get("gateway_keys", {}), "gateway_keys")
