@@ -51,6 +51,26 @@ def test_every_run_sends_the_same_and_reads_back_its_own_ids(template, form):
         )
 
 
+@given(templates, templates, forms.filter(lambda form: form != "path"))
+def test_an_id_is_known_in_a_text_that_has_no_tool_call(first, second, form):
+    def told(template, run):
+        return ask(filled(template, ids_of(run, form)).replace(".r", ". r"))
+
+    one, two = plan_of(told(first, "one")), plan_of(told(first, "two"))
+    assert one.key == two.key
+    assert aliases.reveal(one.upstream_body(), two.aliases) == told(first, "two")
+    if form == "call_{}":
+        same = told(first, "one") == told(second, "one")
+        assert (key_of(told(second, "one")) == one.key) == same
+
+
+@pytest.mark.parametrize(
+    "text", ["rc-20261230T1200Z", "src-AbCdEfGhIjKlM", "v1.0-rc-AbCdEfGhIjKlM", "rt-0a1b2c3d4e5f6"]
+)
+def test_a_text_that_only_resembles_an_id_is_sent_as_it_is(text):
+    assert plan_of(ask(text)).upstream_body() == ask(text)
+
+
 @given(templates, templates, forms)
 def test_texts_that_quote_different_calls_have_different_keys(first, second, form):
     ids = ids_of("one", form)
@@ -66,9 +86,10 @@ def test_an_id_that_is_cut_short_is_hidden_too(length):
     assert list(plans[1].aliases.values()) == [runs[1][1][:length], runs[1][1]]
 
 
-def test_an_id_that_the_history_does_not_hold_stays_in_the_key():
+def test_an_id_that_the_history_does_not_hold_is_not_taken_for_one_that_it_does():
     quoting = [history([ids_of(run, "call_{}")[0]], ids_of("held", "call_{}")) for run in "ab"]
-    assert key_of(quoting[0]) != key_of(quoting[1])
+    assert key_of(quoting[0]) == key_of(quoting[1])
+    assert key_of(quoting[0]) != key_of(history([0], ids_of("one", "call_{}")))
 
 
 def test_signed_blocks_are_left_as_they_are():

@@ -13,7 +13,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from resay.core.jsontext import Json, as_text
-from resay.protocol.tool_ids import HEAD, MAX_PATH_BYTES, TAGGED_HEAD, base62
+from resay.protocol.tool_ids import (
+    HEAD,
+    MAX_PATH_BYTES,
+    TAGGED_HEAD,
+    base62,
+    looks_random,
+    provider_id,
+)
 
 _START = "Qid-"  # few texts end in a capital Q, so a stream seldom has to wait for the rest
 _ALIAS = re.compile(rf"{_START}[A-Za-z0-9]{{13}}")
@@ -21,12 +28,14 @@ _CUT_ALIAS = re.compile(r"Q(i(d(-[A-Za-z0-9]{0,12})?)?)?\Z")
 _LENGTH = len(_START) + 13
 # The part of an id by which it is found: the head of a tagged one, or the tail of a path.
 _ANCHOR = re.compile(rf"{TAGGED_HEAD}|/attempt-[0-9]+/[\w.~%-]+/[0-9]+", re.ASCII)
+_ALONE = re.compile(rf"(?:(?<![\w.+/-])|(?<=\\n)){TAGGED_HEAD}[\w-]*", re.ASCII)
 
 
 def hide(body: Json, restored: Mapping[str, str]) -> tuple[Json, dict[str, str]]:
     """A copy of a body with aliases in place of quoted ids, and the id of each alias in it.
 
     `restored` has each id of ours in the history, in order, with the id that the provider is sent.
+    A tagged id is also known without its call, since smolagents sends its history back as text.
     """
     hider = _Hider(restored)
     return _rewritten(body, hider.rewrite), hider.used
@@ -54,15 +63,25 @@ class _Hider:
     def __init__(self, restored: Mapping[str, str]) -> None:
         self.used: dict[str, str] = {}
         self._by_anchor: dict[str, tuple[str, str]] = {}  # the id, and what names it in every run
-        repeats: Counter[str] = Counter()
+        self._repeats: Counter[str] = Counter()
         for ours, sent in restored.items():
-            repeats[sent] += 1
-            # By the provider's id and not by position, so that it outlives a trimmed history.
-            self._by_anchor.setdefault(_anchor_of(ours), (ours, f"{repeats[sent]} {sent}"))
+            self._name(ours, sent)
+
+    def _name(self, ours: str, sent: str) -> None:
+        """By the provider's id and not by position, so that it outlives a trimmed history."""
+        self._repeats[sent] += 1
+        self._by_anchor.setdefault(_anchor_of(ours), (ours, f"{self._repeats[sent]} {sent}"))
+
+    def _name_if_ours(self, anchor: re.Match[str]) -> None:
+        alone = _ALONE.match(anchor.string, anchor.start())
+        if alone and looks_random(anchor[0][3:]) and (sent := provider_id(alone[0])) is not None:
+            self._name(alone[0], sent)
 
     def rewrite(self, text: str) -> str:
         pieces, done = [], 0
         for anchor in _ANCHOR.finditer(text):
+            if anchor[0] not in self._by_anchor:
+                self._name_if_ours(anchor)
             ours, name = self._by_anchor.get(anchor[0], ("", ""))
             start, quoted = _quoted(ours, anchor)
             if quoted and start >= done:

@@ -19,7 +19,7 @@ from resay.core.jsontext import Json, encode_sorted
 from resay.protocol import aliases
 from resay.protocol.apis.base import Api
 from resay.protocol.ignore_rules import without_ignored
-from resay.protocol.tool_ids import HEAD, TAG_IN_TEXT, IdRewriter
+from resay.protocol.tool_ids import HEAD, TAG_IN_TEXT, TAGGED_HEAD, IdRewriter
 
 VERSION = "v1:"
 KEY = re.compile(r"v[0-9]+:[0-9a-f]{64}")
@@ -27,6 +27,7 @@ KEY = re.compile(r"v[0-9]+:[0-9a-f]{64}")
 _ID_BYTES = (string.ascii_letters + string.digits + "_-").encode()
 _MASK = bytes(ord("x") if byte in _ID_BYTES else ord(" ") for byte in range(256))
 _VERBATIM = re.compile(r"[ !#-\[\]-~]*")  # what JSON writes as it is, however often it is nested
+_STARTS_WORD = re.compile(rb"(?:[^\w.+/-]|\\[nrt])%b" % TAGGED_HEAD.encode())  # unlike base64
 _MOST_RUNS = 4096  # an inline image has many thousands, and is quicker to search whole
 _SEARCH_BUDGET = 1 << 28  # bytes scanned
 
@@ -57,7 +58,7 @@ class KeyParts(Struct, omit_defaults=True):
 def encode_parts(parts: KeyParts, ids: IdRewriter) -> tuple[bytes, bool]:
     """The bytes that are hashed, and whether their text may quote an id of ours."""
     encoded, numbered = encode_sorted(parts), ids.sent if ids.numbered else []
-    quotes_ours = bool(ids.restored) and _may_quote(ids.restored, encoded)
+    quotes_ours = _may_quote(ids.restored, encoded)
     if quoted := _quoted(numbered, _narrowed(numbered, encoded)):
         parts.quoted_ids = quoted
         return encode_sorted(parts), quotes_ours
@@ -69,7 +70,9 @@ def _may_quote(ours: Collection[str], text: bytes) -> bool:
     if "/" in "".join(ours) and b"/attempt-" in text:  # there are path ids among them
         return True
     tags = set(TAG_IN_TEXT.findall(text))
-    return bool(tags) and any(each[3:HEAD].encode() in tags for each in ours)
+    if not tags:
+        return False
+    return any(each[3:HEAD].encode() in tags for each in ours) or bool(_STARTS_WORD.search(text))
 
 
 def key_of(encoded: bytes) -> str:

@@ -53,6 +53,14 @@ def base62(digest: bytes) -> str:
     return binascii.b2a_base64(digest).translate(None, b"+/")[:13].decode()
 
 
+def looks_random(tag: str) -> bool:
+    """Whether a text is likely to be a tag. The `20261230T1200` of a release candidate is not.
+
+    One tag in about 600 fails this. Where a text quotes it without its call, that costs a miss.
+    """
+    return tag != tag.lower() and tag != tag.upper()
+
+
 def _pack(provider_id: str) -> tuple[str, str]:
     if not provider_id:
         return "n", ""
