@@ -149,3 +149,26 @@ async def test_the_summary_suggests_rules_with_which_the_program_then_hits(proje
     assert "1 hit," in (await project.run(program, *rules)).err
     [step] = (await project.shown())["steps"]
     assert step["ignored"] == rules[1::2]
+
+
+@pytest.mark.parametrize("count", [5, 60])
+async def test_an_edited_prompt_is_compared_with_its_earlier_form(project, count):
+    others = [f"Spell the word {'x' * number}" for number in range(count - 1)]
+    for day in ("Monday", "Tuesday"):
+        prompts = [others[0], f"Today is {day}. What is on?", *others[1:]]
+        await project.run(f"for each in {prompts!r}: say(each)")
+    shown = (await project.resay("show")).out
+    assert "was: Today is Monday. What is on?\n" in shown
+
+
+async def test_each_step_says_what_it_asked_and_where(project):
+    await project.run('say("High tide?"); post({"model": "m", "input": "Low tide?"}, "/responses")')
+    host = project.provider.url.removeprefix("http://")
+    shown = (await project.resay("show")).out
+    assert f"1 miss: gpt-4o-mini at {host}," in shown
+    assert "    asks High tide?\n" in shown
+    assert "    asks Low tide?\n" in shown
+    await project.resay("show", "--html", "run.html")
+    row = (project.folder / "run.html").read_text().split("<summary>")[1].split("</summary>")[0]
+    assert "High tide?" in row
+    assert host in row

@@ -133,7 +133,6 @@ def test_among_many_the_same_question_on_another_day_is_the_nearest():
     ]
     earlier = Neighbours()
     for each in questions:
-        earlier.add(parts(ask(f"On 2026-05-04: {each}")), each)
-    assert [
-        earlier.nearest(parts(ask(f"On 2026-05-05: {each}"))) for each in questions
-    ] == questions
+        earlier.add(parts(ask(f"On 2026-05-04: {each}")))
+    found = [earlier.nearest(parts(ask(f"On 2026-05-05: {each}"))) for each in questions]
+    assert found == [[number] for number in range(500)]

@@ -93,10 +93,12 @@ def _heading(summary: RunSummary) -> Iterator[str]:
 
 def _step_lines(step: StepView, run: str) -> Iterator[str]:
     yield ""
-    yield f"{step.number:>3} {wording.outcome(step)}: {step.model}, {wording.cost(step)}"
+    yield f"{step.number:>3} {wording.outcome(step)}: {wording.model(step)}, {wording.cost(step)}"
     said = [f"calls {wording.call(each)}" for each in step.tool_calls]
     if step.text:
         said.insert(0, step.text if step.error else f"says {step.text}")
+    if step.last_message:
+        said.insert(0, f"asks {step.last_message}")
     for text in said:
         line = " ".join(text[: 4 * _WIDTH].split())
         yield f"    {line[:_WIDTH]}{'...' * (len(line) > _WIDTH)}"

@@ -114,10 +114,8 @@ def parts_of(outline: Outline, blocks: Iterable[list[str] | None], sample: int) 
     return parts
 
 
-def with_likenesses(parts: Mapping[str, str]) -> dict[str, str]:
-    """For comparing, so that a part that differs in a date is nearer than a new one."""
-    alike = {f"~{part}": name[-8:] for part, name in parts.items() if part != SAMPLE}
-    return {**parts, **alike}
+def likeness_in(piece_name: str) -> str:
+    return piece_name[-8:]
 
 
 def record_of(steps: Sequence[JournalStep]) -> Mapping[str, bytes]:

@@ -1,80 +1,95 @@
 """Chooses the earlier request that a miss is compared with. No I/O."""
 
 import math
-from collections import Counter, defaultdict, deque
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from resay.backends.store.journal import with_likenesses
+from resay.backends.store.journal import SAMPLE, likeness_in
 from resay.backends.store.records import Digest
+from resay.core import jsontext
 from resay.engine.explain.differences import PartChange, changed_parts
 
-_T = TypeVar("_T")
-
 _RAREST = 16  # features of a request by which its candidates are found
-_HOLDERS = 6  # the latest requests that are remembered for each part
+_HOLDERS = 6  # the latest requests that are candidates for each feature
+_FIRST_TURNS, _LAST_TURNS = 4, 8
 
 
-def nearest(asked: Mapping[str, object], earlier: Sequence[Mapping[str, object]]) -> int | None:
-    """The index of the one with the fewest changes, and among those with the rarest shared parts.
+def _nearest(asked: Mapping[str, object], earlier: Sequence[Mapping[str, object]]) -> list[int]:
+    """The indexes of those with the fewest changes, and among them with the rarest shared parts.
 
     In an eval, the same question under the old system prompt then beats another question under
     the new one.
     """
     shared = [asked.items() & each.items() for each in earlier]
     holders = Counter(part for parts in shared for part in parts)
-
-    def distance(index: int) -> tuple[int, float]:
-        rarity = math.fsum(1 / holders[part] for part in shared[index])
-        return len(asked.keys() | earlier[index].keys()) - len(shared[index]), -rarity
-
-    return min(range(len(earlier)), key=distance, default=None)
+    distances = [
+        (len(asked.keys() | each.keys()) - len(same), -math.fsum(1 / holders[p] for p in same))
+        for each, same in zip(earlier, shared, strict=True)
+    ]
+    least = min(distances, default=None)
+    return [index for index, distance in enumerate(distances) if distance == least]
 
 
 def nearest_entry(
     asked: Mapping[str, int], recent: Sequence[Digest]
 ) -> tuple[Digest, list[PartChange]] | None:
     """Among the digests of stored answers, for a request that the journal does not have."""
-    if (index := nearest(asked, [each.parts for each in recent])) is None:
+    if not (found := _nearest(asked, [each.parts for each in recent])):
         return None
-    return recent[index], changed_parts(recent[index].parts, asked)
+    return recent[found[0]], changed_parts(recent[found[0]].parts, asked)
 
 
-class _Neighbour(NamedTuple, Generic[_T]):
-    """An earlier request, with its parts."""
+class Neighbours:
+    """Finds the nearest of many earlier requests, without comparing them all.
 
-    parts: Mapping[str, str]
-    of: _T
-
-
-class Neighbours(Generic[_T]):
-    """Finds the nearest of many earlier requests, without comparing them all."""
+    A request is known by the order in which it was added, from 0.
+    """
 
     def __init__(self) -> None:
-        self._all: list[_Neighbour[_T]] = []
-        self._holders: dict[Hashable, deque[int]] = defaultdict(lambda: deque(maxlen=_HOLDERS))
-        self._counts: Counter[Hashable] = Counter()
+        self._sketches: list[dict[str, str]] = []
+        self._holders: dict[int, list[int]] = defaultdict(list)  # by the hash of a feature
 
-    def add(self, its_parts: Mapping[str, str], of: _T) -> None:
-        for feature in _features(its_parts := with_likenesses(its_parts)):
-            self._holders[feature].append(len(self._all))
-            self._counts[feature] += 1
-        self._all.append(_Neighbour(its_parts, of))
+    def add(self, parts: Mapping[str, str]) -> None:
+        for feature in _features(_with_likenesses(sketch := _sketch(parts))):
+            self._holders[feature].append(len(self._sketches))
+        self._sketches.append(sketch)
 
-    def nearest(self, asked: Mapping[str, str]) -> _T | None:
-        """Of several that are as near, the latest."""
-        asked = with_likenesses(asked)
-        known = [feature for feature in _features(asked) if feature in self._counts]
-        rarest = sorted(known, key=self._counts.__getitem__)[:_RAREST]
-        found = {index for feature in rarest for index in self._holders[feature]}
-        candidates = [self._all[index] for index in sorted(found, reverse=True)]
-        candidates = candidates or self._all[-1:]
-        index = nearest(asked, [each.parts for each in candidates])
-        return None if index is None else candidates[index].of
+    def nearest(self, parts: Mapping[str, str], also: Iterable[int] = ()) -> list[int]:
+        """All that are equally near, the latest first. `also` are likely for other reasons."""
+        asked = _with_likenesses(_sketch(parts))
+        known = [self._holders[each] for each in _features(asked) if each in self._holders]
+        found = {index for each in sorted(known, key=len)[:_RAREST] for index in each[-_HOLDERS:]}
+        candidates = sorted(found.union(also) or range(len(self._sketches))[-1:], reverse=True)
+        sketches = [_with_likenesses(self._sketches[index]) for index in candidates]
+        return [candidates[index] for index in _nearest(asked, sketches)]
 
 
-def _features(its_parts: Mapping[str, str]) -> Iterator[Hashable]:
+def most_alike(asked: object, others: Sequence[object]) -> int:
+    """The index of the value that shares the most words with `asked`. The first wins a tie."""
+    words = _words(asked)
+    shares = [len(words & each) / (len(words | each) or 1) for each in map(_words, others)]
+    return shares.index(max(shares))
+
+
+def _words(value: object) -> set[bytes]:
+    return set(jsontext.encode(value).replace(b"\\n", b" ").replace(b'"', b" ").split())
+
+
+def _sketch(parts: Mapping[str, str]) -> dict[str, str]:
+    """Without the middle of a long history, so that memory does not grow with its square."""
+    middle = set([part for part in parts if part.endswith("]")][_FIRST_TURNS:-_LAST_TURNS])
+    return {sys.intern(part): name for part, name in parts.items() if part not in middle}
+
+
+def _with_likenesses(parts: Mapping[str, str]) -> dict[str, str]:
+    """So that a part that differs in a date is nearer than a new one."""
+    alike = {f"~{part}": likeness_in(name) for part, name in parts.items() if part != SAMPLE}
+    return {**parts, **alike}
+
+
+def _features(parts: Mapping[str, str]) -> Iterator[int]:
     """A conversation's later steps all hold its first turns, so a part also counts by length."""
-    for part in its_parts.items():
-        yield part
-        yield part, len(its_parts)
+    for part in parts.items():
+        yield hash(part)
+        yield hash((part, len(parts)))

@@ -37,6 +37,10 @@ def outcome(step: StepView) -> str:
     return step.outcome + (f" ({said})" if said else "")
 
 
+def model(step: StepView) -> str:
+    return f"{step.model} at {step.host}" if step.host else step.model
+
+
 def cost(step: StepView) -> str:
     if step.usage is None:
         return f"{step.seconds:.2f} s"

@@ -56,7 +56,8 @@ class Replay:
         self._engine = engine
         self._now = engine.clock.now
         self._outcomes: dict[tuple[str, str], deque[Entry | FailedCall]] = defaultdict(deque)
-        self._recorded: Neighbours[tuple[int, Plan]] = Neighbours()
+        self._recorded = Neighbours()
+        self._plans: list[Plan] = []
         self._recorded_keys: set[str] = set()  # of sample 0
         self._repeats = Repeats(self._settings)  # by the key of sample 0
         for number, step in enumerate(recording.steps, 1):
@@ -90,7 +91,8 @@ class Replay:
         plan, given = self._numbered(first), _given(step, first, self._now())
         self._free_if_failed(first, plan, given)
         self._outcomes[plan.key, plan.end_user].append(given)
-        self._recorded.add(self._parts(plan), (number, plan))
+        self._recorded.add(self._parts(plan))
+        self._plans.append(plan)
 
     def _as_recorded(self, message: bytes) -> tuple[Plan, list[bytes]]:
         """Its plan without its credentials, and those that were looked for.
@@ -131,7 +133,7 @@ class Replay:
     def _refusal(self, plan: Plan) -> FailedCall:
         missed = Unrecorded(None, None)
         if nearest := self._recorded.nearest(self._parts(plan)):
-            number, near = nearest
+            number, near = nearest[0] + 1, self._plans[nearest[0]]
             missed = Unrecorded(number, cause_of(self._question(near), self._question(plan)))
         self.unrecorded.append(missed)
         why = "\n".join(["This request is not in the recording.", *missed.lines()])
