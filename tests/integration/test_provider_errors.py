@@ -89,7 +89,7 @@ async def test_a_hint_to_wait_is_obeyed(client, provider, limited):
 
     provider.script = script
     await client.request(ask())
-    assert times[1] - times[0] >= 1.2
+    assert times[1] - times[0] >= 1.1  # a pause is by Redis's clock, known to within a round trip
 
 
 async def test_a_long_wait_and_the_request_id_reach_the_caller(client, gateway, provider):
