@@ -38,7 +38,7 @@ async def test_a_miss_is_explained_and_prompts_stay_text(project, browser):
     hit, miss = browser.find_elements(By.TAG_NAME, "details")
     assert [miss.find_element(By.TAG_NAME, tag).text for tag in ("del", "ins")] == ["04", "05"]
     assert r"--ignore-text '\d{4}-\d\d-\d\d'" in miss.text
-    assert MARKUP not in hit.text
+    assert hit.text.count(MARKUP) == 1  # in its closed row
     hit.find_element(By.TAG_NAME, "summary").click()
     assert f"You said: {MARKUP}" in hit.text
     assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
