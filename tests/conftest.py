@@ -17,6 +17,7 @@ from resay.core.loop_thread import LoopThread
 from resay.protocol.apis import APIS
 from resay.testing import ScriptedProvider
 from tests.support.bodies import ask, route_of
+from tests.support.internet import Internet
 from tests.support.lab import Lab, eventually, start_redis
 from tests.support.project import Project, counting
 
@@ -149,6 +150,16 @@ async def project(tmp_path):
         project = Project(tmp_path, provider)
         project.provider = provider
         yield project
+
+
+@pytest.fixture
+async def internet(project, tmp_path_factory):
+    """The project has no base URLs, and reaches every host through a proxy of the tests' own."""
+    async with Internet(project.provider, tmp_path_factory.mktemp("internet")) as internet:
+        for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL"):
+            del project.env[name]
+        project.env |= internet.env
+        yield internet
 
 
 @pytest.fixture

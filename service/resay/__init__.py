@@ -19,11 +19,13 @@ if TYPE_CHECKING:
         ClientClosed,
         ConfigError,
         InputError,
+        NotRecorded,
         Refused,
         ResayError,
         ResultTimeout,
     )
     from resay.core.settings import Settings, load_settings
+    from resay.gateway.run.cached import cached
     from resay.protocol.messages import (
         CacheInfo,
         CachePolicy,
@@ -48,10 +50,11 @@ else:
             "resay.client.client": "Client Run Stream connect",
             "resay.client.sync": "SyncClient SyncRun SyncStream connect_sync",
             "resay.core.errors": "BrokerDown CacheDown ClientClosed ConfigError InputError "
-            "Refused ResayError ResultTimeout",
+            "NotRecorded Refused ResayError ResultTimeout",
             "resay.protocol.messages": "CacheInfo CachePolicy Cancel Chunk Error FallbackInfo "
             "Fetch PublishedToolCall Request RequestFailed Result RunRef StreamBroken ToolCall "
             "Usage",
+            "resay.gateway.run.cached": "cached",
             "resay.client.sessions": "Sessions",
             "resay.core.settings": "Settings load_settings",
             "resay.client.tools.outcomes": "ToolOutcome",
@@ -73,6 +76,7 @@ __all__ = [
     "FallbackInfo",
     "Fetch",
     "InputError",
+    "NotRecorded",
     "PublishedToolCall",
     "Refused",
     "Request",
@@ -93,6 +97,7 @@ __all__ = [
     "ToolOutcome",
     "Toolbox",
     "Usage",
+    "cached",
     "connect",
     "connect_sync",
     "load_settings",

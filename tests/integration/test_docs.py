@@ -60,6 +60,12 @@ async def test_the_readme_s_program_is_paid_for_once(tmp_path, provider):
     assert "1 request, 1 hit" in shown.out
 
 
+async def test_the_notebook_s_cell_is_paid_for_once(project):
+    [cell] = blocks("docs/run.md", "python")
+    ran = await project.program(sys.executable, "-c", cell * 2, OPENAI_API_KEY="-")
+    assert (ran.out, project.provider.calls) == ("answer 0\n" * 2, 1), ran.err
+
+
 async def test_the_example_messages_are_valid_and_the_request_is_answered(lab, worker):
     request, result, chunk = map(json.loads, blocks("docs/messages.md", "json"))
     await lab.publish(request)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from resay.cli.servers import free_port
 from resay.testing import Http, default_script
 from tests.support.project import ASK
 
@@ -92,6 +93,140 @@ async def test_a_file_is_replaced_only_by_a_good_recording(project, before, code
     assert file.read_text() == before
 
 
+GROQ = {"base": "https://api.groq.com/openai/v1"}
+IMAGE = """
+boundary = os.urandom(8).hex()
+upload = f"--{boundary} picture --{boundary}--".encode()
+kind = {"content-type": f"multipart/form-data; boundary={boundary}"}
+for _ in range(2):
+    print(fetch("https://api.openai.com/v1/images/edits", upload, **kind))
+print(fetch("http://ollama.test:11434/api/generate", b'{"model": "qwen3", "prompt": "a"}'))
+fetch("https://api.openai.com/v1/traces/ingest", os.urandom(9))
+"""
+
+
+async def test_other_routes_are_replayed_byte_for_byte_and_recorded_once(project, internet):
+    recorded = await project.run(IMAGE, "--record", "run.json")
+    assert recorded.out == "b'\\xff\\x001'\nb'\\xff\\x002'\nb'\\xff\\x003'\n", recorded.err
+    written, internet.seen[:] = (project.folder / "run.json").read_text(), []
+    replayed = await replay(project, IMAGE)
+    assert (replayed.code, replayed.out, internet.seen) == (0, recorded.out, [])
+    assert (await project.run(IMAGE, "--record", "run.json")).out == recorded.out
+    assert internet.urls == ["api.openai.com/v1/traces/ingest"]
+    assert (project.folder / "run.json").read_text() == written
+
+
+UNSEEN = {
+    "an image": ("post({}, '/images/generations')", "It is POST https://api.openai.com/v1/images/"),
+    "another provider": (f"say('a', at={GROQ})", "goes to https://api.groq.com/openai/v1, and was"),
+    "a local server": ("say('b', at={'base': 'http://gpu.test/v1'})", "now: b"),
+    "Ollama": (
+        "post({'model': 'q'}, '/api/chat', 'http://gpu.test')",
+        "POST http://gpu.test/api/chat",
+    ),
+    "Bedrock": (
+        "fetch('https://bedrock-runtime.eu-west-1.amazonaws.com/')",
+        "does not speak its API",
+    ),
+    "an unknown host": (
+        "import httpx2;"
+        "httpx2.post('https://llm.test/v1/embeddings', json={'model': 'm', 'input': 'a'})",
+        "The recording lacks 1 request",
+    ),
+    "resay's own client": (
+        "import resay; os.environ.update(RESAY_CACHE_FILE='own.db', OPENAI_API_KEY='k');"
+        "turns = [{'role': 'user', 'content': 'b'}];"
+        "resay.connect_sync().request({'model': 'gpt-4o', 'messages': turns})",
+        "now: gpt-4o",
+    ),
+    "one repeat more": ("say('a')", "has been asked 2 times. The recording has 1 answer for it"),
+}
+
+
+@pytest.mark.parametrize("kind", UNSEEN)
+async def test_a_replay_fails_on_any_call_that_it_lacks_and_lets_none_out(project, internet, kind):
+    await project.run("say('a')", "--record", "run.json")
+    call, words = UNSEEN[kind]
+    hidden = f"say('a')\ntry: {call}\nexcept Exception: pass"
+    ran = await project.run(hidden, "--replay", "run.json")
+    assert ran.code == 1
+    assert words in ran.err
+    assert len(internet.seen) == len(internet.tunnels) == 1
+
+
+async def test_a_replay_names_its_unused_steps_and_fails_if_it_uses_none(project):
+    await project.run("say('High tide?'), say('Low tide?')", "--record", "run.json")
+    some, none = await replay(project, "say('High tide?')"), await replay(project, "")
+    assert (some.code, none.code) == (0, 1)
+    assert some.err.endswith("did not use 1 step:\n  step 2: gpt-4o-mini, 'Low tide?'\n")
+    assert "No model call was answered from the recording" in none.err
+
+
+async def test_a_streamed_repeat_keeps_its_place(project):
+    code = """
+body = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": "a"}]}
+url = os.environ.get("OPENAI_BASE_URL", MAKERS["OPENAI_BASE_URL"]) + "/chat/completions"
+for more in ({}, {"stream": True}, {}):
+    print(fetch(url, json.dumps(body | more).encode()).split(b"answer ")[1][:1])
+"""
+    recorded = await project.run(code, "--record", "run.json")
+    assert (await replay(project, code)).out == recorded.out == "b'0'\nb'1'\nb'2'\n"
+
+
+async def test_a_recording_holds_what_the_program_asked_and_got(project, internet):
+    toml = """
+[providers.openai]
+max_tries = 1
+fallbacks = [{provider = "spare", model = "qwen3", for_models = ["gpt-4o"]}]
+[providers.spare]
+base_url = "https://spare.test/v1"
+"""
+    (settings := project.folder / "resay.toml").write_text(toml)
+    project.provider.then(*[Http({"error": {"message": "Busy"}}, 503)] * 2)
+    asks = ["say('a')", "say('a', 'gpt-4o')", "say('a')", f"say('a', at={GROQ})"]
+    asks.append("say('a', at={'x-resay-provider': 'spare'})")
+    code = f"print([{', '.join(asks)}])"
+    recorded = await project.run(code, "--record", "run.json", "--fallbacks")
+    assert recorded.out == "['Busy', 'answer 0', 'answer 1', 'answer 2', 'answer 3']\n"
+    settings.unlink()
+    replayed = await replay(project, code)
+    assert (replayed.code, replayed.out) == (0, recorded.out)
+
+
+async def test_a_server_of_one_s_own_may_have_another_port_in_a_replay(project):
+    code = "print(say('a', at={'base': os.environ['SERVER']}))"
+    await project.run(
+        code, "--record", "run.json", SERVER=project.provider.openai_url, OPENAI_BASE_URL=None
+    )
+    moved = await project.run(
+        code, "--replay", "run.json", SERVER=f"http://127.0.0.1:{free_port()}/v1"
+    )
+    assert (moved.code, moved.out) == (0, "answer 0\n")
+
+
+async def test_a_fresh_clone_pays_only_for_new_steps_and_drops_unused_ones(project):
+    await project.run("for text in 'abc': say(text)", "--record", "run.json")
+    before = set((project.folder / "run.json").read_text().splitlines())
+    project.cache_file.unlink()
+    ran = await project.run("print([say(text) for text in 'abca'])", "--record", "run.json")
+    assert ran.out == str([f"answer {n}" for n in range(4)]) + "\n"
+    assert before <= set((project.folder / "run.json").read_text().splitlines())
+    ran = await project.run("print([say(text) for text in 'aaa'])", "--record", "run.json")
+    assert ran.out == "['answer 0', 'answer 3', 'answer 4']\n"
+    assert "Dropped 2 steps that this run did not use:\n  step 3: gpt-4o-mini, 'b'\n" in ran.err
+    assert len(json.loads((project.folder / "run.json").read_text())["steps"]) == 3
+    anew = await project.run("print(say('a'))", "--record", "run.json", "--cache", "refresh")
+    assert anew.out == "answer 5\n"
+
+
+async def test_an_eval_that_fails_is_recorded_if_that_is_asked_for(project):
+    await project.run("say('a')", "--record", "run.json")
+    code = "print(say('b')); sys.exit(3)"
+    assert (await project.run(code, "--record", "run.json", "--keep-on-failure")).code == 3
+    replayed = await replay(project, code)
+    assert (replayed.code, replayed.out) == (3, "answer 1\n")
+
+
 TESTS = (
     ASK
     + """
@@ -114,7 +249,7 @@ def test_skipped():
     pass
 
 def test_unmarked():
-    assert "RESAY_OPENAI_BASE_URL" not in os.environ
+    assert "RESAY_RUN" not in os.environ
 """
 )
 
@@ -146,6 +281,26 @@ async def test_marked_tests_are_recorded_and_replayed_under_xdist(project):
     assert "was: Tide at Oban\n    now: Wind at Oban" in changed.out
     assert changed.code == 1
     assert project.provider.calls == 9
+
+
+async def test_each_case_of_a_marked_test_has_its_own_answer_with_a_client_made_on_import(project):
+    test = """
+import openai, pytest
+client, answers = openai.OpenAI(api_key="-"), set()
+
+@pytest.mark.resay
+@pytest.mark.parametrize("case", range(4))
+def test_case(case):
+    answers.add(client.responses.create(model="gpt-4o-mini", input="ping").output_text)
+    assert len(answers) == case + 1
+
+def teardown_module():
+    client.close()
+"""
+    (project.folder / "test_cases.py").write_text(test)
+    assert "4 passed" in (await run_pytest(project, "--resay-record")).out
+    assert "4 passed" in (await run_pytest(project)).out
+    assert project.provider.calls == 4
 
 
 async def test_the_manual_s_example_is_recorded_and_replayed(project):

@@ -21,8 +21,9 @@ THRICE = 'print([say("ping") for _ in range(3)])'
 async def test_a_second_run_gets_the_same_different_answers_for_nothing(project):
     first, second = [await project.run(THRICE) for _ in range(2)]
     assert first.out == second.out == "['answer 0', 'answer 1', 'answer 2']\n"
-    assert first.err == "resay: 3 requests, 0 hits, $0.000027 spent, $0.00 saved.\n"
-    assert second.err == "resay: 3 requests, 3 hits, $0.00 spent, $0.000027 saved.\n"
+    hosts = f"The answers are from {project.provider.url.removeprefix('http://')} (3).\n"
+    assert first.err == "resay: 3 requests, 0 hits, $0.000027 spent, $0.00 saved.\n" + hosts
+    assert second.err == "resay: 3 requests, 3 hits, $0.00 spent, $0.000027 saved.\n" + hosts
     assert (await project.run(THRICE, "--sample", "1")).out == str(["answer 1"] * 3) + "\n"
     assert project.provider.calls == 3
 
@@ -71,14 +72,14 @@ post(body | {"max_tokens": 9}, "/v1/messages", "ANTHROPIC_BASE_URL", **{"x-api-k
     assert b"k" * 20 not in written
 
 
-async def test_resay_s_own_key_comes_first_and_no_other_provider_gets_the_program_s(project):
+async def test_a_provider_that_a_model_s_name_selects_does_not_get_the_program_s_key(project):
     url = project.provider.openai_url
     (project.folder / "resay.toml").write_text(
         f'providers.local = {{base_url = "{url}", models = ["q*"]}}'
     )
     await project.run('say("a"), say("b", "qwen")', OPENAI_API_KEY="sk-of-resay")
     sent = [each.headers.get("authorization") for each in project.provider.requests]
-    assert sent == ["Bearer sk-of-resay", None]
+    assert sent == ["Bearer sk-of-the-program", None]
 
 
 async def test_a_program_s_refused_key_does_not_hold_up_the_next_run(project):
@@ -88,17 +89,6 @@ async def test_a_program_s_refused_key_does_not_hold_up_the_next_run(project):
     assert "The first error: provider_rejected" in refused.err
     assert project.provider.calls == 5
     assert (await project.run('print(say("ping"))')).out == "answer 0\n"
-
-
-async def test_only_the_command_can_use_the_port(project):
-    ran = await project.run("""
-url = os.environ["OPENAI_BASE_URL"]
-for wrong in (url.rsplit("/", 2)[0] + "/v1", url.replace("/v1", "0/v1")):
-    os.environ["OPENAI_BASE_URL"] = wrong
-    print(say("ping"))
-""")
-    assert ran.out == "This port is for one program's own use\n" * 2
-    assert project.provider.calls == 0
 
 
 async def test_a_run_inside_a_run_finds_the_same_provider_and_no_proxy_is_asked(project):
@@ -118,8 +108,9 @@ async def test_a_run_inside_a_run_finds_the_same_provider_and_no_proxy_is_asked(
         (["--ignore-text", "(", "true"], 2, "Error: --ignore-text has '(', which is no pattern"),
         (["--ignore-text", "a*", "true"], 2, "Error: --ignore-text has 'a*', which matches empty"),
         (["--ignore-field", "a..b", "true"], 2, "Error: --ignore-field has 'a..b'; write a path"),
+        (["--host", "https://llm.test/v1", "true"], 2, "Error: --host is not a host; give a name"),
     ],
-    ids=["exit", "killed", "missing", "not a program", "pattern", "empty pattern", "path"],
+    ids=["exit", "killed", "missing", "not a program", "pattern", "empty", "path", "host"],
 )
 async def test_the_exit_code_is_the_command_s_or_says_why_it_did_not_run(
     project, command, code, err

@@ -1,7 +1,5 @@
 """The APIs beside chat, other clients' paths, and routes that are passed on uncached."""
 
-import json
-
 import pytest
 from aiohttp import web
 from anthropic import AsyncAnthropic
@@ -188,11 +186,3 @@ async def test_under_resay_run_any_route_goes_on_with_the_program_s_key(project,
     assert ran.out == "Bearer sk-of-the-program\n" * 2, ran.err
     assert [each["path"] for each in account.seen] == ["/v1/images/generations"] * 2
     assert "2 requests on other routes went by uncached" in ran.err
-
-
-async def test_a_replay_passes_nothing_on(project, account):
-    await project.run("say('ping')", "--record", "run.json")
-    code = "print(json.dumps(post({}, '/images/generations')))"
-    ran = await project.run(code, "--replay", "run.json", OPENAI_BASE_URL=f"{account.url}/v1")
-    assert "passes on no other route" in json.loads(ran.out)["error"]["message"]
-    assert account.seen == []

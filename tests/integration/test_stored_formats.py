@@ -136,6 +136,26 @@ async def test_a_recording_replays(project):
     assert (await project.run(SAILOR, "--replay", SAMPLES / "recording.json")).out == TOLD
 
 
+AT_MANY_ADDRESSES = """
+print(say("ping"), say("ping", at={"base": "https://api.groq.com/openai/v1", "x-route": "a"}))
+print(fetch("https://api.openai.com/v1/images/generations", b'{"prompt": "A tide"}'))
+"""
+
+
+async def test_a_recording_of_version_2_replays(project):
+    ran = await project.run(
+        AT_MANY_ADDRESSES, "--replay", SAMPLES.parent / "recording-format-2.json"
+    )
+    assert (ran.code, ran.out) == (0, "answer 0 answer 1\nb'\\xff\\x003'\n")
+
+
+async def test_a_recording_of_version_1_is_recorded_again_for_nothing(project):
+    shutil.copy(SAMPLES / "recording.json", project.folder)
+    assert (await project.run(SAILOR, "--record", "recording.json")).out == TOLD
+    assert (await project.run(SAILOR, "--replay", "recording.json")).out == TOLD
+    assert project.provider.calls == 0
+
+
 async def test_unfit_answers_and_the_repeats_of_a_run_go_on(lab):
     lab.configure(openai_base_url=SAMPLE_URL)
     assert (await lab.cli("import", SAMPLES / "export-unfit.jsonl")).code == 0

@@ -5,6 +5,9 @@ import json
 import os
 import sys
 
+import trustme
+
+from resay.core.network import TRUST_VARIABLES
 from resay.testing import Say
 from tests.support.lab import RESAY, run_program, run_resay
 
@@ -12,17 +15,22 @@ from tests.support.lab import RESAY, run_program, run_resay
 ASK = """
 import json, os, sys, urllib.error, urllib.request
 
+MAKERS = {"OPENAI_BASE_URL": "https://api.openai.com/v1"}
+
+def fetch(url, data=None, **headers):
+    try:
+        return urllib.request.urlopen(urllib.request.Request(url, data, headers)).read()
+    except urllib.error.HTTPError as error:
+        return error.read()
+
 def post(body, route="/chat/completions", base="OPENAI_BASE_URL", **headers):
     key = os.environ.get("PROGRAM_KEY", "sk-of-the-program")
     sent = {"content-type": "application/json", "authorization": f"Bearer {key}", **headers}
-    request = urllib.request.Request(os.environ[base] + route, json.dumps(body).encode(), sent)
-    try:
-        return json.load(urllib.request.urlopen(request))
-    except urllib.error.HTTPError as error:
-        return json.load(error)
+    url = os.environ.get(base, MAKERS.get(base, base))
+    return json.loads(fetch(url + route, json.dumps(body).encode(), **sent))
 
-def say(text, model="gpt-4o-mini", **more):
-    got = post({"model": model, "messages": [{"role": "user", "content": text}], **more})
+def say(text, model="gpt-4o-mini", at={}, **more):
+    got = post({"model": model, "messages": [{"role": "user", "content": text}], **more}, **at)
     return got["error"]["message"] if "error" in got else got["choices"][0]["message"]["content"]
 """
 
@@ -38,11 +46,19 @@ class Project:
         self.folder = folder
         self.cache_file = folder / ".resay/cache.db"
         self.command = list(resay)
-        self.env = os.environ | {
-            "OPENAI_BASE_URL": provider.openai_url,
-            "ANTHROPIC_BASE_URL": provider.url,
-            "GOOGLE_GEMINI_BASE_URL": provider.url,
-        }
+        # Its commands trust one authority that signs nothing, and so can reach no real provider.
+        if not (roots := folder.parent / f"nobody-{os.getpid()}.pem").exists():
+            trustme.CA().cert_pem.write_to_path(roots)
+        self.env = (
+            os.environ
+            | dict.fromkeys(TRUST_VARIABLES, str(roots))
+            | {
+                "SSL_CERT_DIR": os.devnull,
+                "OPENAI_BASE_URL": provider.openai_url,
+                "ANTHROPIC_BASE_URL": provider.url,
+                "GOOGLE_GEMINI_BASE_URL": provider.url,
+            }
+        )
         del self.env["RESAY_CONFIG"]
 
     async def program(self, *command, timeout=120, **env):

@@ -14,6 +14,7 @@ from resay.backends.broker.base import Broker, lanes_of
 from resay.backends.broker.queues import Queues
 from resay.cli.shell import print_json, run, settings_here
 from resay.core.errors import BrokerDown, CacheDown, ConfigError
+from resay.core.network import Network
 from resay.core.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
 from resay.core.telemetry.findings import Finding
 from resay.core.text import dollars, printable
@@ -135,9 +136,7 @@ async def _endpoint(
 
 
 async def _accepts_connections(url: str) -> bool:
-    from resay.backends.providers.sockets import proxy_for
-
-    parts = urlsplit(proxy_for(url) or url)
+    parts = urlsplit(Network().proxy_for(url) or url)
     try:
         async with asyncio.timeout(5):
             port = parts.port or (443 if parts.scheme == "https" else 80)

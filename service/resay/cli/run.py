@@ -11,25 +11,33 @@ import click
 from resay.cli import shell
 from resay.cli.serve import allow_many_connections
 from resay.cli.shell import NumberOrAuto, checked_name, fallbacks_option
-from resay.core.settings import LOCAL_CACHE, Settings, load_settings
+from resay.core.network import outside
 from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping
 from resay.core.text import printable
-from resay.gateway.run import child, recording
-from resay.gateway.run.local import LocalRun, RunDefaults, new_run_id, open_listener, with_rules
-from resay.gateway.run.remote import RemoteRun
+from resay.gateway.run import child, make_run
+from resay.gateway.run.base import RunOptions
+from resay.gateway.run.hosts import check_host
+from resay.gateway.run.proxy import open_proxy
 from resay.protocol.messages import Mode
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
-_ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option("--record", type=_FILE, help="Also write the requests and answers to this file.")
 @click.option("--replay", type=_FILE, help="Answer only from this recording, and call no provider.")
+@click.option("--keep-on-failure", is_flag=True, help="Record even if the command fails.")
 @click.option(
-    "--ignore-field", multiple=True, metavar="PATH", help="Leave this field out of the key."
+    "--host", "hosts", multiple=True, metavar="NAME", help="Also cache HTTPS calls to this host."
+)
+@click.option(
+    "--ignore-field",
+    "ignore_fields",
+    multiple=True,
+    metavar="PATH",
+    help="Leave this field out of the key.",
 )
 @click.option(
     "--ignore-text", multiple=True, metavar="REGEX", help="Leave matching text out of the key."
@@ -46,7 +54,7 @@ _ONLY_EMBEDDED = ("record", "replay", "ignore_field", "ignore_text")
 @fallbacks_option
 @click.option("--gateway", metavar="URL", help="Use this shared gateway, and no cache file.")
 def run(command: tuple[str, ...], **given: Any) -> None:
-    """Run a command, and cache its calls to the APIs of OpenAI, Anthropic and Gemini.
+    """Run a command, and cache its model calls, wherever they go.
 
     It needs no server: answers are kept in .resay/cache.db, or in RESAY_CACHE_FILE. Identical
     requests in one run each get their own answer, and the next run gets the same ones. The exit
@@ -58,68 +66,43 @@ def run(command: tuple[str, ...], **given: Any) -> None:
       resay run --record agent.json -- python agent.py
       resay run --replay agent.json -- python agent.py
     """
-    _check(given)
-    environ = child.for_resay(os.environ)
-    settings = load_settings(environ, cache_file=LOCAL_CACHE)
-    settings = with_rules(settings, given["ignore_field"], given["ignore_text"])
+    _check(options := RunOptions(child.label_of(command), **given))
     try:
-        sys.exit(shell.run(_run(command, settings, environ, given)))
+        sys.exit(shell.run(_run(command, options)))
     except child.NotStarted as error:
         shell.complain(f"Error: {error}")
         sys.exit(error.exit_code)
 
 
-def _check(given: dict[str, Any]) -> None:
-    if given["record"] and given["replay"]:
+def _check(options: RunOptions) -> None:
+    if options.record and options.replay:
         raise click.UsageError("Give --record or --replay, not both.")
-    if given["gateway"] is not None and any(given[name] for name in _ONLY_EMBEDDED):
+    if options.keep_on_failure and not options.record:
+        raise click.UsageError("--keep-on-failure needs --record.")
+    has_rules = options.ignore_fields or options.ignore_text
+    if options.gateway is not None and (options.record or options.replay or has_rules):
         raise click.UsageError("Recordings and ignore rules cannot be used with --gateway.")
-    for path in given["ignore_field"]:
+    for host in options.hosts:
+        check_host("--host", host)
+    for path in options.ignore_fields:
         check_field("--ignore-field", path)
-    for pattern in given["ignore_text"]:
+    for pattern in options.ignore_text:
         check_pattern("--ignore-text", pattern)
-    if given["record"]:
-        recording.require_replaceable(given["record"])
 
 
-async def _run(
-    command: Sequence[str], settings: Settings, environ: dict[str, str], given: dict[str, Any]
-) -> int:
+async def _run(command: Sequence[str], options: RunOptions) -> int:
     stopping = Stopping(lambda message: shell.complain(f"resay: {message}"))
-    session = _session(settings, environ, given, stopping)
-    needs_keys = not (given["replay"] or given["gateway"])
-    async with session.serving(child.label_of(command)) as handler, open_listener() as listener:
-        listener.handler = handler
-        changes = child.for_program(environ, listener.url, settings, needs_keys=needs_keys)
-        shell.tune_collector()
-        hooks = (allow_many_connections, stopping.asked.set)
-        code = await child.run_child(command, os.environ | changes, *hooks)
-        shell.set_on_signals(stopping.now)
-    first, *rest = await session.summary()
-    if not (session.counts.requests or rest):
-        rest.append("If it calls a model, it may set a base URL of its own.")
+    async with open_proxy() as proxy:
+        run = make_run(options, os.environ, proxy, stopping)
+        async with run.watching() as changes:
+            shell.tune_collector()
+            hooks = (allow_many_connections, stopping.asked.set)
+            code = await child.run_child(command, outside(os.environ) | changes, *hooks)
+            shell.set_on_signals(stopping.now)
+    first, *rest = await run.summary()
     for line in (f"resay: {first}", *rest):
         shell.complain(printable(line))
-    return _finish(session, given["record"], code) if isinstance(session, LocalRun) else code
-
-
-def _session(
-    settings: Settings, environ: dict[str, str], given: dict[str, Any], stopping: Stopping
-) -> LocalRun | RemoteRun:
-    fallbacks = {None: "same_model", True: "on", False: "off"}[given["fallbacks"]]
-    terms = RunDefaults(new_run_id(), given["namespace"], given["mode"], given["sample"], fallbacks)
-    if given["gateway"] is not None:
-        return RemoteRun(given["gateway"], environ, terms)
-    replays = given["replay"] and recording.read(given["replay"])
-    return LocalRun(
-        settings, environ, terms, records=bool(given["record"]), replays=replays, stopping=stopping
-    )
-
-
-def _finish(session: LocalRun, record: Path | None, code: int) -> int:
-    if record and record.exists() and (code or not session.recorder):
-        why = "the command failed" if code else "there is nothing to record"
-        shell.complain(f"{record} is left as it was, since {why}.")
-    elif record:
-        session.recorder.write(record)
-    return code or int(bool(session.unrecorded))  # a command may hide the error that it was given
+    ending = run.finish(failed=bool(code))
+    for line in ending.lines:
+        shell.complain(printable(line))
+    return code or int(ending.failed)

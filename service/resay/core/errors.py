@@ -36,6 +36,10 @@ class ResultTimeout(ResayError, TimeoutError):
     """No result came in time."""
 
 
+class NotRecorded(ResayError):
+    """A replay was asked for what its recording lacks, or for nothing at all."""
+
+
 class Refused(ResayError):
     """A request that gets an error result without a provider being asked."""
 

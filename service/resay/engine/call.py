@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from resay.backends.providers.auth import Keyring
+from resay.backends.providers.auth import Caller, Keyring
 from resay.backends.providers.failures import FAILURE_CODES, FailedTry
 from resay.backends.providers.http import ProviderClient, Reply, Try
 from resay.backends.providers.prices import Prices, estimate_tokens
@@ -22,7 +22,8 @@ from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.jsontext import Json
-from resay.core.settings import FIRST_ENDPOINT, Secrets, Settings, endpoints_of
+from resay.core.network import Network
+from resay.core.settings import FIRST_ENDPOINT, Settings, endpoints_of
 from resay.core.tasks import Interruptible
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
@@ -79,6 +80,7 @@ class CallServices:
     tracer: Tracer
     until_drain: Interruptible
     clock: Clock
+    program: Network | None
 
 
 class _Call:
@@ -121,7 +123,7 @@ class ProviderCaller:
         self, name: str, settings: Settings, keyring: Keyring, services: CallServices
     ) -> None:
         self._name, self._provider = name, settings.providers[name]
-        self._settings, self._keyring, self._services = settings, keyring, services
+        self._settings, self.keyring, self._services = settings, keyring, services
         self._now, self._monotonic = services.clock
         shared = SharedState(services.store.limits, name, state.FORMAT, services.clock)
         weights = {team: each.share for team, each in settings.teams.items()}
@@ -134,6 +136,7 @@ class ProviderCaller:
         self._hangs = Hangs(self.throttle)
         self._clients: dict[str, ProviderClient] = {}  # each is opened at its first try
         self._numbers = itertools.count()
+        self._has_answered = False
         metrics = services.metrics
         self._in_flight = metrics.in_flight.labels(name)
         self._seconds = metrics.call_seconds.labels(name)
@@ -165,7 +168,9 @@ class ProviderCaller:
 
     async def call(self, request: PendingRequest) -> CallOutcome:
         """Raises Interrupted if a wait ends early."""
-        placement, missing = await self._placer.place(request.plan), self._keyring.missing
+        placement, missing = await self._placer.place(request.plan), self.keyring.missing
+        if self._lends_key(request):
+            placement = Placement([FIRST_ENDPOINT])
         if not (allowed := [name for name in placement.preference if name not in missing]):
             why = missing[placement.preference[0]]
             return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
@@ -275,7 +280,7 @@ class ProviderCaller:
             log.warning("try failed", provider=self._name, **facts)
             request.memory.release()
             return retries.judged_by_size(outcome, call.estimate)
-        entry, report = outcome
+        (entry, report), self._has_answered = outcome, True
         request.terms.cancellation.after_answer()
         self.throttle.report(ticket, report)
         await self._placer.remember(request.plan, call.placement, endpoint, entry)
@@ -286,15 +291,17 @@ class ProviderCaller:
     ) -> tuple[Entry, TryReport] | FailedTry:
         request, plan, api = call.request, call.request.plan, call.request.plan.api
         tracer, prices = self._services.tracer, self._services.prices.load()
-        secrets = self._secrets(request, endpoint)
+        secrets, caller = self.keyring.secrets[endpoint], self._caller_of(request)
         self._services.secrets.learn(secrets.values)  # a key file may have changed
+        secrets, query = caller.sent_to(self.keyring, endpoint) if caller else (secrets, "")
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
         with tracer.span(f"{api.operation} {plan.model[:100]}", "CLIENT"):
-            headers = plan.headers | tracer.headers()
+            headers = (caller.headers if caller else {}) | plan.sent_headers | tracer.headers()
             attempt = Try(
                 api,
                 secrets,
                 headers,
+                query,
                 call.encoded,
                 plan.parameters,
                 assembler,
@@ -306,8 +313,7 @@ class ProviderCaller:
             if isinstance(reply, FailedTry):
                 tracer.note(_span_attributes(plan, reply))
                 # A caller's own key says nothing of the endpoint, nor of the next caller's.
-                lent = secrets.api_key == "" and secrets != self._keyring.secrets[endpoint]
-                return replace(reply, account_fault=None) if lent else reply
+                return replace(reply, account_fault=None) if self._lends_key(request) else reply
             usage = (await prices).usage_of(self._provider, api, plan.model, reply.answer)
             if tracer.on:
                 tracer.note(_span_attributes(plan, usage))
@@ -350,6 +356,8 @@ class ProviderCaller:
         """
         request, repeated = call.request, call.tries.keeps_failing
         report = retries.report_of_failure(failure, self._provider.deadline_s, repeated=repeated)
+        if report.verdict == "unreachable" and self._is_likely_misconfigured(call):
+            report = report._replace(verdict="unknown")  # so that no request waits out an outage
         to_fallback = failure.left_after_s and not self._other_is_up(call, ticket)
         feedback = await self.throttle.report(ticket, report)
         waited_s = self._now() - request.requester.arrived_at
@@ -373,6 +381,11 @@ class ProviderCaller:
             await asyncio.sleep(wait_s)
         return None
 
+    def _is_likely_misconfigured(self, call: _Call) -> bool:
+        """Whether a program has never reached this provider, and has no other way to go."""
+        has_way_out = call.request.terms.has_fallback or call.tries.allowed[1:]
+        return call.request.requester.caller is not None and not (self._has_answered or has_way_out)
+
     def _other_is_up(self, call: _Call, ticket: Ticket) -> bool:
         return self.throttle.any_up(ticket.model, call.tries.others_than(ticket.target.name))
 
@@ -380,23 +393,28 @@ class ProviderCaller:
         ends_at = min(request.begun + self._provider.deadline_s, request.terms.deadline.ends_at)
         return ends_at - self._monotonic()
 
-    def _secrets(self, request: PendingRequest, endpoint: str) -> Secrets:
-        """A caller's key goes only where the caller meant it to go."""
-        own, sent = self._keyring.secrets[endpoint], request.requester.credentials
-        meant = self._name == request.plan.api.default_provider and endpoint == FIRST_ENDPOINT
-        return own.or_callers(sent) if sent and meant else own
+    def _caller_of(self, request: PendingRequest) -> Caller | None:
+        """What a program sent goes only where the program meant it to go."""
+        caller = request.requester.caller
+        return caller if caller and caller.provider == self._name else None
+
+    def _lends_key(self, request: PendingRequest) -> bool:
+        caller = self._caller_of(request)
+        return caller is not None and caller.lends_key(self.keyring)
 
     def _asks_for_usage(self, plan: Plan) -> bool:
         return plan.streams and self._provider.stream_usage
 
     def _client(self, endpoint: str) -> ProviderClient:
         if endpoint not in self._clients:
-            access = next(each.settings for each in self._keyring.usable if each.name == endpoint)
+            access = next(each.settings for each in self.keyring.usable if each.name == endpoint)
             shown = (
                 f"{self._name} (endpoint {endpoint})" if self._provider.endpoints else self._name
             )
-            most, clock = self._settings.max_result_bytes, self._services.clock
-            self._clients[endpoint] = ProviderClient(shown, access, most, clock)
+            most, services = self._settings.max_result_bytes, self._services
+            self._clients[endpoint] = ProviderClient(
+                shown, access, most, services.clock, services.program
+            )
         return self._clients[endpoint]
 
 

@@ -22,8 +22,9 @@ from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
 from resay.core.memory import BytePools, ByteReservation
-from resay.core.settings import Settings, endpoints_of
-from resay.core.tasks import Interrupted, Interruptible, until_first
+from resay.core.network import Network
+from resay.core.settings import Provider, Settings, endpoints_of
+from resay.core.tasks import Interrupted, Interruptible, Tasks, until_first
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.engine import events, results
@@ -51,8 +52,9 @@ from resay.protocol.redaction import KnownSecrets
 class Engine:
     """Takes one request to its result: `lookup`, and then `resolve` if that missed.
 
-    A gateway on RabbitMQ only looks up, and gives `calls=False`. With `callers_keys`, a request
-    may bring its own key. Make it inside a running event loop. It raises ConfigError.
+    A gateway on RabbitMQ only looks up, and gives `calls=False`. `resay run` gives the network
+    of its `program`, whose requests may bring their own keys. Make it inside a running event loop.
+    It raises ConfigError.
     """
 
     def __init__(
@@ -63,11 +65,11 @@ class Engine:
         clock: Clock,
         *,
         calls: bool = True,
-        callers_keys: bool = False,
+        program: Network | None = None,
     ) -> None:
         self.settings, self.tracer, self.clock = settings, tracer, clock
         keyrings = {
-            name: Keyring(name, endpoints_of(provider), environ, callers_keys=callers_keys)
+            name: Keyring(name, endpoints_of(provider), environ, callers_keys=bool(program))
             for name, provider in (settings.providers.items() if calls else ())
         }
         self.secrets = KnownSecrets(settings, environ)
@@ -86,7 +88,7 @@ class Engine:
         self._cancellations = Cancellations(self.cancels)
         ledgers = partial(SharedState, store.limits, form=ledger.FORMAT, clock=clock)
         self._quotas = Quotas(settings.teams if calls else {}, ledgers, settings.lease_s)
-        services = CallServices(
+        self._services = services = CallServices(
             store,
             pins,
             self._quotas,
@@ -96,6 +98,7 @@ class Engine:
             tracer,
             self.until_drain,
             clock,
+            program,
         )
         self.providers = {
             name: ProviderCaller(name, settings, each, services) for name, each in keyrings.items()
@@ -112,6 +115,7 @@ class Engine:
             clock,
         )
         self.lane_for, self.free_sample = self._misses.lane_for, self._lookup.free_sample
+        self.numbered = self._lookup.numbered
         for name in self.providers:
             self._connect(name)
 
@@ -121,8 +125,10 @@ class Engine:
         if any(each.journal for each in settings.namespaces.values()):
             self._writers["the journal"] = JournalWriter(settings, store, self.secrets, clock)
         self._flushing: list[Flushing] = []
+        self._added = Tasks()  # the loops of the providers that were added later
+        self._counters = events.Counters(metrics, settings.providers, settings.teams)
         self.listeners: list[events.EventListener] = [
-            events.Counters(metrics, settings.providers, settings.teams).count,
+            self._counters.count,
             events.write_log,
             *([events.noting_in(tracer)] if tracer.on else []),
             *(each.note for each in self._writers.values()),
@@ -212,6 +218,15 @@ class Engine:
         throttles = (each.throttle.run() for each in self.providers.values())
         await until_first(self._cancellations.run(), self._quotas.run(), *throttles)
 
+    def add_provider(self, name: str, provider: Provider) -> None:
+        """One that is in no settings and has no key, which a program has begun to call."""
+        self.settings.providers[name] = provider
+        keyring = Keyring(name, endpoints_of(provider), {}, callers_keys=True)
+        self.providers[name] = ProviderCaller(name, self.settings, keyring, self._services)
+        self._connect(name)
+        self._counters.add_provider(name)
+        self._added.start(self.providers[name].throttle.run())
+
     @property
     def calls_in_flight(self) -> int:
         return self._cancellations.calling
@@ -229,6 +244,7 @@ class Engine:
 
     async def __aexit__(self, *_error: object) -> None:
         await self._write_behind.holding.cancel()
+        await self._added.cancel()
         for provider in self.providers.values():
             await provider.close()
         await asyncio.gather(*(each.close() for each in self._flushing))

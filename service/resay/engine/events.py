@@ -1,5 +1,6 @@
 """The one event of each request. Metrics, logs, traces and stats are all derived from it."""
 
+import itertools
 import logging
 from collections.abc import Callable, Collection
 from typing import NamedTuple, Self
@@ -132,19 +133,23 @@ class Counters:
         self, metrics: Metrics, providers: Collection[str], teams: Collection[str]
     ) -> None:
         self._metrics = m = metrics
-        # Every series exists from the start, so that a rate sees its first increase.
-        self._requests = {
-            (api, provider, outcome): m.requests.labels(api, provider, outcome)
-            for api in (*apis.APIS, *apis.DIALECTS)
-            for provider in providers
-            for outcome in _OUTCOMES
-        }
+        self._requests: dict[tuple[str, str, str], Counter] = {}
         self._teams = {team: TeamCounters(m, team) for team in teams}
         self._invalid = m.requests.labels("unknown", "unknown", "error")
         self._errors = {code.value: m.errors.labels(code) for code in RESULT_CODES}
-        self._spent = {name: _account(m.tokens_spent, m.dollars_spent, name) for name in providers}
-        self._saved = {name: _account(m.tokens_saved, m.dollars_saved, name) for name in providers}
+        self._spent: dict[str, _Account] = {}
+        self._saved: dict[str, _Account] = {}
         self._ids = {form: m.ids.labels(form) for form in ("tagged", "path")}
+        for name in providers:
+            self.add_provider(name)
+
+    def add_provider(self, name: str) -> None:
+        """Every series exists from the start, so that a rate sees its first increase."""
+        m = self._metrics
+        for api, outcome in itertools.product((*apis.APIS, *apis.DIALECTS), _OUTCOMES):
+            self._requests[api, name, outcome] = m.requests.labels(api, name, outcome)
+        self._spent[name] = _account(m.tokens_spent, m.dollars_spent, name)
+        self._saved[name] = _account(m.tokens_saved, m.dollars_saved, name)
 
     def count(self, event: Settled) -> None:
         plan, result, outcome = event.plan, event.result, event.outcome

@@ -151,7 +151,7 @@ def scope_of(plan: Plan, settings: Settings) -> JournalScope:
     extras = (provider.base_url.partition("?")[2], provider.query, provider.headers)
     return JournalScope(
         plan.api.name,
-        plan.provider,
+        settings.name_in_key(plan.provider, plan.api.default_provider),
         shown_url(provider.base_url),
         provider.account,
         provider_checksum=zlib.crc32(jsontext.encode_sorted(extras)) if any(extras) else 0,

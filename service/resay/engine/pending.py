@@ -4,8 +4,9 @@ import asyncio
 import math
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from resay.backends.providers.auth import Caller
 from resay.core.jsontext import Json
 from resay.core.memory import ByteReservation
 from resay.engine.by_input import Split
@@ -40,7 +41,7 @@ class Requester:
     no_wait: bool  # whether it would sooner be told of a refused account than wait
     blocks_queue: bool  # whether it holds a place that other models' requests need
     job: JobTerms | None
-    credentials: Mapping[str, str] = field(default_factory=dict)  # its own key, under `resay run`
+    caller: Caller | None = None
     is_waiting: Callable[[], bool] = lambda: True  # False once another worker may have the request
 
 

@@ -17,8 +17,10 @@ from resay.protocol import aliases, apis, keys
 from resay.protocol.apis.base import REMOTE_CONTENT, Api, Dialect
 from resay.protocol.apis.outside import has_remote_content
 from resay.protocol.checksums import checksums_of
+from resay.protocol.ignore_rules import without_ignored_headers
 from resay.protocol.keys import Handover, Keyed, Scope, key_body
 from resay.protocol.messages import (
+    ANSWER_HEADERS,
     CacheInfo,
     CachePolicy,
     Fallbacks,
@@ -83,6 +85,10 @@ class Plan(Struct, frozen=True):
     @property
     def streams(self) -> bool:
         return self.api.streams(self.parameters)
+
+    @property
+    def sent_headers(self) -> dict[str, str]:
+        return {name: value for name, value in self.headers.items() if name in ANSWER_HEADERS}
 
     @property
     def refreshes(self) -> bool:
@@ -157,8 +163,10 @@ def make_keyed_plan(
     body = dialect.request(request.body) if dialect else request.body
     policy = request.cache
     provider = provider or _provider_name(request.provider, body, api, settings)
-    headers = api.keyed_headers(request.headers, settings.providers[provider])
     rules = settings.namespace(request.namespace)
+    headers = api.keyed_headers(request.headers, settings.providers[provider])
+    if rules.ignore_fields:
+        headers = without_ignored_headers(headers, rules.ignore_fields)
     refusal = _forbidden_model(body, rules) or api.refusal(body, cached=policy.mode != "off")
     bypass, max_age_s = _bypass(policy, body, api, raw)
 
@@ -220,7 +228,7 @@ def _scope(
     target, rules = settings.providers[provider], settings.namespace(request.namespace)
     parts = keys.KeyParts(
         request.namespace,
-        provider,
+        settings.name_in_key(provider, api.default_provider),
         target.base_url,
         target.account,
         api.name,

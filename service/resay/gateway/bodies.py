@@ -61,9 +61,7 @@ class BodyReader:
 
     async def _read_blocks(self, request: web.BaseRequest, memory: ByteReservation) -> bytes:
         await memory.cover(request.content_length or 0)
-        if request.headers.get("expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0  # the response itself has not begun
+        await ask_for_body(request)
         body, clock, left_s = io.BytesIO(), asyncio.get_running_loop().time, self._timeout_s
         while not request.content.at_eof():
             asked_at = clock()  # a wait for room is not the caller's fault, and is not counted
@@ -77,6 +75,12 @@ class BodyReader:
                 raise Refused(Code.TOO_LARGE, why)
             await memory.cover(body.tell())
         return body.getvalue()
+
+
+async def ask_for_body(request: web.BaseRequest) -> None:
+    if request.headers.get("expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0  # the response itself has not begun
 
 
 class ReplyWriter:
@@ -97,10 +101,12 @@ class ReplyWriter:
             failed = str(status) if status >= 500 else None
             self._tracer.note({"http.response.status_code": status, "error.type": failed})
         if not isinstance(body, bytes):
-            return await write_blocks(request, reply, body, self._event_timeout_s)
+            head = web.StreamResponse(status=status, headers=headers)
+            return await write_blocks(request, head, body, self._event_timeout_s)
         if len(body) > SMALL:  # it counts as held until it has been written
-            sized = reply._replace(headers=headers | {"content-length": str(len(body))})
-            return await write_blocks(request, sized, _slices(body), self._slice_timeout_s)
+            head = web.StreamResponse(status=status, headers=headers)
+            head.content_length = len(body)
+            return await write_blocks(request, head, _slices(body), self._slice_timeout_s)
         # Answers that the store gave together then leave together, which costs far less.
         await asyncio.sleep(0)
         response = web.Response(status=status, headers=headers, body=body)
@@ -116,12 +122,11 @@ async def _slices(body: bytes) -> AsyncIterator[bytes]:
 
 async def write_blocks(
     request: web.BaseRequest,
-    reply: HttpReply,
+    response: web.StreamResponse,
     blocks: AsyncIterator[bytes],
     timeout_s: float | None,
 ) -> web.StreamResponse:
     """`timeout_s` is for each block."""
-    response = web.StreamResponse(status=reply.status, headers=reply.headers)
     try:
         await response.prepare(request)
         async for block in blocks:

@@ -2,8 +2,9 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from resay.backends.providers.auth import Caller
 from resay.backends.store.jobs import CancelFlag, cancel_of_request
 from resay.core.errors import CacheDown
 from resay.core.memory import ByteReservation
@@ -35,14 +36,7 @@ class Incoming(NamedTuple):
     message: bytes
     new_id: bool  # whether its id has just been made, so that no other request has it
     priority: int
-    credentials: dict[str, str]
-
-
-class Source(Protocol):
-    """Where a gateway's answers come from: the engine, or a recording."""
-
-    async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply | Sent:
-        """Answer a request, or publish it. Raises Refused or NoRoom."""
+    caller: Caller | None = None
 
 
 class GatewayHandler:
@@ -55,6 +49,7 @@ class GatewayHandler:
         self._job = job
 
     async def begin(self, incoming: Incoming, context: HttpContext) -> HttpReply | Sent:
+        """Answer a request, or publish it. Raises Refused or NoRoom."""
         engine, arrived_at = self._engine, self._engine.clock.now()
         await asyncio.sleep(0)  # requests that came together then go through each step together
         plan, keyed = make_keyed_plan(incoming.message, self._settings)
@@ -79,7 +74,7 @@ class GatewayHandler:
             sample=found.plan.sample,
             job=self._job.terms_in(plan.namespace) if self._job else None,
             miss=miss if is_sure else None,
-            credentials=incoming.credentials,
+            caller=incoming.caller,
         )
         return await self._send(plan, submission, incoming.new_id, context)
 

@@ -17,6 +17,7 @@ from resay.backends.store.base import Store
 from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.errors import Code, Refused
+from resay.core.network import Network
 from resay.core.settings import BUILT_IN, Endpoint, Secrets, Settings, endpoints_of, shown_url
 from resay.engine.channel.http_reply import HttpReply
 from resay.protocol import http
@@ -26,7 +27,6 @@ from resay.protocol.http import Target
 from resay.protocol.redaction import without_key
 from resay.protocol.tool_ids import original_id
 
-_CONNECT_S = 10
 # An SDK goes on to these URLs with its gateway key, so they must lead back to the gateway.
 _URL_HEADERS = ("x-goog-upload-url", "location")
 _BATCHES = re.compile(r"/v1/messages/batches(/[^/]+(/cancel)?)?")  # each has a `results_url`
@@ -46,23 +46,16 @@ class Passed(NamedTuple):
     target: Target
     api: Api  # of its caller's SDK
     namespace: str
-    credentials: dict[str, str]
 
 
 class PassThrough:
-    """Passes other routes to their provider, uncached.
+    """Passes other routes to their provider, uncached. Making it raises ConfigError."""
 
-    With `callers_keys`, as under `resay run`, every provider is open. Raises ConfigError.
-    """
-
-    def __init__(
-        self, settings: Settings, environ: Mapping[str, str], store: Store, *, callers_keys: bool
-    ) -> None:
-        self.count = 0
+    def __init__(self, settings: Settings, environ: Mapping[str, str], store: Store) -> None:
         self._keyrings = {
-            name: Keyring(name, endpoints_of(provider), environ, callers_keys=callers_keys)
+            name: Keyring(name, endpoints_of(provider), environ)
             for name, provider in settings.providers.items()
-            if provider.pass_through or callers_keys
+            if provider.pass_through
         }
         self._pins = Pins(store.values)
         self._sessions: dict[str, aiohttp.ClientSession] = {}
@@ -84,22 +77,19 @@ class PassThrough:
     async def send(self, passed: Passed, provider: str, cleanup: AsyncExitStack) -> HttpReply:
         """Keep `cleanup` open until the reply has been read. Raises Refused."""
         (request, target, api, *_), keyring = passed, self._keyrings[provider]
-        segments = [original_id(each)[0] for each in target.path.split("/")]
+        path = with_original_ids(target.path)
         if ".." in unquote(target.path).split("/") or "upgrade" in request.headers:
             raise Refused(Code.UNSUPPORTED, "resay passes on no WebSocket, and no path with `..`")
-        endpoint = await self._holder(provider, passed.namespace, segments)
+        if not keyring.usable:
+            raise Refused(Code.NO_API_KEY, f"The gateway has no API key of the provider {provider}")
+        endpoint = await holder_of(path, keyring, self._pins, passed.namespace)
         keyring.reload()
         secrets, settings = keyring.secrets[endpoint.name], endpoint.settings
-        if (
-            passed.credentials
-            and provider == api.default_provider
-            and endpoint is keyring.usable[0]
-        ):
-            secrets = secrets.or_callers(passed.credentials)
-        url = sockets.url_of(settings, partial(_url, "/".join(segments), request))
+        url = sockets.url_of(settings, partial(_url, path, request))
         headers = sockets.merged_headers(settings.headers | secrets.headers, _callers(request))
-        timeout = aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=settings.idle_timeout_s)
-        self.count += 1
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=sockets.CONNECT_S, sock_read=settings.idle_timeout_s
+        )
         try:
             session = self._session(settings.base_url)
             sending = session.request(
@@ -120,20 +110,24 @@ class PassThrough:
             why = f"The provider {provider} failed {where}"
             raise Refused(Code.PROVIDER_UNREACHABLE, why) from None
 
-    async def _holder(self, provider: str, namespace: str, segments: list[str]) -> Endpoint:
-        """The account that made what the path names, if that is known, and else the first."""
-        keyring, pin = self._keyrings[provider], None
-        if not keyring.usable:
-            raise Refused(Code.NO_API_KEY, f"The gateway has no API key of the provider {provider}")
-        if len(keyring.usable) > 1:
-            pin = await self._pins.first_of(namespace, [each.encode() for each in segments[:8]])
-        held = (each for each in keyring.usable if pin and pin.place == each.account)
-        return next(held, keyring.usable[0])
-
     def _session(self, base_url: str) -> aiohttp.ClientSession:
         if base_url not in self._sessions:
-            self._sessions[base_url] = sockets.open_session(base_url)
+            self._sessions[base_url] = sockets.open_session(Network().proxy_for(base_url))
         return self._sessions[base_url]
+
+
+def with_original_ids(path: str) -> str:
+    """The provider does not know the ids that a hit has renewed."""
+    return "/".join(original_id(each)[0] for each in path.split("/"))
+
+
+async def holder_of(path: str, keyring: Keyring, pins: Pins, namespace: str) -> Endpoint:
+    """The account that made what a path names, if that is known, and else the first."""
+    pin = None
+    if len(keyring.usable) > 1:
+        pin = await pins.first_of(namespace, path.encode().split(b"/")[:8])
+    held = (each for each in keyring.usable if pin and pin.place == each.account)
+    return next(held, keyring.usable[0])
 
 
 def _url(path: str, request: web.BaseRequest, base: str) -> str:
@@ -148,20 +142,20 @@ def _url(path: str, request: web.BaseRequest, base: str) -> str:
     return f"{base}{path}?{query}"
 
 
-def passed_on(headers: Mapping[str, str]) -> dict[str, str]:
+def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:
     """The headers that go from one connection to the next."""
     dropped = _NOT_PASSED_ON | ({"content-length"} if "content-encoding" in headers else set())
     return {name.lower(): value for name, value in headers.items() if name.lower() not in dropped}
 
 
 def _callers(request: web.BaseRequest) -> dict[str, str]:
-    own = http.credentials_in(request.headers).keys() | {"cookie"}
-    given = passed_on(request.headers).items()
+    own = {*http.KEY_HEADERS, *http.ACCOUNT_HEADERS, "cookie"}
+    given = _passed_on(request.headers).items()
     return {name: value for name, value in given if name not in own and "x-resay-" not in name}
 
 
 async def _reply(reply: aiohttp.ClientResponse, passed: Passed, secrets: Secrets) -> HttpReply:
-    headers = passed_on(reply.headers) | {"x-resay-cache": "bypass", "x-resay-reason": "route"}
+    headers = _passed_on(reply.headers) | {"x-resay-cache": "bypass", "x-resay-reason": "route"}
     headers.pop("set-cookie", None)
     for name in headers.keys() & _URL_HEADERS:
         headers[name] = _at_gateway(reply.url.join(URL(headers[name], encoded=True)), passed)

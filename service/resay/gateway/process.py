@@ -60,12 +60,13 @@ class Gateway:
         ):
             source = GatewayHandler(engine, channel)
             passing = await stack.enter_async_context(
-                PassThrough(settings, self._environ, engine.store, callers_keys=False)
+                PassThrough(settings, self._environ, engine.store)
             )
             routes = Routes(engine, source, passing, self._access)
             handler = self._handler(channel, routes)
-            runner = await stack.enter_async_context(serving(handler, settings.drain_s))
-            stack.callback(routes.bodies.stop)
+            server = web.Server(handler, access_log=None, handler_cancellation=True)
+            runner = await stack.enter_async_context(serving(server, settings.drain_s))
+            stack.callback(routes.responder.bodies.stop)
             if siblings := self._siblings:
                 stack.callback((await siblings.offer(engine.metrics.exposition)).close)
             self.port = await health.listen(runner, *address_in(settings), shared=bool(siblings))
@@ -103,9 +104,8 @@ def address_in(settings: Settings) -> tuple[str, int, str]:
 
 
 @asynccontextmanager
-async def serving(handler: health.Handler, drain_s: float) -> AsyncIterator[web.BaseRunner]:
-    """A server that has yet to listen. It forgets a caller who hangs up at once."""
-    server = web.Server(handler, access_log=None, handler_cancellation=True)
+async def serving(server: web.Server, drain_s: float) -> AsyncIterator[web.BaseRunner]:
+    """A server that has yet to listen."""
     runner = web.ServerRunner(server, shutdown_timeout=drain_s)
     await runner.setup()
     try:

@@ -70,9 +70,10 @@ _CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
     "x-resay-turn": ("run", "turn", _TEXT),
     "x-resay-attempt": ("run", "attempt", _COUNT),
 }
-_ACCOUNT_HEADERS = ("openai-organization", "openai-project")
+ACCOUNT_HEADERS = ("openai-organization", "openai-project")
 KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_LARGE = msgspec.Raw(b"{}")
 
 
 class Target(NamedTuple):
@@ -150,6 +151,10 @@ def _read(name: str, value: str, kind: _Kind) -> object:
     raise invalid(f"the header {name} is {value[:40]!r}; use {kind.wanted}")
 
 
+def new_id() -> str:
+    return os.urandom(16).hex()
+
+
 def to_message(target: Target, fields: Json, body: bytes, deadline: float) -> bytes:
     """The request message for a POST to an API, from what `read_controls` gave. Raises Refused.
 
@@ -164,7 +169,7 @@ def to_message(target: Target, fields: Json, body: bytes, deadline: float) -> by
         raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
     spliced = {**written, **target.fields} if target.fields else msgspec.Raw(body)
     ends = datetime.fromtimestamp(deadline, UTC)
-    made = {"id": os.urandom(16).hex(), "api": target.api.name, "deadline": ends}
+    made = {"id": new_id(), "api": target.api.name, "deadline": ends}
     try:
         return jsontext.encode({**made, **fields, "body": spliced})
     except UnicodeError:
@@ -173,18 +178,23 @@ def to_message(target: Target, fields: Json, body: bytes, deadline: float) -> by
 
 def small_fields(message: bytes) -> Json:
     """Enough of its body to tell whether and how it streams, without decoding its history."""
-    fields = _decode_fields(_decode_fields(message)["body"])
-    small = {name: raw for name, raw in fields.items() if len(raw) < 256}
-    return jsontext.decode_reply(jsontext.encode(small)) or {}
+    return outline_of(_decode_fields(message)["body"]) or {}
 
 
-def credentials_in(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: headers[name] for name in (*KEY_HEADERS, *_ACCOUNT_HEADERS) if name in headers}
+def outline_of(body: bytes | msgspec.Raw) -> Json | None:
+    """An object's fields, with `{}` for each that is large. None for what is no JSON object."""
+    try:
+        small = {
+            name: raw if len(raw) < 256 else _LARGE for name, raw in _decode_fields(body).items()
+        }
+    except jsontext.UNREADABLE:
+        return None
+    return jsontext.decode_reply(jsontext.encode(small))
 
 
 def dropped_account(headers: Mapping[str, str], settings: Settings) -> str | None:
     """A warning for a caller who names an account, unless the settings see to that header."""
-    for name in _ACCOUNT_HEADERS:
+    for name in ACCOUNT_HEADERS:
         if name in headers and not any(
             name in each.headers or name in each.headers_env for each in settings.providers.values()
         ):

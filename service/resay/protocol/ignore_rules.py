@@ -11,6 +11,8 @@ from resay.core.jsontext import Json
 
 _STEP = re.compile(r"\[\]|[^.\[\]]+")
 IN_PLACE = "\ufdd0"  # a noncharacter, which Unicode keeps for such use
+# It stands in a message for a header of a program's, which counts in the key and may be secret.
+HEADER_DIGEST = re.compile(r"sha256:[0-9a-f]{32}")
 _TIMEOUT_S = 1
 # These name a thing, and are not text that a model reads. A date in `model` is its version.
 _NOT_TEXT = re.compile(
@@ -39,6 +41,15 @@ def without_ignored(
             body = kept
             applied.append(pattern)
     return body, applied
+
+
+def without_ignored_headers(headers: dict[str, str], fields: tuple[str, ...]) -> dict[str, str]:
+    """A rule `headers.NAME` leaves out a header that is keyed by its digest."""
+    return {
+        name: value
+        for name, value in headers.items()
+        if not (HEADER_DIGEST.fullmatch(value) and f"headers.{name}" in fields)
+    }
 
 
 def values_at(value: Any, path: str) -> list[Any]:

@@ -17,11 +17,12 @@ from resay.core.errors import Code, Refused, ResayError, invalid
 from resay.core.jsontext import Json
 from resay.core.settings.schema import MAX_TTL_S, Name
 from resay.protocol.apis import text_of
+from resay.protocol.ignore_rules import HEADER_DIGEST
 
 MAX_ID_BYTES = 255  # an id is the default AMQP correlation id
 MAX_METADATA_BYTES = 16 << 10
 
-# The only headers that a message may carry. Each changes the answer, so each is in the key.
+# The only headers of a message that are sent on. Each changes the answer, so each is in the key.
 ANSWER_HEADERS = (
     "anthropic-beta",
     "anthropic-user-profile-id",
@@ -303,7 +304,7 @@ def _checked_headers(headers: dict[str, str]) -> dict[str, str]:
     if len(checked) < len(headers):
         raise invalid("`headers` has one name twice")
     for name, value in checked.items():
-        if name not in ANSWER_HEADERS:
+        if name not in ANSWER_HEADERS and not HEADER_DIGEST.fullmatch(value):
             allowed = ", ".join(ANSWER_HEADERS)
             raise invalid(f"the header {name[:80]!r} is not allowed; only these are: {allowed}")
         if not _HEADER_VALUE.fullmatch(value):

@@ -1,66 +1,40 @@
 """Records or replays each test that is marked `resay`."""
 
 import hashlib
-import os
 import re
 import tempfile
-from collections.abc import Coroutine, Generator, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
 
 import pytest
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from resay.core.errors import ResayError
-from resay.core.loop_thread import LoopThread
-from resay.core.settings import LOCAL_CACHE, Settings, load_settings
-from resay.core.settings.checks import check_rules
+from resay.core.settings import LOCAL_CACHE
 from resay.core.text import printable
 from resay.engine.explain.causes import Rules
-from resay.gateway.run import child, recording
-from resay.gateway.run.local import LocalRun, RunDefaults, new_run_id, open_listener, with_rules
-
-_T = TypeVar("_T")
+from resay.gateway.run.base import RunOptions
+from resay.gateway.run.cached import in_this_process, with_lists
+from resay.gateway.run.local import LocalRun
 
 _RECORD = "To record it, run it with --resay-record."
 _UNUSED = (
-    "This test is marked `resay`, but no request came through resay. Make its client inside the "
-    "test or a fixture, and not on import, and give it no base URL."
+    "This test is marked `resay`, but no request came through resay. If it calls a model over "
+    "HTTPS at a host that resay does not know, give the marker `hosts`."
 )
 
 
-class _Marker:
-    """The arguments of `pytest.mark.resay`."""
-
-    def __init__(
-        self,
-        file: str | Path | None = None,
-        *,
-        ignore_fields: str | Sequence[str] = (),
-        ignore_text: str | Sequence[str] = (),
-    ) -> None:
-        self.file = file
-        self.fields = (ignore_fields,) if isinstance(ignore_fields, str) else tuple(ignore_fields)
-        self.text = (ignore_text,) if isinstance(ignore_text, str) else tuple(ignore_text)
-        check_rules("The marker's ", self.fields, self.text)
-
-
 class MarkedTests:
-    """Serves the tests that are marked `resay`.
-
-    One port serves them all, since a fixture's client may outlive its first test.
-
-    Its event loop has a thread of its own, since a test may block or have a loop.
-    """
+    """Runs each test that is marked `resay` as `resay.cached()` would."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._records: bool = config.getoption("--resay-record")
-        self._root = config.rootpath
         self._scratch = tempfile.TemporaryDirectory(prefix="resay-")
-        self._thread = LoopThread(open_listener, lambda: ResayError("pytest has ended"))
-        self._listener = self._wait(self._thread.resource())
-        self._present: tuple[LocalRun, Path] | None = None
+        # Recording again pays only for what has changed. A replay leaves nothing behind.
+        folder = config.rootpath if self._records else Path(self._scratch.name)
+        self._cache_file = str(folder / LOCAL_CACHE)
+        self._run: LocalRun | None = None
         self._for_test = ExitStack()
         self._passed = False
 
@@ -69,7 +43,7 @@ class MarkedTests:
         problem = None
         if mark := item.get_closest_marker("resay"):
             try:
-                self._begin(item, _Marker(*mark.args, **mark.kwargs))
+                self._begin(item, *mark.args, **mark.kwargs)
             except ResayError as error:
                 problem = str(error)
         if problem:
@@ -84,8 +58,7 @@ class MarkedTests:
             if not (why := self._unrecorded()):
                 raise
         else:
-            unused = self._present and not self._present[0].counts.requests
-            why = self._unrecorded() or (_UNUSED if unused else None)
+            why = self._unrecorded() or (_UNUSED if self._run and self._run.saw_no_call else None)
         if why:  # even if the test has hidden the error that it was given
             pytest.fail(why, pytrace=False)
         self._passed = True
@@ -95,67 +68,42 @@ class MarkedTests:
         try:
             return (yield)
         finally:
-            self._end()
+            run, self._run = self._run, None
+            self._for_test.close()
+            if run and run.recorder and not run.recorder.is_empty:
+                run.finish(failed=not self._passed)
 
     def pytest_unconfigure(self) -> None:
         self._for_test.close()
-        self._thread.close().result()
         self._scratch.cleanup()
 
-    def _begin(self, item: pytest.Item, marker: _Marker) -> None:
-        path = item.path.parent / (marker.file or _file_of(item))
-        environ = child.for_resay(os.environ)
-        settings = with_rules(self._settings(environ), marker.fields, marker.text)
-        opened = AsyncExitStack()
-        self._for_test.callback(lambda: self._wait(opened.aclose()))
-        session = self._wait(self._open(settings, environ, path, item.nodeid, opened))
-        self._present, self._passed = (session, path), False
-        url, patch = self._listener.url, self._for_test.enter_context(pytest.MonkeyPatch.context())
-        changes = child.for_program(environ, url, settings, needs_keys=self._records)
-        for name, value in changes.items():
-            patch.setenv(name, value)
-
-    def _settings(self, environ: dict[str, str]) -> Settings:
-        """Recording again pays only for what has changed. A replay leaves nothing behind."""
-        settings = load_settings(environ, cache_file=str(self._root / LOCAL_CACHE))
-        scratch = f"{self._scratch.name}/db"
-        return settings if self._records else replace(settings, cache_file=scratch)
-
-    async def _open(
+    def _begin(
         self,
-        settings: Settings,
-        environ: dict[str, str],
-        path: Path,
-        label: str,
-        opened: AsyncExitStack,
-    ) -> LocalRun:
-        replays = None
-        if self._records:
-            recording.require_replaceable(path)
-        else:
-            replays = recording.read(path) if path.exists() else recording.recording_of()
-        terms = RunDefaults(new_run_id())
-        session = LocalRun(settings, environ, terms, records=self._records, replays=replays)
-        self._listener.handler = await opened.enter_async_context(session.serving(label))
-        return session
+        item: pytest.Item,
+        file: str | Path | None = None,
+        *,
+        hosts: str | Sequence[str] = (),
+        ignore_fields: str | Sequence[str] = (),
+        ignore_text: str | Sequence[str] = (),
+    ) -> None:
+        """After `item` come the marker's arguments."""
+        path = item.path.parent / (file or _file_of(item))
+        options = RunOptions(item.nodeid, cache_file=self._cache_file, test=item.nodeid)
+        options = options._replace(record=path) if self._records else options._replace(replay=path)
+        options = with_lists(options, "The marker's ", hosts, ignore_fields, ignore_text)
+        run = self._for_test.enter_context(in_this_process(options))
+        assert isinstance(run, LocalRun)
+        self._run, self._passed = run, False
 
     def _unrecorded(self) -> str | None:
-        if not (self._present and self._present[0].unrecorded):
+        replay = self._run and self._run.replay
+        if not (self._run and replay and replay.unrecorded and (path := self._run.options.replay)):
             return None
-        session, path = self._present
         if not path.exists():
             return f"This test has no recording at {path}. {_RECORD}"
-        lines = (f"A request is not in {path}.", *session.unrecorded[0].lines(_as_marker), _RECORD)
+        first = replay.unrecorded[0]
+        lines = (f"A request is not in {path}.", *first.lines(_as_marker), _RECORD)
         return "\n".join(map(printable, lines))
-
-    def _end(self) -> None:
-        present, self._present, self._listener.handler = self._present, None, None
-        self._for_test.close()
-        if present and present[0].recorder and (self._passed or not present[1].exists()):
-            present[0].recorder.write(present[1])
-
-    def _wait(self, work: Coroutine[Any, Any, _T]) -> _T:
-        return self._thread.submit(lambda: work).result()
 
 
 def _as_marker(rules: Rules) -> str:

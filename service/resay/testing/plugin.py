@@ -19,8 +19,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "resay(file=None, ignore_fields=(), ignore_text=()): replay this test's model calls from "
-        "its recording, which --resay-record writes.",
+        "resay(file=None, hosts=(), ignore_fields=(), ignore_text=()): replay this test's model "
+        "calls from its recording, which --resay-record writes.",
     )
 
 

@@ -1,12 +1,38 @@
-"""The present secrets of each of a provider's endpoints."""
+"""Whose key a call is made with: an endpoint's, or that of a program under `resay run`."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from resay.core.errors import ConfigError
 from resay.core.settings import Endpoint, Secrets, missing_key
 from resay.core.telemetry.logs import Logger, Throttled
 
 log = Logger(__name__)
+
+
+class Caller(NamedTuple):
+    """What a program under `resay run` sent beside a request's body. It never goes to a broker."""
+
+    provider: str  # whose address it asked. No other gets any of this
+    keys: frozenset[str]  # the API keys that it sent, other than a stand-in
+    account: dict[str, str]  # the headers that hold those, or that name their account
+    secret_headers: dict[str, str]
+    headers: dict[str, str]  # the rest
+    query: str
+    key_in_query: str  # `key=...`, as Google's API takes it
+
+    def lends_key(self, keyring: "Keyring") -> bool:
+        """Whether it sent a key that is none of the provider's, and so cannot use their pool."""
+        held = (each.api_key for each in keyring.secrets.values())
+        return bool(self.keys) and self.keys.isdisjoint(held)
+
+    def sent_to(self, keyring: "Keyring", endpoint: str) -> tuple[Secrets, str]:
+        """The secrets and the query for an endpoint. Its account goes only with its own key."""
+        own = keyring.secrets[endpoint]
+        if own.api_key in self.keys or self.lends_key(keyring):
+            query = "&".join(filter(None, (self.query, self.key_in_query)))
+            return Secrets("", own.headers | self.secret_headers | self.account), query
+        return Secrets(own.api_key, own.headers | self.secret_headers), self.query
 
 
 class Keyring:

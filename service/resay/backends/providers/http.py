@@ -19,13 +19,12 @@ from resay.core.clock import Clock
 from resay.core.errors import Code
 from resay.core.jsontext import Json, as_text
 from resay.core.memory import ByteReservation
+from resay.core.network import Network
 from resay.core.settings import Provider, Secrets, shown_url
 from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api, Assembler
 from resay.protocol.redaction import without_key
 
-_NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-_CONNECT_S = 10
 _SLICE = 1 << 18
 _BURST = 32 << 10  # after a block this large, more is waiting already
 _LAST_BYTES_S = 0.05  # a reply that is read to its end leaves a connection that can be used again
@@ -44,6 +43,7 @@ class Try(NamedTuple):
     api: Api
     secrets: Secrets
     headers: dict[str, str]
+    query: str  # a program's own, under `resay run`
     body: bytes
     parameters: Json  # the body's fields, other than its history
     assembler: Assembler | None
@@ -67,14 +67,18 @@ class _Ended(Exception):
 
 
 class ProviderClient:
-    """Calls one endpoint. `name` is for messages."""
+    """Calls one endpoint. `name` is for messages, and `network` is that of a program."""
 
-    def __init__(self, name: str, provider: Provider, max_bytes: int, clock: Clock) -> None:
+    def __init__(
+        self, name: str, provider: Provider, max_bytes: int, clock: Clock, network: Network | None
+    ) -> None:
         self._name = name
         self._provider = provider
         self._max_bytes = max_bytes
         self._now = clock.now
-        self._session = sockets.open_session(provider.base_url)
+        self._proxy = (network or Network()).proxy_for(provider.base_url)
+        trust = network.trust if network and provider.base_url.startswith("https") else None
+        self._session = sockets.open_session(self._proxy, trust)
 
     async def close(self) -> None:
         await self._session.close()
@@ -83,8 +87,9 @@ class ProviderClient:
         try:
             async with asyncio.timeout(time_left_s):
                 return await self._call(attempt)
-        except _NOT_CONNECTED as error:
-            where = f"at {shown_url(self._provider.base_url)} ({type(error).__name__})"
+        except sockets.NOT_CONNECTED as error:
+            why = sockets.why_unreachable(error, self._proxy)
+            where = f"at {shown_url(self._provider.base_url)}: {why}"
             return self._failed(Code.PROVIDER_UNREACHABLE, f"cannot be reached {where}", "free")
         except aiohttp.SocketTimeoutError:
             return self._stalled()
@@ -100,10 +105,10 @@ class ProviderClient:
         headers |= sockets.key_header(provider, api, secrets.api_key)
         idle_s = provider.idle_timeout_s if api.streams(attempt.parameters) else None
         async with self._session.post(
-            sockets.url_of(provider, lambda base: api.url(base, attempt.parameters)),
+            sockets.url_of(provider, lambda base: api.url(base, attempt.parameters), attempt.query),
             data=_in_slices(body) if len(body) > _SLICE else body,
             headers=headers | {"content-length": str(len(body))},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S, sock_read=idle_s),
+            timeout=aiohttp.ClientTimeout(sock_connect=sockets.CONNECT_S, sock_read=idle_s),
             allow_redirects=False,  # the key must not follow one
         ) as response:
             request_id, stated = _request_id(response.headers), stated_in(response.headers)

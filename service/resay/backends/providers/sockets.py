@@ -2,31 +2,49 @@
 
 import asyncio
 import socket
-import urllib.request
+import ssl
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import aiohttp
 
-from resay.core.settings import Provider
+from resay.core.settings import Provider, shown_url
 from resay.protocol.apis.base import Api
 
 # A NAT or a load balancer drops a connection that is silent while a model thinks, and tells nobody.
 _KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 5}
 _ERROR_BYTES = 1 << 20
+CONNECT_S = 10
+NOT_CONNECTED = (
+    *(aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError),
+    aiohttp.ClientHttpProxyError,
+)
 
 
-def open_session(base_url: str) -> aiohttp.ClientSession:
+class _ProviderRequest(aiohttp.ClientRequest):
+    """The hook of `resay run` knows resay's own calls by this mark."""
+
+    resay_role = "provider"
+
+
+def open_session(
+    proxy: str | None,
+    trust: ssl.SSLContext | None = None,
+) -> aiohttp.ClientSession:
+    """It is given its proxy, since aiohttp's trust_env would look one up for every request."""
     # Idle connections go before the 5 s at which many servers close them, because a request on
     # a closed one looks as if it may have been billed.
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4, socket_factory=_with_keepalive)
+    connector = aiohttp.TCPConnector(
+        limit=0, keepalive_timeout=4, socket_factory=_with_keepalive, ssl=trust or True
+    )
     return aiohttp.ClientSession(
         connector=connector,
         cookie_jar=aiohttp.DummyCookieJar(),
         headers={"content-type": "application/json", "user-agent": "resay"},
-        proxy=proxy_for(base_url),
+        proxy=proxy,
+        request_class=_ProviderRequest,
     )
 
 
@@ -39,21 +57,37 @@ def _with_keepalive(address: tuple[Any, ...]) -> socket.socket:
     return made
 
 
-def proxy_for(url: str) -> str | None:
-    """Read HTTPS_PROXY and its kin once. aiohttp's trust_env would do it for every request."""
-    parts = urlsplit(url)
-    if parts.hostname in ("127.0.0.1", "localhost", "::1"):
-        return None
-    if urllib.request.proxy_bypass(parts.netloc):
-        return None
-    return urllib.request.getproxies().get(parts.scheme)
+def why_unreachable(error: BaseException, proxy: str | None) -> str:
+    """Why no connection was made, with the way out."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        error = error.certificate_error
+    if isinstance(error, ssl.SSLCertVerificationError):
+        said = error.verify_message.rstrip(".")
+        return (
+            f"its certificate was refused ({said}). To trust a private authority, set SSL_CERT_FILE"
+        )
+    if proxy and isinstance(error, aiohttp.ClientHttpProxyError):
+        return proxy_refused(proxy, str(error.status))
+    if isinstance(error, aiohttp.ClientConnectorError):
+        error = error.os_error
+    if isinstance(error, socket.gaierror):
+        what = "has a name that is not known"
+    elif isinstance(error, ssl.SSLError):
+        what = f"failed to set up TLS ({error.reason})"
+    else:
+        what = "took no connection" + " in time" * isinstance(error, TimeoutError)
+    return f"the proxy {shown_url(proxy)} {what}. Check HTTPS_PROXY" if proxy else f"it {what}"
 
 
-def url_of(provider: Provider, at: Callable[[str], str]) -> str:
-    """`at` gives the URL from the base URL. The provider's query is added to that."""
+def proxy_refused(proxy: str, status: str) -> str:
+    return f"the proxy {shown_url(proxy)} answered {status}. Check HTTPS_PROXY"
+
+
+def url_of(provider: Provider, at: Callable[[str], str], asked: str = "") -> str:
+    """`at` gives the URL from the base URL. It gains the query `asked`, and the provider's."""
     base, _, written = provider.base_url.partition("?")
     path, _, own = at(base.rstrip("/")).partition("?")
-    query = "&".join(filter(None, (own, written, urlencode(provider.query))))
+    query = "&".join(filter(None, (own, asked, written, urlencode(provider.query))))
     return path + (f"?{query}" if query else "")
 
 

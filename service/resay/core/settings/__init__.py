@@ -19,6 +19,7 @@ from resay.core.settings.schema import (
     Price,
     Provider,
     Settings,
+    Unlisted,
     endpoints_of,
     matches,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "Provider",
     "Secrets",
     "Settings",
+    "Unlisted",
     "base_url_variable",
     "check_url",
     "client_settings",

@@ -103,6 +103,10 @@ class Provider(Struct, frozen=True):
     pass_through: bool = False
 
 
+class Unlisted(Provider, frozen=True):
+    """An address that a program under `resay run` calls, and that no provider has."""
+
+
 class GatewayKey(Struct, frozen=True):
     """A key for the gateway, and the namespaces that it opens."""
 
@@ -179,6 +183,10 @@ class Settings(Struct, frozen=True):
     @property
     def teams(self) -> dict[str, Namespace]:
         return {OTHERS: _PLAIN} | self.namespaces
+
+    def name_in_key(self, provider: str, default: str) -> str:
+        """An address has the same keys, whether the settings give it to `default` or a program."""
+        return default if isinstance(self.providers[provider], Unlisted) else provider
 
     def provider_for(self, model: str, default: str) -> str:
         """It is empty for a model that has no provider."""

@@ -39,13 +39,6 @@ class Secrets(NamedTuple):
         """Tells one key from the next, and is too short to confirm a guess of it."""
         return hashlib.sha256(repr(self).encode()).hexdigest()[:6]
 
-    def or_callers(self, sent: Mapping[str, str]) -> "Secrets":
-        """A program's key stands in for none. Its account headers go only with its own key."""
-        ours = self.api_key
-        if ours and not any(value.rpartition(" ")[2] == ours for value in sent.values()):
-            return self
-        return Secrets(ours, {**sent, **self.headers})
-
 
 def _api_key(name: str, provider: Provider, environ: Mapping[str, str]) -> str:
     if provider.api_key_file:

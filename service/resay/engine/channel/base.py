@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from resay.backends.broker.base import BrokerProblem
+from resay.backends.providers.auth import Caller
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, ClientClosed
 from resay.engine.channel.replies import Replies
@@ -41,7 +42,7 @@ class Submission(NamedTuple):
     sample: int | None = None  # if its sender has numbered it
     job: JobTerms | None = None
     miss: GatewayMiss | None = None
-    credentials: Mapping[str, str] = {}  # under `resay run`. They never go to a broker
+    caller: Caller | None = None
 
 
 class Channel(ABC):

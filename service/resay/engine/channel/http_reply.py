@@ -69,18 +69,21 @@ def result_reply(
     if error := result.error:
         if error.retry_after_s:
             headers["retry-after"] = str(math.ceil(error.retry_after_s))
-        said = jsontext.encode(_error_body(api, error, result.body))
-        return HttpReply(_status(error), _JSON | _FINAL | headers, said)
+        status, said = error_of(api, result)
+        return HttpReply(status, _JSON | _FINAL | headers, said)
     if events is not None:
         return HttpReply(200, _SSE | headers, b"".join(map(sse.write, events)) + api.end_of_stream)
     return HttpReply(200, _JSON | headers, verbatim or jsontext.encode(result.body))
 
 
-def _error_body(api: Api, error: Error, theirs: Json | None) -> Json:
-    if theirs is not None and _status(error) == error.http_status:
-        return theirs
-    passed_on = api.passed_on(theirs) if theirs else None
-    return passed_on or api.error_body(_status(error), error.code, error.message)
+def error_of(api: Api, result: Result) -> tuple[int, bytes]:
+    """The status and the body for an error, which are the provider's own where it gave them."""
+    error, theirs = result.error, result.body
+    assert error is not None
+    if (status := _status(error)) != error.http_status or theirs is None:
+        passed_on = api.passed_on(theirs) if theirs else None
+        theirs = passed_on or api.error_body(status, error.code, error.message)
+    return status, jsontext.encode(theirs)
 
 
 async def send(

@@ -7,6 +7,7 @@ import asyncio
 import heapq
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -78,7 +79,7 @@ class LocalChannel(Channel):
         self._over_http = over_http
         self._patience_s = min(engine.settings.drain_s, _PATIENCE_S)
         self._tasks = Tasks()
-        self._lines: dict[str, dict[str | int, _Line]] = {name: {} for name in engine.providers}
+        self._lines: dict[str, dict[str | int, _Line]] = defaultdict(dict)
         self._open_replies: set[Replies] = set()
         self._jobs_left = self._results_lost = 0
         self._closed = False
@@ -195,7 +196,7 @@ class LocalChannel(Channel):
             no_wait=no_wait,
             blocks_queue=True,
             job=submission.job,
-            credentials=submission.credentials,
+            caller=submission.caller,
         )
         return await self._resolve(plan, requester, memory)
 

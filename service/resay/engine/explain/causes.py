@@ -38,6 +38,7 @@ _PATTERNS = (
 _BOOKKEEPING = re.compile(r"(?i)(\b|_)(id|uuid|session|trace|nonce|timestamp|metadata)(\b|_)")
 # These ids name what the provider holds, which is part of the question.
 _HELD = re.compile(r"previous_response_id|conversation|container|file_id|vector_store|^prompt\b")
+_HEADERS = "envelope.headers."
 _NOT_IN_BODY = ("envelope.", "settings.", "(")
 
 _CONTEXT = 30
@@ -56,9 +57,11 @@ class Rules(Struct):
 def rules_for(differences: Sequence[Difference]) -> Rules | None:
     fields, patterns = set[str](), set[str]()
     for each in differences:
-        if each.path.startswith(_NOT_IN_BODY) or _HELD.search(each.path):
+        if each.path.startswith(_HEADERS) and _BOOKKEEPING.search(each.path):
+            fields.add(each.path.removeprefix("envelope."))
+        elif each.path.startswith(_NOT_IN_BODY) or _HELD.search(each.path):
             return None
-        if _BOOKKEEPING.search(each.path) and not each.path.startswith("tools["):
+        elif _BOOKKEEPING.search(each.path) and not each.path.startswith("tools["):
             fields.add(re.sub(r"\[\d+\]", "[]", each.path))
         elif type(each.a) is type(each.b) is str and (found := _patterns_for(each.a, each.b)):
             patterns.update(found)

@@ -184,8 +184,12 @@ async def _host_and_last_message(run: RunReader, its_parts: dict[str, str]) -> t
         return "", ""
     history = apis.find(scope["api"])[0].history_field
     names = [name for part, name in its_parts.items() if part.partition("[")[0] == history]
-    said = " ".join(_texts_in(await run.pieces(names[-1:])))
-    return urlsplit(scope["base_url"]).netloc, said[:_LONGEST_START]
+    return urlsplit(scope["base_url"]).netloc, start_of(await run.pieces(names[-1:]))
+
+
+def start_of(turns: Any) -> str:
+    """The first words of some turns, in any API."""
+    return " ".join(_texts_in(turns))[:_LONGEST_START]
 
 
 def _texts_in(turn: Any) -> Iterator[str]:

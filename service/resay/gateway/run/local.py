@@ -1,100 +1,264 @@
-"""One run on a private gateway and a cache file: its settings, its port and its summary."""
+"""One run on a cache file. Its methods follow a program's call, from top to bottom."""
 
-import hmac
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+import io
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from datetime import datetime
-from typing import NamedTuple
+from functools import partial
+from itertools import chain
+from urllib.parse import urlsplit
 
+import zstandard
 from aiohttp import web
 from msgspec.structs import replace
 
 from resay.backends import open_store
 from resay.backends.store import journal, packing
-from resay.backends.store.records import Counts
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
-from resay.core.errors import CacheDown, Code, ResayError
-from resay.core.settings import Settings
+from resay.core.errors import CacheDown, Code, InputError, Refused, ResayError
+from resay.core.jsontext import Json, as_text
+from resay.core.memory import NoRoom
+from resay.core.settings import BUILT_IN, FIRST_ENDPOINT, Settings, Unlisted
 from resay.core.settings.checks import check_rules
 from resay.core.tasks import Stopping, Tasks
-from resay.core.telemetry import health
 from resay.core.telemetry.traces import Tracer
-from resay.core.text import counted
-from resay.engine.channel import http_reply, open_channel
+from resay.engine.channel import open_channel
 from resay.engine.channel.base import Withdrawable
+from resay.engine.channel.http_reply import HttpReply, Sent
 from resay.engine.engine import Engine
 from resay.engine.events import Settled
 from resay.engine.explain import steps, wording
 from resay.engine.explain.runs import RunReader
-from resay.gateway.handler import GatewayHandler, Source
-from resay.gateway.pass_through import PassThrough
-from resay.gateway.process import serving
-from resay.gateway.routes import Routes
-from resay.gateway.run.recording import Recorder, Recording
+from resay.gateway import routes
+from resay.gateway.access import HttpError
+from resay.gateway.handler import GatewayHandler, HttpContext, Incoming
+from resay.gateway.run import calls, recording
+from resay.gateway.run.addresses import name_for
+from resay.gateway.run.base import BUILT_IN_KEYS, Ending, Run, RunOptions, as_response
+from resay.gateway.run.calls import CachedRoute
+from resay.gateway.run.forwarding import Outgoing
+from resay.gateway.run.hosts import host_of, key_variables
+from resay.gateway.run.matching import SALT, RunMessage
+from resay.gateway.run.other_routes import OtherRoutes
+from resay.gateway.run.proxy import Proxy, is_providers
+from resay.gateway.run.recorder import Recorder
+from resay.gateway.run.recording import Recording
 from resay.gateway.run.replay import Replay, Unrecorded
-from resay.protocol import http
-from resay.protocol.apis import api_of_caller
-from resay.protocol.redaction import SECRET_FIELDS, redact_text
-
-PathHandler = Callable[[web.BaseRequest, str], Awaitable[web.StreamResponse]]  # with its raw path
-
-
-class PrivateListener:
-    """A port on loopback that only one program can use, since its URL holds a secret."""
-
-    def __init__(self) -> None:
-        self.url = ""
-        self.handler: PathHandler | None = None
-        self.secret = secrets.token_hex(16)
-
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        offered, _, path = request.rel_url.raw_path[1:].partition("/")
-        if not hmac.compare_digest(offered.encode(errors="replace"), self.secret.encode()):
-            return refusal(request, Code.FORBIDDEN, "This port is for one program's own use")
-        if self.handler is None:
-            why = "This client was made in a test that is marked `resay`. Mark this test too"
-            return refusal(request, Code.FORBIDDEN, why)
-        return await self.handler(request, f"/{path}")
+from resay.protocol import http, messages
+from resay.protocol.apis.base import Api
+from resay.protocol.http import Target
+from resay.protocol.redaction import redact_text
 
 
-def refusal(request: web.BaseRequest, code: Code, why: str) -> web.Response:
-    status, headers, body = http_reply.error_reply(
-        api_of_caller(request.headers), code, why, retry=code.retryable
-    )
-    return web.Response(status=status, headers=headers, body=body)
+class LocalRun(Run):
+    """Answers from the cache file, the provider or a recording. Make it inside a running loop."""
 
+    def __init__(
+        self,
+        options: RunOptions,
+        environ: Mapping[str, str],
+        proxy: Proxy,
+        stopping: Stopping | None,
+    ) -> None:
+        super().__init__(options, environ, proxy)
+        self._stopping, self._label = stopping, options.label
+        self._journal_address = journal.run_at(options.namespace or "default", self.id)
+        self._problem: str | None = None
+        self._first_error: str | None = None
+        self._recording = earlier = self._read_recording()
+        fields, text = options.ignore_fields, options.ignore_text
+        if options.replay:
+            check_rules("The recording's ", earlier.ignore_fields, earlier.ignore_text)
+            fields, text = fields + earlier.ignore_fields, text + earlier.ignore_text
+            self._hosts += map(host_of, earlier.urls())
+        self._settings = settings = _with_rules(self._addresses.settings, fields, text)
+        self._engine = engine = Engine(
+            settings,
+            self._environ,
+            Tracer(),
+            SYSTEM_CLOCK,
+            calls=not options.replay,
+            program=self._network,
+        )
+        self.replay = Replay(earlier, engine, may_move=True) if options.replay else None
+        self.recorder = Recorder(earlier, engine) if options.record else None
+        engine.listeners.append(self._note)
+        self._responder = routes.Responder(engine)
+        self._others = OtherRoutes(
+            engine, self._addresses, proxy.forwarder, options, self.replay or self.recorder
+        )
+        self._uncached = self._others.counts
 
-@asynccontextmanager
-async def open_listener() -> AsyncIterator[PrivateListener]:
-    listener = PrivateListener()
-    async with serving(listener.handle, drain_s=0.1) as runner:
-        port = await health.listen(runner, "127.0.0.1", 0, "the port")
-        listener.url = f"http://127.0.0.1:{port}/{listener.secret}"
-        yield listener
+    def _read_recording(self) -> Recording:
+        record, replay = self.options.record, self.options.replay
+        if replay and (replay.exists() or not self.options.test):
+            return recording.read(replay)
+        if record:
+            recording.require_replaceable(record)
+            with suppress(InputError):  # there is none yet, or it is damaged and all is asked anew
+                return recording.read(record)
+        return Recording()
 
+    @asynccontextmanager
+    async def _opened(self) -> AsyncIterator[None]:
+        async with self._engine as engine, AsyncExitStack() as stack:
+            if not self.replay:
+                opening = open_channel(self._settings, Tracer(), engine, stopping=self._stopping)
+                channel = await stack.enter_async_context(opening)
+                sent, watching = Withdrawable(channel), Tasks()
+                stack.push_async_callback(watching.cancel)
+                if self._stopping:
+                    watching.start(_withdraw_on(self._stopping, sent))
+                self._handler = GatewayHandler(engine, channel, sent)
+            yield
+            self._note_problem()
 
-class RunDefaults(NamedTuple):
-    """What a run's requests say unless they say otherwise."""
+    def _stand_ins(self) -> Iterable[str]:
+        if self.replay:
+            return chain(BUILT_IN_KEYS, *map(key_variables, self._recording.urls()))
+        return [
+            maker["api_key_env"]
+            for name, maker in BUILT_IN.items()
+            if self._engine.providers[name].keyring.secrets[FIRST_ENDPOINT].api_key
+        ]
 
-    run_id: str
-    namespace: str | None = None
-    mode: str | None = None
-    sample: int | str = "auto"
-    fallbacks: str = "same_model"
+    # One call
+
+    async def _serve(self, call: Outgoing) -> web.StreamResponse:
+        request, url, posts = call.request, call.url, call.request.method == "POST"
+        is_named = is_providers(self._watch.hosts, url)
+        route = calls.cached_route(url) if posts else None
+        target = Target(
+            url.raw_path, route and route.api, self._controls, route.fields if route else {}
+        )
+        try:
+            if route or (self.replay or self.recorder if is_named else posts):
+                with self._responder.room_for_body() as room:
+                    call = call._replace(body=await self._responder.bodies.read(request, room))
+            body = _inflated(call, self._settings.max_request_bytes)
+            outline = http.outline_of(jsontext.without_bom(body))
+            if not (is_named or calls.is_model_call(request.method, url, route, outline)):
+                return await self._proxy.forwarder.send(call)
+            self._engine.secrets.learn(calls.secrets_in(call.headers, url.raw_query_string))
+            if route is None or outline is None or _is_unsupported(route.api, outline):
+                return await self._others.serve(call, target, is_named=is_named)
+            message = self._message(call, route, target, body, outline | route.fields)
+        except (Refused, HttpError, NoRoom) as error:
+            return as_response(routes.failure_reply(request, target, error))
+        del call, body  # the message holds a copy
+        return await self._responder.serve(request, target, partial(self._answer, message))
+
+    def _message(
+        self, call: Outgoing, route: CachedRoute, target: Target, body: bytes, outline: Json
+    ) -> RunMessage:
+        """Raises Refused or HttpError."""
+        fields = http.read_controls(target, call.headers.items())
+        priority, named = routes.take_priority(fields, self._settings), fields.get("provider")
+        name = self._provider_at(route, as_text(outline.get("model")))
+        if name != route.api.default_provider:  # which routes by the model's name
+            fields.setdefault("provider", name)
+        caller = calls.caller_of(name, self._settings.providers[name], call.headers, call.url)
+        if route.fields:  # Gemini's, whose `alt=sse` is in the message
+            caller = caller._replace(query=calls.without_params(caller.query, {"alt"}))
+        fields["headers"] = fields.get("headers", {}) | calls.digests_of(call.headers, caller.query)
+        if self.options.test and route.api.samples(outline):
+            fields["headers"][SALT] = calls.digest(self.options.test)
+        deadline = self._engine.clock.now() + self._settings.gateway_timeout_s
+        message = http.to_message(target, fields, body, deadline)
+        incoming = Incoming(message, "id" not in fields, priority, caller)
+        return RunMessage(incoming, name, named, self._addresses.names_of(route))
+
+    def _provider_at(self, route: CachedRoute, model: str) -> str:
+        if name := self._addresses.provider_for(route, model):
+            return name
+        if (name := name_for(route.base_url)) not in self._settings.providers:
+            # Not every server takes the field that asks for a stream's usage.
+            self._engine.add_provider(name, Unlisted(route.base_url, stream_usage=False))
+        return name
+
+    async def _answer(self, message: RunMessage, context: HttpContext) -> HttpReply | Sent:
+        await self._write_label()
+        if self.replay:
+            return await self.replay.answer(message)
+        if self.recorder and (reply := await self.recorder.answer_or_expect(message, context)):
+            return reply
+        return await self._handler.begin(message.incoming, context)
+
+    # Its journal, its summary and its end
 
     @property
-    def controls(self) -> tuple[tuple[str, str], ...]:
-        said = zip(("run", "namespace", "cache", "sample", "fallbacks"), self, strict=True)
-        return tuple((f"x-resay-{name}", str(value)) for name, value in said if value is not None)
+    def saw_no_call(self) -> bool:
+        return not (self.counts.requests or self._others.served)
+
+    def _note_unread(self, host: str, why: str) -> None:
+        super()._note_unread(host, why)
+        if self.replay:
+            self.replay.unrecorded.append(Unrecorded(f"It goes to {host}, and {why}."))
+
+    async def _write_label(self) -> None:
+        """At the first request, so that a command that makes none is no run."""
+        if label := self._label:
+            self._label, named = "", {journal.LABEL: packing.pack(jsontext.encode(label))}
+            with suppress(CacheDown):
+                run = self._journal_address
+                await self._engine.store.journal.add(run, named, journal.LIFE_S)
+
+    def _note(self, event: Settled) -> None:
+        error = event.result.error
+        self.counts.add(
+            event.usage, paid=event.paid, failed=bool(error), also_saved=event.also_saved
+        )
+        if event.plan and not error:
+            base_url = self._settings.providers[event.plan.provider].base_url
+            self._answered[urlsplit(base_url).netloc.rpartition("@")[2]] += 1
+        if error and not self._first_error:
+            secrets = (*self._engine.secrets.tokens, *event.credentials())
+            self._first_error = redact_text(f"{error.code}: {error.message}", secrets)
+        self._note_problem()
+
+    def _note_problem(self) -> None:
+        problems = self._engine.store.health.problems
+        self._problem = self._problem or next(iter(problems.values()), None)
+
+    async def summary(self) -> list[str]:
+        lines = [f"{wording.totals(self.counts)}.", *self._traffic()]
+        if self._problem:
+            lines.append(f"{self._problem}. Some answers may not have been stored.")
+        if self.replay:
+            return lines
+        if self._first_error:
+            lines.append(f"The first error: {self._first_error}")
+        if self.counts.hits < self.counts.requests:
+            with suppress(ResayError):
+                lines += await self._first_miss()
+        return lines
+
+    async def _first_miss(self) -> list[str]:
+        async with open_store(self._settings) as store:
+            run = await RunReader.open(store.journal, self._journal_address)
+            first = next(filter(steps.missed, run.steps), None)
+            views = steps.views(store.journal, run, lambda step: step is first)
+            async with aclosing(views):
+                view = await anext(views, None) if first else None
+        if not (view and view.why) or view.why.kind == "first":
+            return []
+        relation, *rest = wording.why_lines(view.why, self.id)
+        return [f"The first miss was step {view.number}. {relation}", *rest]
+
+    def finish(self, *, failed: bool) -> Ending:
+        if self.replay:
+            return self.replay.ending()
+        if not (self.recorder and (path := self.options.record)):
+            return Ending([])
+        if path.exists() and self.recorder.is_empty:
+            return Ending([f"{path} is left as it was, since there is nothing to record."])
+        if path.exists() and failed and not self.options.keep_on_failure:
+            kept = f"{path} is left as it was, since the command failed."
+            return Ending([f"{kept} To record it all the same, give --keep-on-failure."])
+        return Ending(self.recorder.write(path))
 
 
-def new_run_id() -> str:
-    return f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-
-
-def with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...]) -> Settings:
+def _with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...]) -> Settings:
     """With a journal, and these ignore rules, in every namespace."""
     namespaces = {
         name: replace(
@@ -108,126 +272,19 @@ def with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...
     return replace(settings, namespaces=namespaces)
 
 
-class LocalRun:
-    """One run on a private gateway and a cache file.
+def _is_unsupported(api: Api, outline: Json) -> bool:
+    """Such a request goes to the provider as it is, like a body that is no JSON."""
+    refusal = api.refusal(outline, cached=False)
+    return refusal is not None and refusal.code == Code.UNSUPPORTED
 
-    It replays a recording if it is given one. Make it inside a running event loop.
-    """
 
-    def __init__(
-        self,
-        settings: Settings,
-        environ: Mapping[str, str],
-        terms: RunDefaults,
-        *,
-        records: bool = False,
-        replays: Recording | None = None,
-        stopping: Stopping | None = None,
-    ) -> None:
-        if replays:
-            check_rules("The recording's ", replays.ignore_fields, replays.ignore_text)
-            fields = (*replays.ignore_fields, *SECRET_FIELDS)
-            settings = with_rules(settings, fields, replays.ignore_text)
-        self.counts = Counts()
-        self.unrecorded: list[Unrecorded] = []
-        self._settings, self._environ, self._terms = settings, environ, terms
-        self._replays, self._stopping = replays, stopping
-        self._run = journal.run_at(terms.namespace or "default", terms.run_id)
-        self._label = ""
-        self._passing: PassThrough | None = None
-        self._problem: str | None = None
-        self._first_error: str | None = None
-        self._engine = Engine(
-            settings, environ, Tracer(), SYSTEM_CLOCK, calls=not replays, callers_keys=True
-        )
-        self.recorder = Recorder(settings, self._engine.secrets)
-        self._engine.listeners += [self._note, *[self.recorder.note] * records]
-
-    @asynccontextmanager
-    async def serving(self, label: str) -> AsyncIterator[PathHandler]:
-        """Raises ConfigError or InputError before it begins."""
-        async with self._engine as engine, AsyncExitStack() as stack:
-            source = await self._source(stack)
-            if not self._replays:
-                passing = PassThrough(
-                    self._settings, self._environ, engine.store, callers_keys=True
-                )
-                self._passing = await stack.enter_async_context(passing)
-            routes = Routes(engine, source, self._passing, None)
-
-            async def serve(request: web.BaseRequest, path: str) -> web.StreamResponse:
-                await self._write_label()
-                target = http.read_path(path, lambda: request.query)
-                controls = self._terms.controls + target.controls
-                return await routes.serve(request, target._replace(controls=controls))
-
-            self._label = label
-            yield serve
-            self._note_problem()
-
-    async def summary(self) -> list[str]:
-        """After `serving` has ended."""
-        lines = [f"{wording.totals(self.counts)}."]
-        if passed := self._passing.count if self._passing else 0:
-            lines.append(f"{counted(passed, 'request')} on other routes went by uncached.")
-        if self._problem:
-            lines.append(f"{self._problem}. Some answers may not have been stored.")
-        if self.unrecorded:
-            count = counted(len(self.unrecorded), "request")
-            return [*lines, f"The recording lacks {count}. The first:", *self.unrecorded[0].lines()]
-        if self._first_error:
-            lines.append(f"The first error: {self._first_error}")
-        if self.counts.hits < self.counts.requests:
-            with suppress(ResayError):
-                lines += await self._first_miss()
-        return lines
-
-    async def _source(self, stack: AsyncExitStack) -> Source:
-        engine = self._engine
-        if self._replays:
-            replay = Replay(self._replays, engine)
-            self.unrecorded = replay.unrecorded
-            return replay
-        opening = open_channel(self._settings, engine.tracer, engine, stopping=self._stopping)
-        channel = await stack.enter_async_context(opening)
-        sent, watching = Withdrawable(channel), Tasks()
-        stack.push_async_callback(watching.cancel)
-        if self._stopping:
-            watching.start(_withdraw_on(self._stopping, sent))
-        return GatewayHandler(engine, channel, sent)
-
-    async def _write_label(self) -> None:
-        """At the first request, so that a command that makes none is no run."""
-        if label := self._label:
-            self._label, named = "", {journal.LABEL: packing.pack(jsontext.encode(label))}
-            with suppress(CacheDown):
-                await self._engine.store.journal.add(self._run, named, journal.LIFE_S)
-
-    def _note(self, event: Settled) -> None:
-        error = event.result.error
-        self.counts.add(
-            event.usage, paid=event.paid, failed=bool(error), also_saved=event.also_saved
-        )
-        if error and not self._first_error:
-            secrets = (*self._engine.secrets.tokens, *event.credentials())
-            self._first_error = redact_text(f"{error.code}: {error.message}", secrets)
-        self._note_problem()
-
-    def _note_problem(self) -> None:
-        problems = self._engine.store.health.problems
-        self._problem = self._problem or next(iter(problems.values()), None)
-
-    async def _first_miss(self) -> list[str]:
-        async with open_store(self._settings) as store:
-            run = await RunReader.open(store.journal, self._run)
-            first = next(filter(steps.missed, run.steps), None)
-            views = steps.views(store.journal, run, lambda step: step is first)
-            async with aclosing(views):
-                view = await anext(views, None) if first else None
-        if not (view and view.why) or view.why.kind == "first":
-            return []
-        relation, *rest = wording.why_lines(view.why, self._terms.run_id)
-        return [f"The first miss was step {view.number}. {relation}", *rest]
+def _inflated(call: Outgoing, limit: int) -> bytes:
+    """A body that cannot be inflated is no JSON, and so is passed on as it is."""
+    body = call.body or b""
+    if call.headers.get("content-encoding") == "zstd":
+        with suppress(zstandard.ZstdError):
+            return zstandard.ZstdDecompressor().stream_reader(io.BytesIO(body)).read(limit)
+    return messages.inflate(body, limit)
 
 
 async def _withdraw_on(stopping: Stopping, sent: Withdrawable) -> None:

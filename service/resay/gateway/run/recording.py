@@ -1,46 +1,40 @@
 """A run's requests with their answers, as a file that reads well in a diff.
 
-Format 1: indented JSON. It holds no keys, so a replay computes them by its own settings and
-rules. Steps are sorted by their requests, so that concurrency does not reorder them. A field that
-is added needs a default.
+Format 2: indented JSON. It holds no keys, so a replay computes them by its own rules. Steps are
+sorted by their requests, so that concurrency does not reorder them. A field that is added needs a
+default. Format 1 has no addresses and no `other_calls`, and its steps answer at any address.
 """
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from resay.core import jsontext
-from resay.core.errors import Code, InputError, Refused
-from resay.core.files import open_text, replacing, write_errors
+from resay.core.errors import InputError, Refused
+from resay.core.files import open_text
 from resay.core.jsontext import Json
-from resay.core.settings import OTHERS, Settings
-from resay.engine.events import Settled
-from resay.engine.plan import Plan, make_plan
-from resay.protocol import apis, redaction
+from resay.protocol import apis
 from resay.protocol.messages import Usage
-from resay.protocol.redaction import KnownSecrets
 
-FORMAT, VERSION = "resay-recording", 1
+FORMAT, VERSION = "resay-recording", 2
 _LINES = "resay:lines"  # a text of several lines is written as an object with a list of them
 
 
-_ABOUT_THE_KEY = (401, 403)
-
-
 class RecordedStep(Struct, kw_only=True, omit_defaults=True):
-    """One request of a recording, with its answer."""
+    """One request in an API that resay speaks, with its answer."""
 
     api: str
+    base_url: str = ""  # unless it is where the API's SDK goes by itself
+    provider: str | None = None  # if the request named one
     namespace: str = "default"
     headers: dict[str, str] = field(default_factory=dict)
     sample: int = 0  # one that it asked for
-    repeat: int | None = None  # how many identical requests came before it, if it was numbered
+    repeat: int | None = None  # how many identical requests came before it
     request: Json | None = None
     new_turns: list[Any] | None = None  # in place of a request: the one before, with these added
     status: int = 200
@@ -53,7 +47,20 @@ class RecordedStep(Struct, kw_only=True, omit_defaults=True):
         return hashlib.sha256(jsontext.encode(self.answer)).hexdigest()[:24]
 
 
-class Recording(Struct, kw_only=True, omit_defaults=True):
+class RecordedCall(Struct, kw_only=True, omit_defaults=True):
+    """One request on a route that resay does not cache, with the bytes of its reply."""
+
+    method: str
+    url: str  # without its query, which `headers` has digests of
+    headers: dict[str, str] = field(default_factory=dict)
+    request: Any = None  # its JSON, or else a digest
+    status: int = 200
+    reply_headers: dict[str, str] = field(default_factory=dict)
+    text: str = ""
+    binary: bytes = b""  # a reply that is not UTF-8
+
+
+class _File(Struct, kw_only=True, omit_defaults=True):
     """The contents of a recording's file."""
 
     format: str
@@ -61,29 +68,107 @@ class Recording(Struct, kw_only=True, omit_defaults=True):
     ignore_fields: tuple[str, ...] = ()
     ignore_text: tuple[str, ...] = ()
     steps: list[RecordedStep]
+    other_calls: list[RecordedCall] = field(default_factory=list)
 
 
-def recording_of(
-    steps: Iterable[RecordedStep] = (), fields: tuple[str, ...] = (), text: tuple[str, ...] = ()
-) -> Recording:
-    steps = sorted(steps, key=_order)
-    return Recording(
-        format=FORMAT, version=VERSION, ignore_fields=fields, ignore_text=text, steps=steps
-    )
+class Turn:
+    """One turn of a history. Requests share theirs, so memory grows only as the file does."""
+
+    __slots__ = ("before", "next", "text")
+
+    def __init__(self, before: "Turn | None" = None, text: bytes = b"") -> None:
+        self.before, self.text = before, text
+        self.next: dict[bytes, Turn] = {}
+
+    def then(self, turns: Iterable[Any]) -> "Turn":
+        turn = self
+        for text in map(jsontext.encode, turns):
+            turn = turn.next.get(text) or turn.next.setdefault(text, Turn(turn, text))
+        return turn
+
+    def since(self, earlier: "Turn | None") -> list[Any] | None:
+        """The turns after one, or all of them. None if this history does not have that one."""
+        turn, texts = self, []
+        while turn is not earlier and turn.before:
+            texts.append(turn.text)
+            turn = turn.before
+        return list(map(jsontext.decode, reversed(texts))) if earlier in (turn, None) else None
 
 
-def encode(recording: Recording) -> bytes:
-    short = replace(recording, steps=list(_shortened(recording.steps)))
-    return msgspec.json.format(jsontext.encode(_in_lines(msgspec.to_builtins(short)))) + b"\n"
+class HeldRequest(NamedTuple):
+    """A request's body in memory."""
+
+    rest: bytes  # its JSON, with null in the place of a history that is a list
+    last: Turn | None  # of that history
+
+
+class Step(NamedTuple):
+    """A step in memory. `recorded` has no request."""
+
+    recorded: RecordedStep
+    request: HeldRequest
+
+    def body(self) -> Json:
+        body: Json = jsontext.decode(self.request.rest)
+        if self.request.last:
+            body[_history_field(self.recorded.api)] = self.request.last.since(None)
+        return body
+
+
+class Recording:
+    """A recording in memory."""
+
+    def __init__(self) -> None:
+        self.version = VERSION
+        self.ignore_fields: tuple[str, ...] = ()
+        self.ignore_text: tuple[str, ...] = ()
+        self.steps: list[Step] = []
+        self.other_calls: list[RecordedCall] = []
+        self._start = Turn()
+        self._rests: dict[bytes, bytes] = {}
+
+    def urls(self) -> set[str]:
+        steps = {each.recorded.base_url for each in self.steps}
+        return (steps | {each.url for each in self.other_calls}) - {""}
+
+    def hold(self, api: str, body: Json) -> HeldRequest:
+        history = _history_field(api)
+        last = self._start.then(body[history]) if type(body.get(history)) is list else None
+        rest = jsontext.encode(body | {history: None} if last else body)
+        return HeldRequest(self._rests.setdefault(rest, rest), last)
+
+    def encode(self) -> bytes:
+        ranks = {turn: rank for rank, turn in enumerate(self._turns_in_order())}
+
+        def order(step: Step) -> tuple[Any, ...]:
+            said, (rest, last) = step
+            asked = (ranks[last or self._start], rest, jsontext.encode(said.headers))
+            where = (said.base_url, said.provider or "")
+            return said.namespace, said.api, *asked, *where, said.sample, said.repeat or 0
+
+        file = _File(
+            format=FORMAT,
+            version=VERSION,
+            ignore_fields=self.ignore_fields,
+            ignore_text=self.ignore_text,
+            steps=list(_shortened(sorted(self.steps, key=order))),
+            other_calls=self.other_calls,
+        )
+        return msgspec.json.format(jsontext.encode(_in_lines(msgspec.to_builtins(file)))) + b"\n"
+
+    def _turns_in_order(self) -> Iterator[Turn]:
+        left = [self._start]
+        while left:
+            yield (turn := left.pop())
+            left += (turn.next[text] for text in sorted(turn.next, reverse=True))
 
 
 def read(path: Path) -> Recording:
-    """With each step's whole request. Raises InputError."""
+    """Raises InputError."""
     with open_text(path) as file:
         raw = file.read().rstrip("\x1a").encode(errors="surrogateescape")
     try:
-        recording = msgspec.convert(_joined(_of_this_format(jsontext.decode(raw))), Recording)
-        return replace(recording, steps=list(_whole(recording.steps)))
+        return _in_memory(msgspec.convert(_joined(_of_this_format(jsontext.decode(raw))), _File))
     except (InputError, Refused) as error:
         raise InputError(f"{path} cannot be replayed: {error}") from None
     except jsontext.UNREADABLE as error:
@@ -104,46 +189,46 @@ def require_replaceable(path: Path) -> None:
 def _of_this_format(document: Any) -> Any:
     if jsontext.as_object(document).get("format") != FORMAT:
         raise InputError("it is not a recording. Make one with `resay run --record`")
-    if (version := document.get("version")) != VERSION:
-        raise InputError(
-            f"it has version {version!r}, and this resay reads {VERSION}. Upgrade resay"
-        )
+    if (version := document.get("version")) not in range(1, VERSION + 1):
+        why = f"it has version {version!r}, and this resay reads up to {VERSION}"
+        raise InputError(f"{why}. Upgrade resay")
     return document
 
 
-def _split(step: RecordedStep) -> tuple[str, list[Any], Json]:
-    """The name of its history, its turns, and the rest of its request."""
-    history, request = apis.find(step.api)[0].history_field, step.request or {}
-    if type(turns := request.get(history)) is not list:
-        return history, [], request
-    return history, turns, request | {history: None}
+def _history_field(api: str) -> str:
+    return apis.find(api)[0].history_field
 
 
-def _order(step: RecordedStep) -> tuple[Any, ...]:
-    _, turns, rest = _split(step)
-    asked = (list(map(jsontext.encode, turns)), jsontext.encode((rest, step.headers)))
-    return step.namespace, step.api, *asked, step.sample, step.repeat or 0
-
-
-def _shortened(steps: list[RecordedStep]) -> Iterator[RecordedStep]:
-    before: tuple[list[Any], Json] = ([], {})
+def _shortened(steps: list[Step]) -> Iterator[RecordedStep]:
+    before, api = HeldRequest(b"", None), ""
     for step in steps:
-        _, turns, rest = _split(step)
-        kept = len(before[0])
-        goes_on = kept and jsontext.encode(before) == jsontext.encode((turns[:kept], rest))
-        yield replace(step, request=None, new_turns=turns[kept:]) if goes_on else step
-        before = (turns, rest)
+        (rest, last), added = step.request, None
+        if (
+            last
+            and before.last
+            and before.last.before
+            and (rest, step.recorded.api) == (before.rest, api)
+        ):
+            added = last.since(before.last)
+        yield replace(
+            step.recorded, request=step.body() if added is None else None, new_turns=added
+        )
+        before, api = step.request, step.recorded.api
 
 
-def _whole(steps: list[RecordedStep]) -> Iterator[RecordedStep]:
-    before = None
-    for number, step in enumerate(steps, 1):
-        if step.request is None:
-            if before is None or step.new_turns is None:
-                raise InputError(f"step {number} has no request. Record it again")
-            history, turns, rest = _split(before)
-            step = replace(step, request=rest | {history: turns + step.new_turns}, new_turns=None)
-        yield (before := step)
+def _in_memory(file: _File) -> Recording:
+    recording, held = Recording(), HeldRequest(b"", None)
+    recording.version, recording.other_calls = file.version, file.other_calls
+    recording.ignore_fields, recording.ignore_text = file.ignore_fields, file.ignore_text
+    for number, step in enumerate(file.steps, 1):
+        if step.request is not None:
+            held = recording.hold(step.api, step.request)
+        elif held.last and step.new_turns is not None:
+            held = HeldRequest(held.rest, held.last.then(step.new_turns))
+        else:
+            raise InputError(f"step {number} has no request. Record it again")
+        recording.steps.append(Step(replace(step, request=None, new_turns=None), held))
+    return recording
 
 
 def _in_lines(value: Any) -> Any:
@@ -160,66 +245,3 @@ def _joined(value: Any) -> Any:
     if value.keys() == {_LINES}:
         return "\n".join(msgspec.convert(value[_LINES], list[str]))
     return {name: _joined(each) for name, each in value.items()}
-
-
-class Recorder:
-    """Gathers a run's results for its recording."""
-
-    def __init__(self, settings: Settings, known: KnownSecrets) -> None:
-        self._settings = settings
-        self._known = known
-        self._steps: dict[tuple[str, str], list[RecordedStep]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._steps)
-
-    def note(self, event: Settled) -> None:
-        """One key may have several outcomes, as when a request bypasses the cache."""
-        plan, entry, error = event.plan, event.entry, event.result.error
-        if plan and entry:
-            step = self._step(plan, redaction.unmask(entry.body, entry.masks, plan.raw))
-            step.usage, step.habit = entry.usage, entry.habit
-        elif plan and error and error.code == Code.PROVIDER_REJECTED:
-            step = self._step(plan, jsontext.encode(event.result.body))
-            step.status = max(error.http_status or 0, 400)
-        else:
-            return
-        if step.status not in _ABOUT_THE_KEY:
-            earlier = self._steps.setdefault((plan.key, plan.end_user), [])
-            if not earlier or plan.bypass or earlier[-1].answer != step.answer:
-                earlier.append(step)
-
-    def write(self, path: Path) -> None:
-        """Raises InputError."""
-        rules = self._settings.namespace(OTHERS)
-        made = recording_of(
-            itertools.chain(*self._steps.values()), rules.ignore_fields, rules.ignore_text
-        )
-        require_replaceable(path)
-        with write_errors(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(redaction.replace_tokens(encode(made), self._known.tokens))
-
-    def _step(self, plan: Plan, answer: bytes) -> RecordedStep:
-        named = redaction.placeholders(jsontext.decode(plan.raw)["body"], self._known.tokens)
-        answer = redaction.replace_each(answer, {secret: name for name, secret in named.items()})
-        request, secrets = self._request(plan), self._known.tokens
-        asked = jsontext.encode(redaction.without_secret_fields(request))
-        asked = redaction.redact(asked, (*secrets, *redaction.in_fields(request)))
-        return RecordedStep(
-            api=plan.api.name,
-            namespace=plan.namespace,
-            headers=plan.headers,
-            sample=plan.keyed_sample if plan.sample is None else 0,
-            repeat=plan.sample,
-            request=jsontext.decode(asked),
-            answer=jsontext.decode(answer),
-        )
-
-    def _request(self, plan: Plan) -> Json:
-        """With the provider's ids, which are the same in every run, if that keeps its key."""
-        message, upstream = jsontext.decode(plan.raw), plan.upstream_body()
-        again = jsontext.encode(message | {"body": upstream})
-        same = make_plan(again, self._settings, plan.provider, plan.sample).key == plan.key
-        return upstream if same else dict(message["body"])
