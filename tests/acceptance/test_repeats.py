@@ -68,19 +68,20 @@ async def promptfoo(node_env, tmp_path_factory):
     return folder / "node_modules/.bin/promptfoo"
 
 
-async def test_promptfoo_s_repeats(project, promptfoo, node_env):
+@pytest.mark.parametrize("model", ["openai:chat:gpt-4o-mini", "google:gemini-2.5-flash"])
+async def test_promptfoo_s_repeats(project, internet, promptfoo, node_env, model):
     def answers(_ran):
         results = json.loads((project.folder / "out.json").read_text())["results"]["results"]
         return [each["response"]["output"] for each in results]
 
     # Its default temperature is 0, at which repeats rightly share one answer.
-    provider = {"id": "openai:chat:gpt-4o-mini", "config": {"temperature": 0.7}}
+    provider = {"id": model, "config": {"temperature": 0.7}}
     config = {"prompts": ["Tide at {{port}}?"], "providers": [provider]}
     config["tests"] = [{"vars": {"port": "Brest"}}]
     (project.folder / "promptfooconfig.json").write_text(json.dumps(config))
     command = (promptfoo, "eval", "--repeat", "3", "--no-cache", "-o", "out.json")
     own = {"PATH": node_env["PATH"], "PROMPTFOO_CONFIG_DIR": str(project.folder)}
-    await run_twice(project, command, answers, **own)
+    await run_twice(project, command, answers, GOOGLE_API_KEY="unused", **own)
 
 
 BEST_OF_N = """
