@@ -195,7 +195,8 @@ async def test_sentinel_finds_the_new_master(lab):
     lines = ["requirepass watcher", *(f"sentinel {line}" for line in watch)]
     sentinel = await lab.start_redis(*lines, program=program)
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}"  # the first is away
-    lab.configure(redis_url=f"redis+sentinel://:secret@{hosts}/cache/0?sentinel_password=watcher")
+    options = "sentinel_password=watcher&health_check_interval=30"
+    lab.configure(redis_url=f"redis+sentinel://:secret@{hosts}/cache/0?{options}")
     client = await works(lab)
 
     async def copied():

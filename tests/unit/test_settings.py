@@ -1,5 +1,6 @@
 import pytest
 
+from resay.backends.store.redis.urls import open_client
 from resay.core.errors import ConfigError
 from resay.core.settings import load_settings
 
@@ -90,3 +91,15 @@ def test_a_bad_setting_is_named_with_the_way_out(load, toml, environ, message):
     with pytest.raises(ConfigError, match=message) as raised:
         load(toml, **environ)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("form", ["", "+cluster", "+sentinel"])
+def test_a_redis_option_has_its_type_in_every_form_of_url(form):
+    path = "master" if form == "+sentinel" else ""
+    url = f"rediss{form}://ann:p%40@host/{path}?health_check_interval=30&ssl_check_hostname=false"
+    options = open_client(url, 1, 1).get_connection_kwargs()
+    assert options["health_check_interval"] == 30
+    assert options["ssl_check_hostname"] is False
+    assert options["password"] == "p@"
+    with pytest.raises(ConfigError, match="option that is not valid"):
+        open_client(f"{url}&no_such=1", 1, 1)

@@ -1,10 +1,11 @@
 """From a URL to a redis-py client: one server, a Cluster, or a master found through Sentinel."""
 
 from typing import Any, cast
-from urllib.parse import parse_qsl, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster, Sentinel
 from redis.asyncio.cluster import ClusterNode
+from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
@@ -41,10 +42,12 @@ async def close_client(client: Redis) -> None:
 
 
 def _options(url: str) -> dict[str, Any]:
+    """The credentials and the options, as redis-py would read them for one server."""
     parts = urlsplit(url)
-    credentials = {"username": parts.username, "password": parts.password}
-    given = {name: unquote(value) for name, value in credentials.items() if value}
-    return given | dict(parse_qsl(parts.query))
+    credentials = parts.netloc.rpartition("@")[0]
+    options: dict[str, Any] = dict(parse_url(f"redis://{credentials}@-?{parts.query}"))
+    del options["host"]
+    return options
 
 
 def _addresses(url: str, default_port: int) -> list[tuple[str, int]]:
@@ -67,4 +70,6 @@ def _sentinel(url: str, options: dict[str, Any], timeout_s: float) -> Redis:
     asking |= {"socket_timeout": timeout_s / 4, "socket_connect_timeout": timeout_s / 4}
     asking["retry"] = Retry(NoBackoff(), 0)
     sentinel = Sentinel(_addresses(url, 26379), sentinel_kwargs=asking, **options)
-    return cast(Redis, sentinel.master_for(unquote(service), db=int(database or 0)))
+    master = sentinel.master_for(unquote(service), db=options.get("db", int(database or 0)))
+    master.connection_pool.make_connection()  # checks the options
+    return cast(Redis, master)
