@@ -1,6 +1,5 @@
 """Session state, on both stores."""
 
-import json
 import os
 from unittest import mock
 
@@ -75,22 +74,21 @@ async def test_an_expired_thread_leaves_no_row_in_the_file(lab, opened):
     ] == []
 
 
-async def test_doctor_warns_of_sessions_that_may_be_evicted_until_they_have_their_own_redis(
-    lab, opened
-):
-    async def level():
-        findings = json.loads((await lab.cli("doctor", "--json")).out)
-        return [each["level"] for each in findings if "sessions" in each.values()]
+async def test_a_thread_has_no_lifetime_unless_the_program_gives_one(lab, opened):
+    await (await opened(ttl_s=30 * 86400)).set("older", "b", 1)
+    sessions = await opened()
+    await sessions.set("new", "b", 1)
+    assert await sessions.get("older", "b") == 1
+    assert [await lab.redis.ttl(key) for key in await lab.keys("session")] == [-1] * 4
 
-    lab.use_redis((await lab.start_redis("maxmemory 50mb", "maxmemory-policy volatile-lru")).url)
-    assert await level() == ["ok"]
-    await (await opened()).set("a", "b", 1)
-    assert await level() == ["warn"]
 
-    own = await lab.start_redis("maxmemory-policy noeviction")
+async def test_doctor_checks_the_redis_that_sessions_have_to_themselves(lab, worker, opened):
+    own = await lab.start_redis("maxmemory 50mb", "maxmemory-policy volatile-lru")
     lab.configure(sessions_redis_url=own.url)
     await (await opened()).set("own", "b", 1)
-    assert await level() == []
     assert await (await opened(redis_url=own.url)).threads() == ["own"]
+    _, [failure] = await lab.doctor()
+    assert "noeviction" in failure
     await own.stop(0)
-    assert await level() == ["fail"]
+    _, [failure] = await lab.doctor()
+    assert "RESAY_SESSIONS_REDIS_URL" in failure

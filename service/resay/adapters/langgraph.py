@@ -29,7 +29,7 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from msgspec import Struct, msgpack
 
-from resay.client.sessions import DEFAULT_TTL_S, Sessions, Thread
+from resay.client.sessions import Sessions, Thread
 from resay.core.errors import ClientClosed
 from resay.core.loop_thread import LoopThread, Reopening, result_of
 
@@ -99,7 +99,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
         *,
         prefix: str | None = None,
         namespace: str = "langgraph",
-        ttl_s: float = DEFAULT_TTL_S,
+        ttl_s: float | None = None,
         serde: SerializerProtocol | None = None,
     ) -> None:
         super().__init__(serde=serde)

@@ -53,16 +53,20 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Findin
 
 
 async def _sessions(settings: Settings) -> list[Finding]:
-    store, has_own = make_session_store(settings), bool(settings.sessions_redis_url)
+    """The same checks, of the Redis that has the sessions, if they have their own."""
+    if not settings.sessions_redis_url:
+        return []
+    store, setting = make_session_store(settings), ("RESAY_REDIS", "RESAY_SESSIONS_REDIS")
     try:
-        if has_own:
-            await store.check()
-        if down := store.health.problems.get("down"):
-            raise CacheDown(down)
-        return list(filter(None, [await store.threads.examine(in_use=has_own)]))
-    except (CacheDown, ConfigError) as error:
-        found = str(error).replace("RESAY_REDIS_URL", "its URL")
-        return [Finding("fail", "sessions", found, "Check RESAY_SESSIONS_REDIS_URL.")] * has_own
+        return [
+            Finding(
+                each.level,
+                f"{each.subject} for sessions",
+                each.found.replace(*setting),
+                each.fix and each.fix.replace(*setting),
+            )
+            for each in await store.examine()
+        ]
     finally:
         await store.close()
 

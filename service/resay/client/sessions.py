@@ -1,8 +1,9 @@
-"""Session state: fields by namespace and thread, with a sliding lifetime. See docs/sessions.md.
+"""Session state: fields by namespace and thread. See docs/sessions.md.
 
 Format 1 of a value: the bytes of `packing.pack`, around JSON.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -19,7 +20,6 @@ from resay.core.jsontext import Json
 from resay.core.settings import REDIS_SCHEMES, check_url, load_settings
 from resay.core.settings.schema import MAX_TTL_S
 
-DEFAULT_TTL_S = 30 * 86400
 _LONGEST_NAME = 1024
 _NOT_OPEN = "Sessions is not open; use it inside `async with sessions:`"
 
@@ -56,8 +56,8 @@ class Thread:
 class Sessions:
     """JSON values by thread and field. Open it with `async with`. Its methods raise CacheDown.
 
-    A thread ends `ttl_s` after it was last read or written. `redis_url` and `prefix` default to the
-    settings.
+    A thread stays until it is cleared, or else for `ttl_s` after it was last read or written.
+    `redis_url` and `prefix` default to the settings.
     """
 
     def __init__(
@@ -66,14 +66,14 @@ class Sessions:
         *,
         prefix: str | None = None,
         namespace: str = "default",
-        ttl_s: float = DEFAULT_TTL_S,
+        ttl_s: float | None = None,
     ) -> None:
         if redis_url is not None:
             check_url("The URL of Redis", redis_url, REDIS_SCHEMES)
-        if not 0 < ttl_s <= MAX_TTL_S:
+        if ttl_s is not None and not 0 < ttl_s <= MAX_TTL_S:
             raise ValueError(f"ttl_s is {ttl_s}; use seconds above 0, up to {MAX_TTL_S}")
         self.namespace = _checked("namespace", namespace)
-        self._ttl_s = ttl_s
+        self._ttl_s = ttl_s or math.inf
         self._store = SharedResource(partial(_make_store, redis_url, prefix), _NOT_OPEN)
 
     async def __aenter__(self) -> Self:

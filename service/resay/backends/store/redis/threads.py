@@ -1,18 +1,17 @@
 """Session state. Format 1: a hash of a thread's values, and a sorted set of their names."""
 
+import math
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing, suppress
 from typing import Any
 
 from resay.backends.store.base import Address
 from resay.backends.store.redis.connection import RedisConnection, ms
-from resay.core.errors import CacheDown
-from resay.core.telemetry.findings import Finding
 
-# KEYS of these scripts: the hash and the sorted set. ARGV begins with their lifetime.
+# KEYS of these scripts: the hash and the sorted set. ARGV begins with their lifetime, or 0.
 _SLIDE = """
-redis.call('PEXPIRE', KEYS[1], ARGV[1])
-redis.call('PEXPIRE', KEYS[2], ARGV[1])
+for _, key in ipairs(KEYS) do
+  if ARGV[1] == '0' then redis.call('PERSIST', key) else redis.call('PEXPIRE', key, ARGV[1]) end
+end
 """
 
 # ARGV: HSET or HSETNX, then names and values. An empty value removes its name.
@@ -71,21 +70,7 @@ class RedisThreads:
     async def drop(self, thread: Address) -> None:
         await self._redis.run(lambda client: client.unlink(*self._names.thread_keys(thread)))
 
-    async def examine(self, *, in_use: bool) -> Finding | None:
-        with suppress(CacheDown):
-            info = await self._redis.run(lambda client: client.info())
-            if info.get("maxmemory") and (policy := info.get("maxmemory_policy")) != "noeviction":
-                found = f"Redis at {self._redis.address} may evict them (policy {policy})"
-                if not (in_use or await self._holds_any()):
-                    return Finding("ok", "sessions", f"none is stored. {found}")
-                fix = "Point RESAY_SESSIONS_REDIS_URL at a Redis whose policy is noeviction."
-                return Finding("warn", "sessions", found, fix)
-        return None
-
-    async def _holds_any(self) -> bool:
-        async with aclosing(self._redis.scan(self._names.pattern("session"))) as batches:
-            return bool(await anext(batches, None))
-
     async def _run(self, lua: str, thread: Address, life_s: float, *args: str | bytes) -> Any:
         keys, size = self._names.thread_keys(thread), sum(map(len, args))
-        return await self._redis.script(lua, keys, ms(life_s), *args, size=size)
+        life_ms = 0 if life_s == math.inf else ms(life_s)
+        return await self._redis.script(lua, keys, life_ms, *args, size=size)

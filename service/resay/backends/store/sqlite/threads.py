@@ -7,7 +7,6 @@ from typing import TypeVar
 from resay.backends.store.base import Address
 from resay.backends.store.sqlite.database import Database
 from resay.backends.store.sqlite.rows import FIELD, Rows
-from resay.core.telemetry.findings import Finding
 
 _T = TypeVar("_T")
 
@@ -52,9 +51,6 @@ class SqliteThreads:
         await self._database.write(
             lambda rows: (rows.delete(thread), rows.delete_group(_field(thread)))
         )
-
-    async def examine(self, *, in_use: bool) -> Finding | None:
-        return None
 
     async def _use(self, thread: Address, life_s: float, work: Callable[[Rows], _T]) -> _T:
         def use(rows: Rows) -> _T:
