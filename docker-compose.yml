@@ -56,9 +56,10 @@ services:
   redis:
     image: redis:8.8.2
     restart: unless-stopped
+    # resay makes room by itself, and evicts only answers.
     command: >-
       redis-server --appendonly yes
-      --maxmemory ${REDIS_MAXMEMORY:-1gb} --maxmemory-policy allkeys-lru
+      --maxmemory ${REDIS_MAXMEMORY:-1gb} --maxmemory-policy noeviction
     ports:
       - 127.0.0.1:${REDIS_PORT:-6379}:6379
     volumes:

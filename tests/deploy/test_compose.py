@@ -114,10 +114,10 @@ def test_the_broker_takes_the_largest_result(services):
     assert int(re.search(r"^max_message_size = (\d+)", text, re.M)[1]) > Settings().max_result_bytes
 
 
-async def test_redis_is_bounded_evicts_and_persists(lab, services):
+async def test_redis_is_bounded_keeps_state_and_persists(lab, services):
     config = await lab.redis.config_get("maxmemory*", "appendonly")
     assert int(config["maxmemory"]) == 1 << 30
-    assert (config["maxmemory-policy"], config["appendonly"]) == ("allkeys-lru", "yes")
+    assert (config["maxmemory-policy"], config["appendonly"]) == ("noeviction", "yes")
     assert [each["target"] for each in services["redis"]["volumes"]] == ["/data"]
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import json
 import re
+import secrets
 
 from resay.protocol.apis import APIS
 from resay.protocol.apis.base import ToolOutput
+from resay.testing import Say
 
 CHAT, RESPONSES, MESSAGES = "openai.chat", "openai.responses", "anthropic.messages"
 EMBEDDINGS, COMPLETIONS = "openai.embeddings", "openai.completions"
@@ -106,3 +108,8 @@ async def ask_many(client, count, text="", **more):
     """The results of so many different requests, all sent at once."""
     bodies = (ask(f"{text}{number}", **more) for number in range(count))
     return await asyncio.gather(*(client.request(body, check=False) for body in bodies))
+
+
+def bulky(size):
+    """A script whose answers all differ, and hardly compress: each takes over `size` bytes."""
+    return lambda _asked: Say(secrets.token_hex(size))

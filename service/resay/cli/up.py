@@ -16,7 +16,7 @@ from resay.core.tasks import until_first
 from resay.core.telemetry import logs, traces
 
 _PORT = click.IntRange(1, 65535)
-_REDIS_OPTIONS = ("appendonly yes", "maxmemory 2gb", "maxmemory-policy allkeys-lru")
+_REDIS_OPTIONS = ("appendonly yes", "maxmemory 2gb", "maxmemory-policy noeviction")
 
 
 def _default_folder() -> Path:

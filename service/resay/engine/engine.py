@@ -273,6 +273,8 @@ class Engine:
         metrics.cache_up.set_function(lambda: not health.problems)
         metrics.watch(metrics.cache_problem, get_args(StoreProblem), lambda: health.problems)
         health.on_command_error = metrics.cache_command_errors.inc
+        (memory := self.store.memory).on_evicted = metrics.evicted.inc
+        metrics.cache_fill.set_function(lambda: max(memory.shares.values(), default=0))
         for part, pool in self.pools._asdict().items():
             metrics.held_bytes.labels(part).set_function(pool.held)
         for team, quota in self._quotas.teams.items():

@@ -110,15 +110,16 @@ class JournalWriter:
     async def _trim(self) -> None:
         self._trimmed_at, runs = self._monotonic(), await self._store.journal.runs()
         self._sizes = {each.run: each.size for each in runs}
-        for run in past_the_bounds(runs):
+        # The journal is not evicted, and must leave room for the state.
+        for run in past_the_bounds(runs, min(MOST_BYTES, self._store.memory.limit / 4)):
             await self._store.journal.drop(run)
 
 
-def past_the_bounds(runs: Sequence[RunSize]) -> Iterator[Address]:
+def past_the_bounds(runs: Sequence[RunSize], most_bytes: float) -> Iterator[Address]:
     total = 0
     for count, each in enumerate(sorted(runs, key=lambda each: -each.last_at), 1):
         total += each.size
-        if count > MOST_RUNS or total > MOST_BYTES:
+        if count > MOST_RUNS or total > most_bytes:
             yield each.run
 
 

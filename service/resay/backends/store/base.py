@@ -5,7 +5,9 @@ states what a backend must do.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol
 
@@ -18,6 +20,8 @@ StoreProblem = Literal["down", "full", "permission"]
 
 HANDOFF_S = 60  # for which a finished lease's outcome waits for the twins
 AWAITED_S = 1800  # for which a lease's holder, and that twins wait for it, are remembered
+# The kinds that can be made again. A store that is full may remove these, and no others.
+EVICTABLE = ("answer", "unfit", "vector", "listed", "recent", "tool", "ran")
 
 
 class Address(NamedTuple):
@@ -233,7 +237,10 @@ class Journal(Protocol):
 
 
 class Threads(Protocol):
-    """Named values for each thread. Every use gives all of a thread `life_s` from then."""
+    """Named values for each thread. Every use gives all of a thread `life_s` from then.
+
+    That lifetime may be infinite.
+    """
 
     async def write(
         self,
@@ -253,9 +260,6 @@ class Threads(Protocol):
         """Those that start with these letters, from the last to the first. -1 gives all."""
 
     async def drop(self, thread: Address) -> None: ...
-
-    async def examine(self, *, in_use: bool) -> Finding | None:
-        """What `resay doctor` says, if this store may lose threads. `in_use` spares a search."""
 
 
 class Contents(Protocol):
@@ -278,11 +282,22 @@ class Health(Protocol):
     on_command_error: Callable[[], None]
 
 
+@dataclass
+class Memory:
+    """How full a store was when this process last wrote to it, and what it has evicted."""
+
+    limit: float = math.inf  # in bytes, of one node
+    shares: dict[str, float] = field(default_factory=dict)  # of that limit, by node
+    evicted: int = 0
+    on_evicted: Callable[[int], None] = lambda _count: None
+
+
 class Store(Protocol):
     """All that resay keeps, in Redis or in the cache file."""
 
     address: str  # for messages, so it holds no credentials
     health: Health
+    memory: Memory
     values: ValueStore
     leases: Leases
     claims: Claims

@@ -72,6 +72,8 @@ class Metrics:
         self.cache_up = gauge("cache_up", "1 while Redis answers and takes writes")
         self.cache_problem = gauge("cache_problem", "1 while Redis has this problem", ["cause"])
         self.cache_command_errors = counter("cache_command_errors", "Commands that failed alone")
+        self.cache_fill = gauge("cache_memory_ratio", "The part of maxmemory that is used")
+        self.evicted = counter("evicted_answers", "Answers removed from Redis to make room")
         self.held_answers = gauge("held_answers", "Paid answers that wait for Redis")
         self.lost_answers = counter("lost_answers", "Paid answers that Redis never got")
         self.held_bytes = gauge("held_bytes", "Bytes that count toward max_held_bytes", ["part"])

@@ -19,6 +19,7 @@ class RedisStore(base.Store):
         self._redis = redis = RedisConnection(settings)
         self.address = redis.address
         self.health = redis.health
+        self.memory = redis.evictor.memory
         self.values = RedisValues(redis)
         self.leases = RedisLeases(redis)
         self.claims = RedisClaims(redis)

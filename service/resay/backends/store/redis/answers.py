@@ -90,7 +90,8 @@ class RedisValues:
                 pipeline.set(self._name_of(address), value, px=ms(life_s), nx=not replace)
             await pipeline.execute()
 
-        await self._redis.run(write, sum(map(len, values.values())))
+        self._redis.evictor.note_write(size := sum(map(len, values.values())))
+        await self._redis.run(write, size)
 
     async def discard(self, etag: bytes, addresses: Sequence[Address]) -> int:
         return int(await self._redis.script(_DISCARD, list(map(self._name_of, addresses)), etag))
@@ -129,6 +130,7 @@ class RedisLeases:
         keys = (*names.lease_keys(lease), names.handoff(lease, token), *places)
         terms = (term for write in writes for term in (write.seen, ms(write.life_s)))
         args = (token, packed, _HANDOFF_MS if share else 0, *terms)
+        self._redis.evictor.note_write(len(packed))
         return bool(await self._redis.script(_FINISH, keys, *args, size=len(packed)))
 
     async def withdraw(self, lease: Address, token: str) -> None:

@@ -1,9 +1,9 @@
 """What `resay doctor` checks of Redis: that it answers, its memory, and its user's rights."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 
 from resay.backends.store.redis.connection import RedisConnection
+from resay.backends.store.redis.eviction import MARK
 from resay.core.errors import CacheCommandError, CacheDown, ConfigError
 from resay.core.jsontext import Json
 from resay.core.telemetry.findings import Finding
@@ -15,7 +15,8 @@ COMMANDS = (
     *("HGET KEY f", "HMGET KEY f", "HGETALL KEY", "HEXISTS KEY f", "HSET KEY f v", "HDEL KEY f"),
     *("HSETNX KEY f v", "HINCRBY KEY f 1", "HINCRBYFLOAT KEY f 1"),
     *("ZADD KEY 1 m", "ZREVRANGE KEY 0 0", "ZRANGEBYSCORE KEY 0 0", "ZREMRANGEBYRANK KEY 0 0"),
-    *("ZREM KEY m", "ZREVRANGEBYLEX KEY + -", "SCAN 0", "TIME"),
+    *("ZREM KEY m", "ZREVRANGEBYLEX KEY + -", "ZPOPMIN KEY", "ZRANGE KEY 0 0", "HSCAN KEY 0"),
+    *("PERSIST KEY", "OBJECT IDLETIME KEY", "SCAN 0", "TIME"),
 )
 
 # KEYS: any of ours. ARGV: commands. It runs none of them.
@@ -48,9 +49,10 @@ async def _state(redis: RedisConnection) -> list[Finding]:
     except CacheDown:
         if "down" in redis.health.problems:
             raise
-        found = f"at {redis.address}; it does not allow INFO, so its memory was not checked"
-        return [Finding("ok", "Redis", found)]
-    return list(_judge(info, redis.address))
+        found = "INFO is not allowed, so it is not known whether state may be evicted"
+        unknown = Finding("warn", "Redis memory", found, "Allow INFO.")
+        return [Finding("ok", "Redis", f"at {redis.address}"), unknown]
+    return [_judge_role(info, redis.address), _judge_memory(info)]
 
 
 async def _rights(redis: RedisConnection) -> list[Finding]:
@@ -59,28 +61,32 @@ async def _rights(redis: RedisConnection) -> list[Finding]:
     with suppress(CacheCommandError):  # some hosted servers cannot say
         if missing := await redis.script(_MISSING, [redis.names.probe()], *COMMANDS):
             found = f"the user may not run {b', '.join(missing).decode()}"
-            fix = "Allow them, or rate limits, stats, tools, sessions or purges will not work."
+            fix = "Allow them, or eviction, limits, stats, tools, sessions or purges will not work."
             return [Finding("fail", "Redis permissions", found, fix)]
     return []
 
 
-def _judge(info: Json, address: str) -> Iterator[Finding]:
+def _judge_role(info: Json, address: str) -> Finding:
     found = f"version {info.get('valkey_version') or info.get('redis_version')} at {address}"
     if info.get("role") == "slave" and not info.get("cluster_enabled"):
-        yield Finding(
-            "fail", "Redis", f"{found} is a replica", "Point RESAY_REDIS_URL at its master."
-        )
-    else:
-        yield Finding("ok", "Redis", found)
+        fix = "Point RESAY_REDIS_URL at its master."
+        return Finding("fail", "Redis", f"{found} is a replica", fix)
+    return Finding("ok", "Redis", found)
+
+
+def _judge_memory(info: Json) -> Finding:
     used, limit = info.get("used_memory", 0), info.get("maxmemory", 0)
     policy = info.get("maxmemory_policy")
     found = f"{used / 1e6:,.0f} MB used of {f'{limit / 1e6:,.0f} MB' if limit else 'no limit'}"
     found += f", policy {policy}"
     if not limit:
-        fix = "Set maxmemory, and maxmemory-policy allkeys-lru, or the cache can fill the machine."
-        yield Finding("warn", "Redis memory", found, fix)
-    elif policy == "noeviction":
-        fix = "Set maxmemory-policy allkeys-lru: when this Redis is full it stores no answer."
-        yield Finding("fail" if used > 0.95 * limit else "warn", "Redis memory", found, fix)
-    else:
-        yield Finding("ok", "Redis memory", found)
+        fix = "Set maxmemory, with maxmemory-policy noeviction, or the cache can fill the machine."
+        return Finding("warn", "Redis memory", found, fix)
+    if policy != "noeviction":
+        found += ", which may evict sessions, tool outcomes, cancels and budgets"
+        fix = "Set maxmemory-policy noeviction. resay then makes room by evicting only answers."
+        return Finding("fail", "Redis memory", found, fix)
+    if used > limit * (1 + MARK) / 2:
+        fix = "Unless workers are about to evict answers, state has filled it. Raise maxmemory."
+        return Finding("fail", "Redis memory", found, fix)
+    return Finding("ok", "Redis memory", found)

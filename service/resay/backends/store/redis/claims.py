@@ -13,7 +13,8 @@ redis.call('SET', KEYS[1], ARGV[1], 'NX', 'EX', ARGV[2])
 return redis.call('GET', KEYS[1])
 """
 # KEYS: the hash and the freed samples. ARGV: the request's field, ms to live.
-_TAKE_SAMPLE = """
+# With the first line, a Redis that is full refuses it although it begins by removing.
+_TAKE_SAMPLE = """#!lua
 local sample = redis.call('HGET', KEYS[1], ARGV[1])
 if not sample then
   if redis.call('EXISTS', KEYS[1]) == 0 then redis.call('DEL', KEYS[2]) end
@@ -76,12 +77,13 @@ redis.call('HSET', KEYS[2], 'turn', turn)
 hold()
 return turn
 """
-_RENEW = f"""{_HOLD}
+_RENEW = f"""#!lua flags=allow-oom{_HOLD}
 if redis.call('HGET', KEYS[2], 'token') == ARGV[1] then hold() end
 """
 
 # KEYS: outcome, runner. ARGV: outcome, keep ms. Gives the outcome that was first.
-_RECORD = """
+# A Redis that is full takes it all the same, or the tool would run again.
+_RECORD = """#!lua flags=allow-oom
 redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2])
 redis.call('DEL', KEYS[2])
 return redis.call('GET', KEYS[1])

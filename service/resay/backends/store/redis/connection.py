@@ -9,9 +9,16 @@ from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
 
 from redis.asyncio import Redis, RedisCluster
-from redis.exceptions import AuthenticationError, DataError, NoScriptError, ResponseError
+from redis.exceptions import (
+    AuthenticationError,
+    DataError,
+    NoScriptError,
+    OutOfMemoryError,
+    ResponseError,
+)
 
 from resay.backends.store.redis import health
+from resay.backends.store.redis.eviction import Evictor
 from resay.backends.store.redis.health import FAILURES, RedisHealth, Watchdog, problem_of
 from resay.backends.store.redis.names import Names
 from resay.backends.store.redis.urls import open_client
@@ -72,6 +79,7 @@ class RedisConnection:
         # Waiting for a connection is outside the timeout: a busy pool is not an outage.
         self._connections = asyncio.Semaphore(_CONNECTIONS)
         self._tasks = Tasks()
+        self.evictor = Evictor(self._redis, self.names, timeout_s, self._tasks)
         self._watchdog = Watchdog(timeout_s, self._probe, self._note_silence)
         self._reads = Batcher(self._read_together, self._tasks)
         self._script_calls = Batcher(self._run_together, self._tasks)
@@ -88,9 +96,15 @@ class RedisConnection:
     async def run(self, command: Callable[[Redis], Awaitable[_T]], size: int = 0) -> _T:
         """Run a command in bounded time. `size` is the bytes that it moves, if they are many."""
         try:
-            async with self._connections:
-                self._require_up()
-                return await self._watchdog.guard(command(self._redis), size)
+            while True:
+                evicted = self.evictor.memory.evicted
+                try:
+                    async with self._connections:
+                        self._require_up()
+                        return await self._watchdog.guard(command(self._redis), size)
+                except OutOfMemoryError:  # which Redis says before a script has written anything
+                    if not await self.evictor.make_room(size, evicted):
+                        raise
         except TimeoutError:
             self._require_up()
             # Unlike a command's own error, this is worth another try.
@@ -108,7 +122,7 @@ class RedisConnection:
             reply = await self._script_calls.ask(("EVALSHA", _sha(lua), *rest))
             if not isinstance(reply, Exception):
                 return reply
-            if not isinstance(reply, NoScriptError):
+            if not isinstance(reply, NoScriptError | OutOfMemoryError):
                 raise await self.health.explain(reply) from reply
         return await self.run(lambda redis: _run_script(redis, lua, rest), size)
 
@@ -224,14 +238,14 @@ async def _take(items: AsyncIterator[bytes], count: int) -> list[bytes]:
 async def write_aside(redis: RedisConnection, lua: str, keys: Sequence[str], *args: Any) -> bool:
     """Run a script, and say whether it is known to have run.
 
-    A replica, or a Redis that is full, is not marked as down: it may still serve hits.
+    A replica is not marked as down: it may still serve hits.
     """
 
     async def attempt(client: Redis) -> bool:
         try:
             await client.eval(lua, len(keys), *keys, *args)
         except ResponseError as error:
-            if problem_of(error) in ("down", "full"):
+            if problem_of(error) == "down":
                 return False
             raise
         return True

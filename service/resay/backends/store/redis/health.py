@@ -156,7 +156,7 @@ class RedisHealth:
             case "down":
                 return CacheDown(self.note_down(code_of(error)))
             case "full":
-                words = "is full. Give it more memory, or an eviction policy"
+                words = "is full, and has no answers left to evict. Give it more memory"
                 return CacheDown(self._note("full", words, self._has_room))
             case "permission":
                 if refusal := await self.check_rights():

@@ -20,6 +20,7 @@ class SqliteStore(base.Store):
     def __init__(self, path: Path) -> None:
         self.health = self._database = database = Database(path)
         self.address = str(database.path)
+        self.memory = base.Memory()
         self.values = answers = SqliteValues(database)
         self.leases = SqliteLeases(database, answers)
         self.claims = SqliteClaims(database)
