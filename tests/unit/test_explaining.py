@@ -15,7 +15,7 @@ from resay.core.errors import InputError
 from resay.engine.explain.causes import Question, cause_of
 from resay.engine.explain.nearest import Neighbours
 from resay.gateway.run import recording
-from resay.gateway.run.recording import RecordedStep, recording_of
+from resay.gateway.run.recording import RecordedStep, Recording, Step
 from resay.protocol.ignore_rules import without_ignored
 from tests.support.bodies import CHAT, ask
 
@@ -48,12 +48,18 @@ def test_a_pattern_merges_only_texts_that_are_the_same_around_its_matches(a, b):
 
 @given(st.lists(st.tuples(TURNS, VALUES, VALUES), max_size=5))
 def test_a_recording_reads_back_as_it_was_made(tmp_path_factory, steps):
-    made = recording_of(
-        RecordedStep(api=CHAT, request=ask(messages=turns, more=more), answer={"text": text})
-        for turns, more, text in steps
-    )
-    (file := tmp_path_factory.getbasetemp() / "made.json").write_bytes(recording.encode(made))
-    assert recording.read(file) == made
+    made = Recording()
+    for turns, more, text in steps:
+        said = RecordedStep(api=CHAT, answer={"text": text})
+        made.steps.append(Step(said, made.hold(CHAT, ask(messages=turns, more=more))))
+    (file := tmp_path_factory.getbasetemp() / "made.json").write_bytes(made.encode())
+    read = recording.read(file)
+    assert contents(read) == contents(made)
+    assert read.encode() == made.encode()
+
+
+def contents(held):
+    return sorted(jsontext.encode((step.recorded, step.body())) for step in held.steps)
 
 
 SAMPLE = Path(__file__).parents[1] / "data/format-1/recording.json"
@@ -62,7 +68,7 @@ SAMPLE = Path(__file__).parents[1] / "data/format-1/recording.json"
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recording_opens_as_windows_saves_it(tmp_path, encoding):
     (file := tmp_path / "a.json").write_text(SAMPLE.read_text(), encoding, newline="\r\n")
-    assert recording.read(file) == recording.read(SAMPLE)
+    assert contents(recording.read(file)) == contents(recording.read(SAMPLE))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +76,7 @@ def test_a_recording_opens_as_windows_saves_it(tmp_path, encoding):
     [
         (lambda text: text[:200], "is not JSON"),
         (lambda text: "[]", "it is not a recording"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "it has version 2"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "it has version 3"),
         (lambda text: text.replace('"request"', '"other"'), "step 1 has no request"),
         (lambda text: text.replace('"answer"', '"other"'), "missing required field `answer`"),
     ],
