@@ -52,7 +52,10 @@ async def test_a_wheel_with_no_extras_runs_shows_records_and_replays(project):
     for options in (["--record", "run.json"], [], ["--replay", "run.json"]):
         assert (await project.run(code, *options)).out == "answer 0 answer 1\n"
     assert (await project.shown("--html", "run.html"))["hits"] == 2
+    assert project.provider.calls == 2
     (folder / "test_ping.py").write_text(MARKED)
     for options in (["--resay-record"], []):
         assert "1 passed" in (await project.program(scripts / "pytest", *options)).out
-    assert project.provider.calls == 2
+    assert project.provider.calls == 4  # a marked test has answers of its own
+    ran = await project.run(code, RESAY_BUCKET_URL=folder.as_uri())
+    assert "needs resay's `bucket` extra" in ran.err
