@@ -22,8 +22,12 @@ from resay.gateway.pass_through import PassThrough
 from resay.gateway.processes import Siblings
 from resay.gateway.routes import Routes
 from resay.protocol import http
+from resay.protocol.messages import MAX_METADATA_BYTES
 
 log = Logger(__name__)
+
+# Metadata of the greatest size, with each character escaped as ASCII, and room to spare.
+_LONGEST_HEADER = 8 * MAX_METADATA_BYTES
 
 
 class Gateway:
@@ -64,7 +68,9 @@ class Gateway:
             )
             routes = Routes(engine, source, passing, self._access)
             handler = self._handler(channel, routes)
-            server = web.Server(handler, access_log=None, handler_cancellation=True)
+            server = web.Server(
+                handler, access_log=None, handler_cancellation=True, max_field_size=_LONGEST_HEADER
+            )
             runner = await stack.enter_async_context(serving(server, settings.drain_s))
             stack.callback(routes.responder.bodies.stop)
             if siblings := self._siblings:
@@ -84,7 +90,7 @@ class Gateway:
             return None
 
         def warnings() -> list[str]:
-            return [*channel.problems().values(), *problems.values()]
+            return [*channel.problems().values(), *self._engine.warnings()]
 
         metrics.watch(metrics.broker_problem, BROKER_PROBLEMS, channel.problems)
         of_all = self._siblings.exposition if self._siblings else None
