@@ -256,3 +256,18 @@ async def test_a_gateway_caller_sets_a_priority_up_to_the_most(lab, toml, asked,
     posting = asyncio.create_task(gateway.post(ask(), asked and {"x-resay-priority": asked}))
     assert (await seen.get()).priority == given
     posting.cancel()
+
+
+async def test_a_budget_whose_record_is_damaged_is_an_error_until_it_is_removed(lab, provider):
+    lab.configure("namespaces.default.budget_usd = 5")
+    await lab.redis.set(name := f"{lab.prefix}:limits:quota%20default:v1", b"\xc1 damaged")
+    worker, client = await lab.worker(), await lab.client()
+    error = (await client.request(ask(), check=False)).error
+    assert "default has spent is damaged" in error.message
+    assert provider.calls == 0
+    assert await worker.samples()
+    _, [failure] = await lab.doctor()
+    assert "is damaged" in failure
+    assert (await lab.cli("stats")).code == 1
+    await lab.redis.delete(name)
+    assert (await client.request(ask())).status == "ok"

@@ -8,7 +8,6 @@ Format 1: MessagePack with named fields. A field that is added needs a default.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple, TypeVar
 
@@ -16,7 +15,7 @@ import msgspec
 from msgspec import Struct, field
 
 from resay.core.settings import Namespace
-from resay.engine.limits.shared import Format
+from resay.engine.limits.shared import Damaged, Format
 from resay.engine.limits.state import ahead_s, due_after
 
 _MOST_MODELS = 64
@@ -104,6 +103,10 @@ def name_of(team: str) -> str:
 
 def name_of_job(job_id: str) -> str:
     return f"job {job_id}"
+
+
+def damage_text(whose: str) -> str:
+    return f"The stored record of what {whose} has spent is damaged. Restore it, or remove it"
 
 
 def period_end(period: str, now: float) -> float:
@@ -204,9 +207,11 @@ def _use_rate(ledger: Ledger, rules: Namespace, now: float, requests: int, token
 
 
 def unpack(packed: bytes, now: float) -> Ledger:
-    ledger = Ledger()
-    with suppress(msgspec.DecodeError, UnicodeError):
-        ledger = msgspec.msgpack.decode(packed, type=Ledger)
+    """Raises Damaged. Taking it for empty would give its team all of its budget again."""
+    try:
+        ledger = msgspec.msgpack.decode(packed, type=Ledger) if packed else Ledger()
+    except (msgspec.DecodeError, UnicodeError):
+        raise Damaged from None
     recent = now - _WORKER_KEPT_S
     ledger.spent = ledger.total(recent)
     ledger.workers = {name: each for name, each in ledger.workers.items() if each.until > recent}

@@ -19,10 +19,11 @@ from resay.core.tasks import Tasks
 from resay.core.text import dollars
 from resay.engine.limits import ledger as rules
 from resay.engine.limits.ledger import Denial, Ledger, Need, Reservation, Settlement, WorkerEntry
-from resay.engine.limits.shared import AdmissionLoop, SharedState
+from resay.engine.limits.shared import AdmissionLoop, Damaged, SharedState
 from resay.protocol.messages import Error, JobTerms
 
 _IDLE_POLL_S = 2
+_UNUSED_S = 30  # a quota with no call for this long is read this seldom, for its metric
 _WAITING_POLL_S = 0.1  # for the reservations of other workers
 
 
@@ -73,6 +74,7 @@ class Quota:
         self._stored = _Stored()
         self._untold: set[asyncio.Future[None]] = set()
         self._away_at = -math.inf  # when the store was last found to be away
+        self._used_at = -math.inf
         self._loop = AdmissionLoop()
 
     def dollars_left(self) -> float:
@@ -109,13 +111,19 @@ class Quota:
         await self._loop.run(self._take_turn)
 
     async def _take_turn(self) -> float | None:
+        if self._asks or self._held:
+            self._used_at = self._shared.now()
         outcomes, self._outcomes = self._outcomes, []
         for outcome, _ in outcomes:
             self._held.remove(outcome.reservation)
             self._spent += outcome.charge
         step = partial(self._decide, [outcome for outcome, _ in outcomes])
-        ledger, decided = await self._shared.change(step)
-        self._carry_out(ledger, decided)
+        try:
+            ledger, decided = await self._shared.change(step)
+            self._carry_out(ledger, decided)
+        except Damaged:
+            ledger = Ledger()
+            self._refuse_all()
         for _, told in outcomes:
             if not told.done():
                 told.set_result(None)
@@ -167,6 +175,14 @@ class Quota:
             elif not ask.turn.done():
                 ask.turn.set_result(self._refusal(verdict, ledger, ask.need))
 
+    def _refuse_all(self) -> None:
+        whose = f"the namespace {self._team}" if self._team else "the job"
+        error = Error.of(Code.CACHE_DOWN, rules.damage_text(whose))
+        asks, self._asks = self._asks, []
+        for ask in asks:
+            if not ask.turn.done():
+                ask.turn.set_result(OverQuota(error, of_job=not self._team))
+
     def _refusal(self, denial: Denial, ledger: Ledger, need: Need) -> OverQuota:
         whose = (
             "The unnamed namespaces'" if self._team == OTHERS else f"The namespace {self._team}'s"
@@ -182,6 +198,8 @@ class Quota:
         return OverQuota(replace(Error.of(Code.OVER_BUDGET, message, None, wait_s), retry_at=ends))
 
     def _rest_s(self, ledger: Ledger) -> float:
+        if not self._asks and self._shared.now() - self._used_at > _UNUSED_S:
+            return _UNUSED_S
         if not self._asks:
             return min(_IDLE_POLL_S, self._lease_s / 4)
         wait_s = rules.rate_wait_s(ledger, self._shared.now())

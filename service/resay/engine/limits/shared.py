@@ -15,6 +15,10 @@ _S = TypeVar("_S")
 _T = TypeVar("_T")
 
 
+class Damaged(Exception):
+    """A stored state cannot be decoded."""
+
+
 class Format(NamedTuple, Generic[_S]):
     """How one kind of shared state is stored."""
 
@@ -48,7 +52,10 @@ class SharedState(Generic[_S]):
         return self._form.unpack(self._packed, self.now())
 
     async def change(self, step: Callable[[_S, float], _T]) -> _T:
-        """One at a time. `step` may be run several times, and only the last run counts."""
+        """One at a time. `step` may be run several times, and only the last run counts.
+
+        Raises Damaged, and then asks the store again at the next change.
+        """
         packed, reply = self._run(step)
         try:
             stale = self._monotonic() - self._seen_at > _FRESH_S
@@ -59,6 +66,9 @@ class SharedState(Generic[_S]):
                 packed, reply = self._run(step)
         except CacheDown:
             self._packed, self._version = packed, b""
+        except Damaged:
+            self._packed, self._version, self._seen_at = b"", b"", -math.inf
+            raise
         return reply
 
     def _run(self, step: Callable[[_S, float], _T]) -> tuple[bytes, _T]:

@@ -8,8 +8,10 @@ from msgspec import Struct
 
 from resay.backends.providers.failures import AccountFault
 from resay.backends.store.base import Limits
+from resay.core.errors import CacheCommandError
 from resay.core.settings import Settings, endpoints_of
 from resay.engine.limits import ledger
+from resay.engine.limits.shared import Damaged
 from resay.engine.limits.state import EndpointState, Pace, ProviderState, unpack
 
 EndpointProblem = Literal["failing", AccountFault]
@@ -100,7 +102,10 @@ async def read_budgets(settings: Settings, limits: Limits) -> list[BudgetView]:
     for team, rules in settings.teams.items():
         if (budget := rules.budget_usd) is not None:
             seen = await limits.read(ledger.name_of(team))
-            ledger.begin_period(its := ledger.unpack(seen.state, seen.now), rules, seen.now)
+            try:
+                ledger.begin_period(its := ledger.unpack(seen.state, seen.now), rules, seen.now)
+            except Damaged:
+                raise CacheCommandError(ledger.damage_text(f"the namespace {team}")) from None
             spent, ends_at = its.total(seen.now), datetime.fromtimestamp(its.ends_at, UTC)
             left = max(budget - spent, 0)
             views.append(BudgetView(team, rules.budget_period, budget, spent, left, ends_at))
