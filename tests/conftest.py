@@ -20,6 +20,7 @@ from tests.support.bodies import ask, route_of
 from tests.support.internet import Internet
 from tests.support.lab import Lab, eventually, start_redis
 from tests.support.project import Project, counting
+from tests.support.s3 import run_s3
 
 settings.register_profile(
     "seeded",
@@ -32,9 +33,11 @@ settings.load_profile("seeded")
 
 # No test may pick up a real key, collector or setting.
 for _name in list(os.environ):
-    if _name.startswith(("RESAY_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "OTEL_")):
+    if _name.startswith(("RESAY_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "OTEL_", "AWS_")):
         del os.environ[_name]
 os.environ["RESAY_CONFIG"] = os.devnull
+# A bucket's URL that lacks them must lead to no cloud, and to no lookup of credentials.
+os.environ |= dict.fromkeys(("AWS_ENDPOINT", "AWS_METADATA_ENDPOINT"), "http://127.0.0.1:1")
 
 # A shell's background job ignores SIGINT, and so would the programs to which tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -117,6 +120,12 @@ async def cluster_url(tmp_path_factory):
 
         await eventually(formed)
         yield f"redis+cluster://127.0.0.1:{first[1]}"
+
+
+@pytest.fixture(scope="session")
+async def s3(tmp_path_factory):
+    async with run_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
 
 
 @pytest.fixture

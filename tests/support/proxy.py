@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback whose connections a test can cut, or make lossy or slow."""
+"""A TCP proxy on loopback whose connections a test can cut, freeze, or make lossy or slow."""
 
 import asyncio
 from contextlib import suppress
@@ -13,6 +13,9 @@ class Proxy:
         self.bytes_per_s = None  # of each connection
         self._target_port = target_port
         self._writers = set()
+        self._flows = asyncio.Event()
+        self.freeze, self.thaw = self._flows.clear, self._flows.set
+        self.thaw()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, "127.0.0.1", self.port)
@@ -20,6 +23,7 @@ class Proxy:
 
     async def __aexit__(self, *error):
         self._server.close()
+        self.thaw()
         self.cut()
 
     def cut(self):
@@ -37,6 +41,7 @@ class Proxy:
     async def _pump(self, reader, writer, lossy=False):
         with suppress(OSError):
             while data := await reader.read(1 << 16):
+                await self._flows.wait()
                 if not (lossy and self.loses(data)):
                     writer.write(data)
                     await writer.drain()

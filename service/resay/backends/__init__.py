@@ -11,12 +11,21 @@ from msgspec.structs import replace
 
 from resay.backends.broker.base import Broker
 from resay.backends.store.base import Store
+from resay.backends.store.bucket import Bucket
 from resay.core.errors import ConfigError
 from resay.core.settings import Settings
 
 
 def make_store(settings: Settings) -> Store:
-    """It connects when it is first used, and again whenever it must."""
+    """It connects when it is first used, and again whenever it must. Raises ConfigError."""
+    store = make_state_store(settings)
+    if settings.bucket_url:
+        store.bucket = Bucket(settings.bucket_url, settings.bucket_timeout_s)
+    return store
+
+
+def make_state_store(settings: Settings) -> Store:
+    """The same store without its bucket, for a program that reads no answers."""
     if settings.cache_file:
         from resay.backends.store.sqlite import SqliteStore
 
@@ -28,8 +37,8 @@ def make_store(settings: Settings) -> Store:
 
 def make_session_store(settings: Settings) -> Store:
     if url := settings.sessions_redis_url:
-        return make_store(replace(settings, redis_url=url, cache_file=None))
-    return make_store(settings)
+        return make_state_store(replace(settings, redis_url=url, cache_file=None))
+    return make_state_store(settings)
 
 
 @asynccontextmanager

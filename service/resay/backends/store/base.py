@@ -8,13 +8,17 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from enum import Enum
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from resay.backends.store.records import Counts, Digest, Row, ToolCounts, Totals
 from resay.core.memory import ByteReservation
 from resay.core.telemetry.findings import Finding
 from resay.protocol.messages import RunRef
+
+if TYPE_CHECKING:
+    from resay.backends.store.bucket import Bucket
 
 StoreProblem = Literal["down", "full", "permission"]
 
@@ -53,13 +57,17 @@ class Address(NamedTuple):
     detail: str = ""
 
 
-class ValueStore(Protocol):
-    """Packed values with a lifetime: entries, receipts, and the outputs and outcomes of tools."""
+class ValueReader(Protocol):
+    """Whatever packed values can be read from."""
 
     async def get_many(
         self, addresses: Sequence[Address], memory: ByteReservation | None = None
     ) -> list[bytes | None]:
         """The values, in order. A large one is read only once `memory` covers it."""
+
+
+class ValueStore(ValueReader, Protocol):
+    """Packed values with a lifetime: entries, receipts, and the outputs and outcomes of tools."""
 
     async def put_many(
         self, values: Mapping[Address, bytes], life_s: float, *, replace: bool = True
@@ -179,6 +187,9 @@ class Stats(Protocol):
 
     async def totals(self) -> Totals: ...
 
+    async def of_day(self, day: date) -> dict[Row, Counts]:
+        """What was added on one of the last DAYS_KEPT days, in UTC. No row has a model."""
+
     async def count_tool(self, namespace: str, tool: str, more: ToolCounts) -> None:
         """Add counts. A new `cache_s` replaces the last, and its expiries start from nothing."""
 
@@ -207,6 +218,15 @@ class Purges(Protocol):
 
     async def within(self, seconds: float) -> list[bytes]:
         """The selections that were recorded in the last so many seconds."""
+
+
+class Boards(Protocol):
+    """Named notes that processes leave for each other, each with its own lifetime."""
+
+    async def post(self, board: str, notes: Mapping[str, bytes], life_s: float) -> bool:
+        """False if they were not taken. A lifetime of 0 removes them."""
+
+    async def read(self, board: str) -> dict[str, bytes]: ...
 
 
 class RunSize(NamedTuple):
@@ -306,9 +326,11 @@ class Store(Protocol):
     stats: Stats
     digests: Digests
     purges: Purges
+    boards: Boards
     journal: Journal
     threads: Threads
     contents: Contents
+    bucket: "Bucket | None" = None  # the second tier of its answers
 
     async def check(self, *, rights: bool = False) -> None:
         """Bring `health` up to date. Raises ConfigError if the store refuses these settings."""

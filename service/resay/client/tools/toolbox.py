@@ -9,7 +9,7 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry
 
-from resay.backends import make_store
+from resay.backends import make_state_store
 from resay.client.shared_store import SharedResource
 from resay.client.tools.outcomes import ToolOutcome
 from resay.client.tools.runner import PendingCall, ToolRunner, metrics_in
@@ -169,7 +169,7 @@ class Toolbox:
         on_server = {"cache_file": None} if "redis_url" in given else {}
         settings = msgspec.structs.replace(load_settings(), **given, **on_server)
         lives = {"lease_s": settings.lease_s, "keep_s": self._keep_s}
-        keys, store = tokens_of(provider_secrets(settings, os.environ)), make_store(settings)
+        keys, store = tokens_of(provider_secrets(settings, os.environ)), make_state_store(settings)
         return ToolRunner(self._tools, store, SYSTEM_CLOCK, self._metrics, keys, **lives)
 
     async def _follow_up(

@@ -114,6 +114,13 @@ def check_url(label: str, url: str, schemes: tuple[str, ...]) -> None:
         )
 
 
+def check_bucket_url(label: str, url: str) -> None:
+    path = r"(/(?!\.\.?(/|$))[^/?#\x00-\x1f]+)"
+    if not re.fullmatch(rf"(s3|gs|az)://[\w.-]+{path}*/?(\?.*)?|file://{path}+/?", url):
+        forms = "s3://bucket/path, gs://bucket/path, az://container/path or file:///whole/path"
+        raise ConfigError(f"{label} is not a valid URL; write it as {forms}")
+
+
 def shown_url(url: str) -> str:
     """A URL without its credentials and options, for logs and errors."""
     scheme, _, rest = url.partition("://")

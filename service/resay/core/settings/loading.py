@@ -14,6 +14,7 @@ from resay.core.settings.checks import (
     REDIS_SCHEMES,
     build,
     build_each,
+    check_bucket_url,
     check_name,
     check_patterns,
     check_rules,
@@ -26,7 +27,7 @@ LOCAL_CACHE = ".resay/cache.db"
 _TABLES = ("gateway_keys", "providers", "namespaces")
 _SERVERS = ("amqp_url", "redis_url")
 
-_MOST_QUEUES = 1000  # each takes one of a connection's 2,047 channels
+_MOST_NAMESPACES = 1000  # each has its own series of metrics
 
 
 def load_settings(
@@ -41,13 +42,15 @@ def load_settings(
         # A disk has room, and nobody expects to pay again for a week-old eval.
         values = {"ttl_s": MAX_TTL_S} | values | {"cache_file": cache_file}
     values["providers"] = read_providers(values.get("providers", {}), environ)
-    values["namespaces"] = read_namespaces(values.get("namespaces", {}), len(values["providers"]))
+    values["namespaces"] = read_namespaces(values.get("namespaces", {}))
     values["gateway_keys"] = build_each(GatewayKey, values.get("gateway_keys", {}), "gateway_keys")
     settings = build(Settings, values, "", labels)
     check_url(labels.get("amqp_url", "amqp_url"), settings.amqp_url, ("amqp", "amqps"))
     check_url(labels.get("redis_url", "redis_url"), settings.redis_url, REDIS_SCHEMES)
     if url := settings.sessions_redis_url:
         check_url(labels.get("sessions_redis_url", "sessions_redis_url"), url, REDIS_SCHEMES)
+    if url := settings.bucket_url:
+        check_bucket_url(labels.get("bucket_url", "bucket_url"), url)
     check_name(labels.get("prefix", "prefix"), settings.prefix)
     return settings
 
@@ -101,11 +104,10 @@ def _read_file(named: str | None) -> Json:
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
 
 
-def read_namespaces(configured: object, providers: int) -> dict[str, Namespace]:
+def read_namespaces(configured: object) -> dict[str, Namespace]:
     namespaces = build_each(Namespace, configured, "namespaces")
-    if len(namespaces) * (2 * providers) > _MOST_QUEUES:
-        most = _MOST_QUEUES // (2 * providers)
-        raise ConfigError(f"namespaces has too many, since each has queues; name up to {most}")
+    if len(namespaces) > _MOST_NAMESPACES:
+        raise ConfigError(f"namespaces has too many; name up to {_MOST_NAMESPACES:,}")
     for name, namespace in namespaces.items():
         if not 0 < len(name) <= 128:
             raise ConfigError(f"A namespace is named {name[:40]!r}; use 1 to 128 characters")

@@ -128,6 +128,7 @@ class Namespace(Struct, frozen=True):
     models: tuple[str, ...] = ("*",)
     max_priority: Annotated[int, Meta(ge=0, le=255)] = 5
     amqp_users: tuple[str, ...] | None = None
+    max_ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_S)] = MAX_TTL_S
 
     @property
     def has_quota(self) -> bool:
@@ -169,6 +170,8 @@ class Settings(Struct, frozen=True):
     namespaces: dict[str, Namespace] = field(default_factory=dict)
     cancel_on_hang_up: bool = True
     sessions_redis_url: str | None = None
+    bucket_url: str | None = None
+    bucket_timeout_s: Seconds = 5
 
     def __repr__(self) -> str:
         return "Settings(...)"  # the URLs hold passwords
