@@ -392,3 +392,16 @@ async def test_a_read_sets_the_lifetime_of_a_whole_thread(store):
     await store.threads.write(THREAD, {"c": FIRST}, LONG)
     assert await store.threads.names(THREAD, "", LONG) == ["c"]
     assert await store.threads.read(kept, ["b"], LONG) == [FIRST]
+
+
+async def test_each_note_on_a_board_has_its_own_lifetime(store):
+    boards = store.boards
+    assert await boards.post("a", {ODD: FIRST, "empty": b"", "removed": SECOND}, LONG)
+    await boards.post("a", {"brief": SECOND}, BRIEF)
+    await boards.post("a", {"removed": b""}, 0)
+    await boards.post("b", {"other": SECOND}, LONG)
+
+    async def expired():
+        return await boards.read("a") == {ODD: FIRST, "empty": b""}
+
+    await eventually(expired)

@@ -81,7 +81,9 @@ def show(run_id: str | None, namespace: str | None, as_json: bool, html: Path | 
 def _facts(summary: RunSummary) -> Json:
     facts = asdict(summary)
     counts = facts.pop("counts")
-    return facts | asdict(counts)
+    facts |= asdict(counts)
+    del facts["bucket_hits"], facts["not_stored"]  # which only the stats count
+    return facts
 
 
 def _heading(summary: RunSummary) -> Iterator[str]:

@@ -1,13 +1,16 @@
 """The records that a store keeps about requests: counts for `stats`, and digests for `explain`."""
 
-from typing import NamedTuple, TypeAlias
+from collections import Counter
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from resay.protocol.messages import Usage
 
 MAX_ROWS = 1000
 STATS_IDLE_S = 90 * 86400
+DAYS_KEPT = 400
 DIGESTS_KEPT = 1000  # for each namespace
 
 Row: TypeAlias = tuple[str, str]  # namespace and model
@@ -25,6 +28,8 @@ class Counts(Struct):
     tokens_saved: int = 0
     dollars_spent: float = 0
     dollars_saved: float = 0
+    bucket_hits: int = 0
+    not_stored: dict[str, int] = field(default_factory=dict)  # paid answers, by the reason
 
     def add(
         self, usage: Usage | None, *, paid: bool, failed: bool, also_saved: Usage | None = None
@@ -52,6 +57,17 @@ class ToolCounts(Struct):
     cache_s: float = 0  # its latest lifetime. The next two start again when that changes
     expiries: int = 0  # misses for arguments whose output had expired
     unchanged: int = 0  # those of them that gave the same output again
+
+
+_C = TypeVar("_C", Counts, ToolCounts)
+
+
+def plus(one: _C, other: _C) -> _C:
+    sums: list[Any] = [
+        dict(Counter(a) + Counter(b)) if isinstance(a, dict) else a + b
+        for a, b in zip(astuple(one), astuple(other), strict=True)
+    ]
+    return type(one)(*sums)
 
 
 class Totals(NamedTuple):

@@ -5,7 +5,7 @@ from resay.backends.store.redis import checks
 from resay.backends.store.redis.answers import RedisContents, RedisLeases, RedisValues
 from resay.backends.store.redis.claims import RedisClaims, RedisLimits, RedisToolCalls
 from resay.backends.store.redis.connection import RedisConnection
-from resay.backends.store.redis.lists import RedisDigests, RedisJournal, RedisPurges
+from resay.backends.store.redis.lists import RedisBoards, RedisDigests, RedisJournal, RedisPurges
 from resay.backends.store.redis.stats import RedisStats
 from resay.backends.store.redis.threads import RedisThreads
 from resay.core.settings import Settings
@@ -28,6 +28,7 @@ class RedisStore(base.Store):
         self.stats = RedisStats(redis)
         self.digests = RedisDigests(redis)
         self.purges = RedisPurges(redis)
+        self.boards = RedisBoards(redis)
         self.journal = RedisJournal(redis)
         self.threads = RedisThreads(redis)
         self.contents = RedisContents(redis)

@@ -1,4 +1,4 @@
-"""The lists in Redis: digests, recent purges and the journal.
+"""The lists in Redis: digests, recent purges, boards and the journal.
 
 Format 1: a sorted set of MessagePack records, scored by when each entry was stored.
 
@@ -33,6 +33,26 @@ redis.call('EXPIRE', KEYS[1], ARGV[3])
 # ARGV: how many milliseconds to look back.
 _SINCE = f"""{NOW}
 return redis.call('ZRANGEBYSCORE', KEYS[1], string.format('%.3f', now - ARGV[1]), '+inf')
+"""
+
+# A board is a hash. Each value begins with its expiry, in 15 digits of milliseconds.
+# ARGV: ms to live, then names and notes.
+_POST = f"""#!lua flags=allow-oom{NOW}
+local expiry = string.format('%015.0f', now + ARGV[1])
+for at = 2, #ARGV, 2 do
+  if ARGV[1] == '0' then redis.call('HDEL', KEYS[1], ARGV[at])
+  else redis.call('HSET', KEYS[1], ARGV[at], expiry .. ARGV[at + 1]) end
+end
+redis.call('PEXPIRE', KEYS[1], math.max(ARGV[1], redis.call('PTTL', KEYS[1])))
+"""
+_READ_BOARD = f"""{NOW}
+local found, notes = redis.call('HGETALL', KEYS[1]), {{}}
+for at = 1, #found, 2 do
+  if tonumber(string.sub(found[at + 1], 1, 15)) > now then
+    notes[#notes + 1] = {{found[at], string.sub(found[at + 1], 16)}}
+  else redis.pcall('HDEL', KEYS[1], found[at]) end
+end
+return notes
 """
 
 _STEP = 200
@@ -96,6 +116,21 @@ class RedisPurges:
 
     async def within(self, seconds: float) -> list[bytes]:
         return list(await self._redis.script(_SINCE, self._keys, seconds * 1000))
+
+
+class RedisBoards:
+    """The Boards in Redis."""
+
+    def __init__(self, redis: RedisConnection) -> None:
+        self._redis = redis
+
+    async def post(self, board: str, notes: Mapping[str, bytes], life_s: float) -> bool:
+        keys, terms = [self._redis.names.board(board)], [p for each in notes.items() for p in each]
+        return await write_aside(self._redis, _POST, keys, ms(life_s), *terms)
+
+    async def read(self, board: str) -> dict[str, bytes]:
+        notes = await self._redis.script(_READ_BOARD, [self._redis.names.board(board)])
+        return {name.decode(): note for name, note in notes}
 
 
 class RedisJournal:

@@ -5,6 +5,7 @@ script touches shares a `{hash tag}`, and so a Cluster slot.
 """
 
 import re
+from datetime import date
 from urllib.parse import quote, unquote
 
 from resay.backends.store.base import Address
@@ -85,6 +86,9 @@ class Names:
     def stats(self) -> str:
         return f"{self.prefix}:stats:{{v1}}"
 
+    def stats_of_day(self, day: date) -> str:
+        return f"{self.stats()}:day:{day}"
+
     def stats_writer(self, token: str) -> str:
         """The number of the last write that one process added to the stats."""
         return f"{self.stats()}:{token}"
@@ -97,6 +101,9 @@ class Names:
 
     def purges(self) -> str:
         return f"{self.prefix}:purges"
+
+    def board(self, name: str) -> str:
+        return f"{self.prefix}:board:{name}:v1"
 
     def probe(self) -> str:
         return f"{self.prefix}:probe"

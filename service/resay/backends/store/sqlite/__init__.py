@@ -7,7 +7,12 @@ from resay.backends.store.sqlite.answers import SqliteLeases, SqliteValues
 from resay.backends.store.sqlite.claims import SqliteClaims, SqliteLimits, SqliteToolCalls
 from resay.backends.store.sqlite.contents import SqliteContents
 from resay.backends.store.sqlite.database import Database
-from resay.backends.store.sqlite.lists import SqliteDigests, SqliteJournal, SqlitePurges
+from resay.backends.store.sqlite.lists import (
+    SqliteBoards,
+    SqliteDigests,
+    SqliteJournal,
+    SqlitePurges,
+)
 from resay.backends.store.sqlite.stats import SqliteStats
 from resay.backends.store.sqlite.threads import SqliteThreads
 from resay.core.errors import ConfigError
@@ -29,6 +34,7 @@ class SqliteStore(base.Store):
         self.stats = SqliteStats(database)
         self.digests = SqliteDigests(database)
         self.purges = SqlitePurges(database)
+        self.boards = SqliteBoards(database)
         self.journal = SqliteJournal(database)
         self.threads = SqliteThreads(database)
         self.contents = SqliteContents(database)

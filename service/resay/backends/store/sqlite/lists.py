@@ -65,6 +65,26 @@ class SqlitePurges:
         return await self._database.read(since)
 
 
+class SqliteBoards:
+    """The Boards in the cache file."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def post(self, board: str, notes: Mapping[str, bytes], life_s: float) -> bool:
+        def post(rows: Rows) -> bool:
+            for name, note in notes.items():
+                rows.put(Address("board", "", board, name), note, life_s)
+            return True
+
+        with suppress(CacheDown):
+            return await self._database.write(post)
+        return False
+
+    async def read(self, board: str) -> dict[str, bytes]:
+        return await self._database.read(lambda rows: rows.group(Address("board", "", board)))
+
+
 class SqliteJournal:
     """A run is a group of rows. The one with no detail has the run's size and expiry."""
 

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta
 from typing import TypeVar
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from resay.backends.store.base import Address
 from resay.backends.store.records import (
+    DAYS_KEPT,
     MAX_ROWS,
     OTHER,
     STATS_IDLE_S,
@@ -16,6 +18,7 @@ from resay.backends.store.records import (
     Row,
     ToolCounts,
     Totals,
+    plus,
 )
 from resay.backends.store.sqlite.database import Database
 from resay.backends.store.sqlite.rows import Rows
@@ -38,7 +41,9 @@ class SqliteStats:
             if table.get(last := Address("stats", "", "writers", writer)) != number:
                 table.put(last, number, 86400)
                 table.put(_SINCE, table.get(_SINCE) or table.now, STATS_IDLE_S)
-                _add_rows(table, rows)
+                _add_rows(table, _MODELS, list(rows.items()), STATS_IDLE_S)
+                by_namespace = [((namespace, ""), each) for (namespace, _), each in rows.items()]
+                _add_rows(table, _day(_today(table)), by_namespace, DAYS_KEPT * 86400)
             return True
 
         with suppress(CacheDown):
@@ -50,12 +55,15 @@ class SqliteStats:
             lambda rows: Totals(rows.get(_SINCE), _counts(rows, _MODELS, Counts))
         )
 
+    async def of_day(self, day: date) -> dict[Row, Counts]:
+        return await self._database.read(lambda rows: _counts(rows, _day(day), Counts))
+
     async def count_tool(self, namespace: str, tool: str, more: ToolCounts) -> None:
         def count(rows: Rows) -> None:
             before = _read(rows, at := _at(_TOOLS, (namespace, tool)), ToolCounts)
             if before.cache_s != more.cache_s:
                 before.expiries = before.unchanged = 0
-            _put_sum(rows, at, replace(before, cache_s=0), more)
+            rows.put(at, jsontext.encode(plus(replace(before, cache_s=0), more)), STATS_IDLE_S)
 
         await self._database.write(count)
 
@@ -66,30 +74,36 @@ class SqliteStats:
         return {tool: each for (of, tool), each in (await self._tools()).items() if of == namespace}
 
     async def reset(self) -> None:
-        await self._database.write(
-            lambda rows: list(map(rows.delete_group, (_MODELS, _TOOLS, _SINCE)))
-        )
+        def reset(rows: Rows) -> None:
+            days = (_day(_today(rows) - timedelta(days=back)) for back in range(DAYS_KEPT + 2))
+            for group in (_MODELS, _TOOLS, _SINCE, *days):
+                rows.delete_group(group)
+
+        await self._database.write(reset)
 
     async def _tools(self) -> dict[Row, ToolCounts]:
         return await self._database.read(lambda rows: _counts(rows, _TOOLS, ToolCounts))
 
 
-def _add_rows(table: Rows, rows: Mapping[Row, Counts]) -> None:
-    new = [row for row in rows if table.get(_at(_MODELS, row)) is None]
-    room = max(MAX_ROWS - len(table.group(_MODELS)), 0) if new else 0
+def _today(rows: Rows) -> date:
+    return datetime.fromtimestamp(rows.now, UTC).date()
+
+
+def _day(day: date) -> Address:
+    return Address("stats", "", str(day))
+
+
+def _add_rows(table: Rows, group: Address, rows: list[tuple[Row, Counts]], life_s: int) -> None:
+    new = [row for row in dict(rows) if table.get(_at(group, row)) is None]
+    room = max(MAX_ROWS - len(table.group(group)), 0) if new else 0
     too_many = set(new[room:])
-    for row, counts in rows.items():
-        at = _at(_MODELS, OTHER if row in too_many else row)
-        _put_sum(table, at, _read(table, at, Counts), counts)
+    for row, counts in rows:
+        at = _at(group, OTHER if row in too_many else row)
+        table.put(at, jsontext.encode(plus(_read(table, at, Counts), counts)), life_s)
 
 
 def _read(rows: Rows, address: Address, kind: type[_C]) -> _C:
     return msgspec.json.decode(rows.get(address) or b"{}", type=kind)
-
-
-def _put_sum(rows: Rows, address: Address, before: _C, more: _C) -> None:
-    total = type(more)(*map(sum, zip(astuple(before), astuple(more), strict=True)))
-    rows.put(address, jsontext.encode(total), STATS_IDLE_S)
 
 
 def _at(group: Address, row: Row) -> Address:
