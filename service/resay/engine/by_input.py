@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import asdict, replace
 
-from resay.backends.store.base import Address, ValueStore
+from resay.backends.store.base import Address, ValueReader
 from resay.backends.store.entries import Entry, as_entry, pack
 from resay.core import jsontext
 from resay.core.memory import ByteReservation
@@ -37,7 +37,7 @@ class Split(NamedTuple):
 
 
 async def read(
-    values: ValueStore, plan: Plan, keys: Iterable[str], memory: ByteReservation
+    values: ValueReader, plan: Plan, keys: Iterable[str], memory: ByteReservation
 ) -> dict[str, Entry]:
     """The entries that are stored, by their keys. Raises CacheDown."""
     wanted, found, size = list(dict.fromkeys(keys)), {}, 0
@@ -93,6 +93,7 @@ def join(plan: Plan, entries: Mapping[str, Entry], charged: Sequence[str]) -> En
         begun_at=min(each.begun_at for each in entries.values()),
         stored_at=min(each.stored_at for each in entries.values()),
         usage=total_of(entries[key] for key in charged),
+        users=plan.users,
     )
 
 

@@ -89,7 +89,8 @@ class JournalWriter:
         secrets = (*self._known.tokens, *own)
         records = {name: packing.pack(redact(pieces[name], secrets)) for name in new}
         records |= journal.record_of([step for step, _ in noted])
-        self._sizes[run] = await self._store.journal.add(run, records, journal.LIFE_S)
+        life_s = journal.life_s(self._settings.namespace(run.namespace))
+        self._sizes[run] = await self._store.journal.add(run, records, life_s)
 
     async def _cut(self, noted: Sequence[_Noted]) -> dict[str, bytes]:
         """Give each step the names of its pieces, and return those."""
@@ -144,6 +145,7 @@ def step_of(plan: Plan, event: Settled) -> JournalStep:
         usage=event.usage,
         sample=plan.keyed_sample,
         ignored=plan.ignored,
+        users=plan.users,
     )
 
 

@@ -1,7 +1,6 @@
 """All that can be decided about a request without I/O: its provider, key and use of the cache."""
 
 import difflib
-import hashlib
 import math
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from resay.core import jsontext
 from resay.core.errors import Code, Refused, invalid
 from resay.core.jsontext import Json, as_text
 from resay.core.settings import Namespace, Settings, matches
-from resay.protocol import aliases, apis, keys
+from resay.protocol import aliases, apis, end_users, keys
 from resay.protocol.apis.base import REMOTE_CONTENT, Api, Dialect
 from resay.protocol.apis.outside import has_remote_content
 from resay.protocol.checksums import checksums_of
@@ -76,6 +75,11 @@ class Plan(Struct, frozen=True):
     @property
     def model(self) -> str:
         return as_text(self.parameters.get("model"))
+
+    @property
+    def users(self) -> tuple[str, ...]:
+        """The end users that it names, for a purge. Unlike `end_user`, they bind no answer."""
+        return end_users.named_in(self.parameters, self.headers)
 
     @property
     def limited_as(self) -> str:
@@ -187,7 +191,7 @@ def make_keyed_plan(
         namespace=request.namespace,
         team=settings.team_of(request.namespace),
         metadata=request.metadata,
-        keep_result_s=request.keep_result_s,
+        keep_result_s=request.keep_result_s and min(request.keep_result_s, rules.max_ttl_s),
         asked_api=request.api,
         run=request.run,
         policy=policy,
@@ -206,7 +210,7 @@ def make_keyed_plan(
         end_user=end_user_in(parameters, api),
         bypass=bypass or ("ambiguous_ids" if keyed.ambiguous else None),
         refusal=refusal,
-        ttl_s=min(policy.ttl_s or settings.ttl_s, api.longest_life_s(parameters)),
+        ttl_s=min(policy.ttl_s or settings.ttl_s, rules.max_ttl_s, api.longest_life_s(parameters)),
         max_age_s=max_age_s,
         sample=sample,
         needs_sample=numbered and sample is None and not keyed.ambiguous,
@@ -249,7 +253,7 @@ def _keyed_sample(policy: CachePolicy, given: int | None) -> int:
 
 def end_user_in(fields: Json, api: Api) -> str:
     named = fields.get(api.end_user_field) if api.end_user_field else None
-    return "" if named is None else hashlib.sha256(jsontext.encode_sorted(named)).hexdigest()[:32]
+    return "" if named is None else end_users.fingerprint(named)
 
 
 def _provider_name(asked: str | None, body: Json, api: Api, settings: Settings) -> str:

@@ -15,10 +15,11 @@ from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheDown, Code, Refused
 from resay.core.jsontext import Json
+from resay.core.settings import Settings
 from resay.core.telemetry.logs import Logger
 from resay.engine.by_input import Split
 from resay.engine.plan import Plan
-from resay.protocol import aliases, redaction
+from resay.protocol import aliases, end_users, redaction
 from resay.protocol.apis.base import Call
 from resay.protocol.messages import (
     Chunk,
@@ -27,6 +28,7 @@ from resay.protocol.messages import (
     Result,
     ToolCall,
     Usage,
+    salvage_body,
     salvage_envelope,
     salvage_id,
 )
@@ -53,6 +55,8 @@ class Answered(Struct):
     salvaged_keep_s: float | None = None  # the `keep_result_s` of a message that has no plan
     saved: Usage | None = None  # by the inputs that hit, if it paid for others
     failed_fast: bool = False  # whether it was told of a known outage, and so need not be kept
+    from_bucket: bool = False
+    salvaged_users: tuple[str, ...] = ()
 
     @property
     def dead_letter(self) -> bool:
@@ -64,6 +68,10 @@ class Answered(Struct):
     @property
     def keep_s(self) -> float | None:
         return self.plan.keep_result_s if self.plan else self.salvaged_keep_s
+
+    @property
+    def users(self) -> tuple[str, ...]:
+        return self.plan.users if self.plan else self.salvaged_users
 
     def events(self) -> list[Json]:
         """An answer that is already whole, as a stream."""
@@ -144,7 +152,9 @@ def refused(plan: Plan, refusal: Refused, arrived_at: float) -> Answered:
     return failed(plan, failure, "bypass" if plan.bypass or plan.refusal else "miss", arrived_at)
 
 
-def rejected(message: bytes, refusal: Refused, now: float, fallback_id: str = "") -> Answered:
+def rejected(
+    message: bytes, refusal: Refused, settings: Settings, now: float, fallback_id: str = ""
+) -> Answered:
     """The result of a message that has no plan, with what can be recovered of its envelope."""
     request_id = (salvage_id(message) or fallback_id).encode(errors="replace").decode()
     result = Result(request_id, "error", error=Error.of(refusal.code, str(refusal)))
@@ -152,7 +162,9 @@ def rejected(message: bytes, refusal: Refused, now: float, fallback_id: str = ""
     if not (envelope and envelope.keep_result_s and request_id):
         return Answered(None, result, now)
     result.namespace = envelope.namespace
-    return Answered(None, result, now, salvaged_keep_s=envelope.keep_result_s)
+    keep_s = min(envelope.keep_result_s, settings.namespace(envelope.namespace).max_ttl_s)
+    users = end_users.named_in(salvage_body(message))
+    return Answered(None, result, now, salvaged_keep_s=keep_s, salvaged_users=users)
 
 
 def internal_error(error: Exception) -> Refused:
@@ -258,7 +270,8 @@ async def save_result(answered: Answered, results: KeptResults) -> bool:
     if not (answered.keep_s and result.namespace):
         return False
     key, model = (plan.key, plan.model) if plan else (None, None)
-    kept, is_error = KeptResult(key, model, Raw(answered.encoded())), result.error is not None
+    kept = KeptResult(key, model, Raw(answered.encoded()), answered.users)
+    is_error = result.error is not None
     try:
         await results.put(result.namespace, result.id, kept, answered.keep_s, is_error=is_error)
     except CacheDown as down:

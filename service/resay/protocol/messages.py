@@ -340,6 +340,14 @@ def salvage_envelope(raw: bytes) -> tuple[_Envelope, Any] | None:
     return envelope, None if jsontext.too_deep(metadata) else metadata
 
 
+def salvage_body(raw: bytes) -> Json:
+    """The body of an invalid request, as far as it has one."""
+    with suppress(*jsontext.UNREADABLE):
+        message = jsontext.as_object(jsontext.decode(jsontext.without_bom(raw)))
+        return jsontext.as_object(message.get("body"))
+    return {}
+
+
 def decode_control(raw: bytes) -> Cancel | Fetch:
     """Raises Refused."""
     try:

@@ -20,12 +20,14 @@ from resay.backends.broker.headers import (
     ARRIVED_AT,
     JOB,
     KEEP_ALIVE,
+    MODEL,
     NO_REPLY,
     NO_REPLY_QUEUE,
     NO_WAIT,
     ON_BEHALF_OF,
     SAMPLE,
     SENT_AT,
+    USERS,
     LetterKind,
     dead_letter,
     published_at,
@@ -119,7 +121,9 @@ class Outbox:
                 await self._broker.put(self._queues.results, message)
         except NotTaken as cause:
             if not dead:
-                addressed = message._replace(reply_to=delivery.reply_to)
+                model = answered.plan.model[:_LONGEST_HEADER] if answered.plan else ""
+                about = (message.headers or {}) | {MODEL: model, USERS: " ".join(answered.users)}
+                addressed = message._replace(reply_to=delivery.reply_to, headers=about)
                 await self._bury(addressed, "result", NO_REPLY_QUEUE, str(cause))
 
     async def _bury_if_dead(self, delivery: Delivery, answered: Answered) -> bool:
@@ -128,7 +132,9 @@ class Outbox:
         return answered.dead_letter
 
     async def bury(self, delivery: Delivery, kind: LetterKind, reason: str, detail: str) -> None:
-        await self._bury(self._passed_on(delivery, {}), kind, reason, detail)
+        await self._bury(
+            self._passed_on(delivery, _texts(delivery, [SAMPLE])), kind, reason, detail
+        )
 
     def _passed_on(self, delivery: Delivery, more: dict[str, Any]) -> Outgoing:
         """As it came, with its sender and its trace, and without the broker's own headers."""

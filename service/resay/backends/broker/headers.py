@@ -33,6 +33,8 @@ ON_BEHALF_OF = "resay-for"
 GATEWAY = "(gateway)"  # in that header, for a caller whom a gateway has let in
 # The header of a request whose result is kept, and need not go to the results queue as well.
 NO_REPLY = "resay-no-reply"
+# On a result's dead letter, for a purge: its request's model, and the fingerprints of its users.
+MODEL, USERS = "resay-model", "resay-users"
 
 _LONGEST_WAIT_S = 30 * 86400
 _decode_job = msgspec.json.Decoder(JobTerms).decode
@@ -113,6 +115,12 @@ class Letter:
         self.reason = self._header("reason") or "unknown"
         self.detail = self._header("detail")
         self.died_at = self._header("died-at")
+        self.model, self.users = self._header("model"), self._header("users").split()
+        self.removed = False
+
+    def remove(self) -> None:
+        self.delivery.ack()
+        self.removed = True
 
     def _header(self, name: str) -> str:
         return as_text(self.delivery.headers.get(f"resay-{name}"))

@@ -50,6 +50,7 @@ class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
     flaw: str | None = None
     perishable: bool = False
     masks: tuple[str, ...] = ()
+    users: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, key: str, end_user: str, entry: Entry) -> Self:
@@ -69,6 +70,7 @@ class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
             flaw=entry.flaw,
             perishable=entry.perishable,
             masks=entry.masks,
+            users=entry.users,
         )
 
     def entry(self) -> Entry:
@@ -86,6 +88,7 @@ class ArchivedAnswer(Struct, tag="answer", omit_defaults=True):
             self.habit,
             perishable=self.perishable,
             masks=self.masks,
+            users=self.users,
         )
 
 

@@ -38,6 +38,7 @@ class Entry(Struct, tag="entry", omit_defaults=True):
     request_id: str | None = None  # the provider's
     perishable: bool = False  # it drew on a search, so only a request with a lifetime may have it
     masks: tuple[str, ...] = ()  # for the credentials in its request, which `body` does not hold
+    users: tuple[str, ...] = ()  # the fingerprints of the end users for whom it was stored
 
 
 class FailedCall(Struct, tag="failure", omit_defaults=True):

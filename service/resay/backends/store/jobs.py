@@ -1,7 +1,7 @@
 """What is stored for jobs: results that can be fetched, and the flags of what is cancelled.
 
 Format 1 of a kept result: the bytes of `packing.pack`, around JSON with the result's `key`, its
-`model` and the `result`. Format 1 of a flag: one of the words in `CancelFlag`.
+`model`, the `result`, and any `users`. Format 1 of a flag: one of the words in `CancelFlag`.
 """
 
 import secrets
@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from resay.backends.store import packing
 from resay.backends.store.base import Address, ValueStore
 from resay.core import jsontext
-from resay.core.errors import Code, Refused
+from resay.core.errors import CacheCommandError, Code, Refused
 from resay.core.memory import ByteReservation
 
 # `waiting` cancels a request that has not begun, and `calling` also one that has.
@@ -22,12 +22,13 @@ CANCELLED_S = 7 * 86400
 _LATEST = Address("cancel", "", "latest")  # changes with each flag, so that workers watch one value
 
 
-class KeptResult(Struct):
+class KeptResult(Struct, omit_defaults=True):
     """A result as it is stored for a later fetch."""
 
     key: str | None
     model: str | None
     result: Raw
+    users: tuple[str, ...] = ()
 
 
 class KeptResults:
@@ -46,7 +47,11 @@ class KeptResults:
     async def get(self, namespace: str, id: str, memory: ByteReservation) -> bytes | None:
         [packed] = await self._values.get_many([Address("result", namespace, id)], memory)
         await memory.cover(packing.unpacked_size(packed or b""))
-        return bytes(kept.result) if (kept := as_kept_result(packed)) else None
+        if packed is None:
+            return None
+        if (kept := as_kept_result(packed)) is None:
+            raise CacheCommandError(f"The kept result of {id[:255]!r} is damaged. Send it again")
+        return bytes(kept.result)
 
 
 def no_result(id: str) -> Refused:

@@ -20,11 +20,12 @@ from resay.backends.store.base import Address, Journal
 from resay.backends.store.packing import pack, unpack
 from resay.core import jsontext
 from resay.core.jsontext import Json
+from resay.core.settings import Namespace
 from resay.protocol.messages import Usage
 
 LABEL = "label"
 SCOPE, SAMPLE = "(scope)", "(sample)"  # the parts of a request that are not in its body
-LIFE_S = 7 * 86400
+_LIFE_S = 7 * 86400
 _STEPS, _PIECE = "s", "p"
 _TURNS_IN_BLOCK = 16  # the names of the turns are pieces too, or they would be repeated
 
@@ -74,10 +75,15 @@ class JournalStep(Struct, omit_defaults=True):
     ignored: list[str] = field(default_factory=list)
     request: Outline | None = None  # None if there was no room for its text
     got: str | None = None  # the name of a piece
+    users: tuple[str, ...] = ()
 
 
 def run_at(namespace: str, run_id: str) -> Address:
     return Address("journal", namespace, run_id)
+
+
+def life_s(rules: Namespace) -> float:
+    return min(_LIFE_S, rules.max_ttl_s)
 
 
 class Pieces:

@@ -97,7 +97,8 @@ class ToolCache:
         await values.put_many(
             {address: jsontext.encode(CachedOutput(content, seconds, now))}, life_s
         )
-        if await purging.purged(self._store, address, None, within_s=clock.monotonic() - begun):
+        purges = await purging.within(self._store, clock.monotonic() - begun)
+        if any(each.takes(address) for each in purges):
             await self._remove(address)
             return
         ran = jsontext.encode(LastRun(now, zlib.crc32(content.encode())))
