@@ -76,6 +76,18 @@ async def test_ten_times_its_size_in_answers_evicts_no_state(lab, small, provide
     assert await lab.doctor() == (0, [])
 
 
+async def test_with_a_bucket_every_evicted_answer_still_hits(lab, small, s3, provider):
+    lab.configure(bucket_url=s3.url(), bucket_timeout_s=30)
+    await lab.worker()
+    first = await flood(client := await lab.client(), provider, 10)
+    assert len(await lab.keys("answer")) < len(first) / 10
+    for _ in ("evicted", "flushed"):
+        again = await flood(client, provider, 10)
+        assert [each.text for each in again] == [each.text for each in first]
+        assert provider.calls == len(first)
+        await lab.redis.flushall()
+
+
 async def test_the_answers_in_use_stay_and_room_is_left_for_others(lab, small, provider):
     worker, client = await lab.worker(), await lab.client()
     provider.script = bulky(ANSWER)

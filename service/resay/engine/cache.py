@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from resay.backends.store import purging
-from resay.backends.store.base import Address, Store, Write
+from resay.backends.store.base import Address, Store, ValueReader, Write
+from resay.backends.store.bucket import KINDS, Bucket, BucketObject
 from resay.backends.store.entries import (
     Corrupt,
     Entry,
@@ -23,7 +24,7 @@ from resay.backends.store.entries import (
     unpack_within,
 )
 from resay.core.clock import Clock
-from resay.core.errors import CacheDown
+from resay.core.errors import CacheCommandError, CacheDown
 from resay.core.memory import ByteReservation
 from resay.engine import by_input
 from resay.engine.decide import (
@@ -36,8 +37,10 @@ from resay.engine.decide import (
 )
 from resay.engine.lease import Lease
 from resay.engine.plan import Plan
+from resay.engine.tiers import BothTiers
 
 RECEIPT_S = 3600
+_MOST_RACES = 5  # that one write to the bucket may lose without finding the winner
 # The flaws of answers that not even a run is given again.
 _NEVER_REPLAYED = ("incomplete", "provider_state", "provider_tools")
 
@@ -59,6 +62,7 @@ class WriteOutcome(NamedTuple):
 
     given: Entry | FailedCall  # what the caller gets
     not_stored: str | None = None  # why an answer that was fit for the cache is not in it
+    owed_to_bucket: bool = False  # whether the bucket was away
 
     @property
     def for_twins(self) -> Entry | FailedCall | None:
@@ -82,26 +86,46 @@ class AnswerCache:
     async def read(
         self, plan: Plan, memory: ByteReservation, *, with_receipt: bool = True
     ) -> CacheLookup:
-        """What is stored for a request. It changes nothing."""
+        """What the store has for a request. It changes nothing."""
+        return await self._read(self._store.values, plan, memory, with_receipt)
+
+    def may_be_in_bucket(self, plan: Plan) -> bool:
+        return bool(self._store.bucket) and not (plan.bypass or plan.refusal or plan.refreshes)
+
+    async def read_both(self, plan: Plan, memory: ByteReservation) -> CacheLookup:
+        """What the store and the bucket have. The store then has all of it."""
+        both = BothTiers(self._store, self._clock, plan)
+        seen = await self._read(both, plan, memory, with_receipt=True)
+        await both.copy_to_store()
+        return seen
+
+    async def peek(self, plan: Plan) -> CacheLookup:
+        """For a command that only asks whether a request would hit."""
+        both = BothTiers(self._store, self._clock, plan) if self.may_be_in_bucket(plan) else None
+        return await self._read(both or self._store.values, plan, ByteReservation(), True)
+
+    async def _read(
+        self, values: ValueReader, plan: Plan, memory: ByteReservation, with_receipt: bool
+    ) -> CacheLookup:
         if plan.refusal:
             return CacheLookup()
-        seen = await self._read_whole(plan, memory, with_receipt)
+        seen = await self._read_whole(values, plan, memory, with_receipt)
         takes_any_age = not plan.refreshes and plan.max_age_s is None
         if not plan.input_keys or seen.receipt.entry or (seen.answer.entry and takes_any_age):
             return seen
-        found = await by_input.read(self._store.values, plan, plan.input_keys, memory)
+        found = await by_input.read(values, plan, plan.input_keys, memory)
         if len(by_input.of_one_size(plan, found)) < len(set(plan.input_keys)):
             return seen
         return replace(seen, joined=by_input.join(plan, found, list(found)))
 
     async def _read_whole(
-        self, plan: Plan, memory: ByteReservation, with_receipt: bool
+        self, source: ValueReader, plan: Plan, memory: ByteReservation, with_receipt: bool
     ) -> CacheLookup:
         if not (with_receipt or plan.end_user or plan.sample is not None):
-            [answer] = await self._store.values.get_many([_answer_of(plan)], memory)
+            [answer] = await source.get_many([_answer_of(plan)], memory)
             return CacheLookup(NOTHING, await _open(answer, memory))
         places, found = places_of(plan), dict[str, Any]()
-        values = await self._store.values.get_many(list(places.values()), memory)
+        values = await source.get_many(list(places.values()), memory)
         for place, value in zip(places, values, strict=True):
             found[place] = await _open(value, memory)
             if found["receipt"].entry:
@@ -123,9 +147,23 @@ class AnswerCache:
                     self._on_corrupt(await self._store.values.discard(found.etag, [address]))
 
     async def write(self, call: FinishedCall, memory: ByteReservation) -> WriteOutcome:
-        """Store a call's outcome, hand it to the twins, and let go of the lease."""
+        """Store a call's outcome, hand it to the twins, and let go of the lease.
+
+        The bucket comes first, since only there can a race with another machine be decided.
+        """
+        owed = False
+        try:
+            if lost := await self.write_to_bucket(call, memory):
+                return await self._yield_to_winner(call, lost)
+        except CacheDown as down:
+            owed = not isinstance(down, CacheCommandError)
         if call.split and isinstance(call.outcome, Entry):
-            return await self._write_by_input(call, call.split, call.outcome)
+            written = await self._write_by_input(call, call.split, call.outcome)
+        else:
+            written = await self._write_whole(call, memory)
+        return written._replace(owed_to_bucket=True) if owed else written
+
+    async def _write_whole(self, call: FinishedCall, memory: ByteReservation) -> WriteOutcome:
         seen, copies = CacheLookup(), list[Address]()  # as it nearly always is
         while True:
             kept = what_to_keep(call, seen, self._clock.now())
@@ -171,12 +209,69 @@ class AnswerCache:
         return WriteOutcome(whole, "purged")
 
     async def write_receipt(self, plan: Plan, entry: Entry) -> None:
-        receipt = {places_of(plan)["receipt"]: pack(entry)}
+        users = tuple({*entry.users, *plan.users})
+        receipt = {places_of(plan)["receipt"]: pack(replace(entry, users=users))}
         await self._store.values.put_many(receipt, RECEIPT_S, replace=False)
+
+    # The bucket
+
+    async def write_to_bucket(self, call: FinishedCall, memory: ByteReservation) -> Entry | None:
+        """If another machine's answer was there first, it gives what the caller is to get."""
+        plan, own, bucket = call.plan, call.outcome, self._store.bucket
+        if bucket is None or plan.bypass or not isinstance(own, Entry):
+            return None
+        if call.split:
+            vectors = {at: v for at, v in call.split.values(plan, own).items() if at.kind in KINDS}
+            await bucket.put_many(vectors, own.stored_at + plan.ttl_s)
+            written, lost = list(vectors), None
+        else:
+            written, lost = await self._race(bucket, call, own, memory)
+        with suppress(CacheDown):
+            if written and await self._purged(call):
+                await bucket.remove(written)
+        return lost
+
+    async def _race(
+        self, bucket: Bucket, call: FinishedCall, own: Entry, memory: ByteReservation
+    ) -> tuple[list[Address], Entry | None]:
+        """By the store's own rules, with the objects' versions for etags."""
+        plan, seen, packed = call.plan, CacheLookup(), pack(own)
+        places = {place: at for place, at in places_of(plan).items() if at.kind in KINDS}
+        for _ in range(_MOST_RACES):
+            kept = what_to_keep(call, seen, self._clock.now())
+            if kept.not_stored == "already_stored" and isinstance(kept.given, Entry):
+                return [], kept.given
+            writes = [each for each in _writes(plan, kept, seen)[1:] if each.life_s]
+            puts = (bucket.put(at, packed, own.stored_at + life_s, v) for at, life_s, v in writes)
+            if all([await each for each in puts]):
+                return [each.address for each in writes], None
+            found = await bucket.get_many(list(places.values()), memory)
+            opened: list[Any] = [await self._open_object(each, memory) for each in found]
+            seen = CacheLookup(**dict(zip(places, opened, strict=True)))
+        raise CacheCommandError(f"The bucket {bucket.address} does not take the answer")
+
+    async def _open_object(self, found: BucketObject, memory: ByteReservation) -> StoredValue:
+        if found.is_later_format:
+            return StoredValue(None, found.version, "unknown_format")
+        value = found.value if found.expires_at > self._clock.now() else None
+        return replace(await _open(value, memory), etag=found.version)
+
+    async def _yield_to_winner(self, call: FinishedCall, given: Entry) -> WriteOutcome:
+        """The store gets only a receipt. The twins look again, and find the winner."""
+        with suppress(CacheDown):
+            await self.write_receipt(call.plan, given)
+            if await self._purged(call):
+                contents = self._store.contents
+                await contents.remove([contents.name_of(places_of(call.plan)["receipt"])])
+            await call.lease.finish(b"", (), share=False)
+        return WriteOutcome(given, "already_stored")
 
     async def _purged(self, call: FinishedCall) -> bool:
         plan, running_s = call.plan, self._clock.monotonic() - call.begun
-        return await purging.purged(self._store, _answer_of(plan), plan.model, within_s=running_s)
+        users = call.outcome.users if isinstance(call.outcome, Entry) else ()
+        selections = await purging.within(self._store, running_s)
+        copy = purging.Subject(plan.key, plan.model, users)
+        return any(each.takes_copy(plan.namespace, copy) for each in selections)
 
 
 def what_to_keep(call: FinishedCall, seen: CacheLookup, now: float) -> WriteOutcome:

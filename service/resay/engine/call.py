@@ -50,6 +50,7 @@ from resay.engine.pending import PendingRequest
 from resay.engine.plan import Plan
 from resay.engine.results import echo_of
 from resay.engine.retries import RetryState
+from resay.engine.workload import Silence
 from resay.protocol import redaction
 from resay.protocol.apis.base import PROVIDER_TOOLS
 from resay.protocol.messages import Error, Usage
@@ -133,6 +134,7 @@ class ProviderCaller:
             to.provider == name for each in settings.providers.values() for to in each.fallbacks
         )
         self._placer = Placer(endpoints_of(self._provider), services.pins, is_fallback=stands_in)
+        self.silence = Silence(self._monotonic)
         self._hangs = Hangs(self.throttle)
         self._clients: dict[str, ProviderClient] = {}  # each is opened at its first try
         self._numbers = itertools.count()
@@ -260,7 +262,7 @@ class ProviderCaller:
 
     async def _try(self, call: _Call, ticket: Ticket) -> Entry | FailedTry:
         request, endpoint, began = call.request, ticket.target.name, self._monotonic()
-        left_s, watch = self._left_s(request), Watch(request.stream)
+        left_s, watch = self._left_s(request), Watch(request.stream, self.silence.end)
 
         def has_elsewhere() -> bool:
             return self._other_is_up(call, ticket) or request.terms.fallback_is_up()
@@ -308,8 +310,10 @@ class ProviderCaller:
                 listener,
                 request.memory,
             )
-            with self._in_flight.track_inprogress(), self._seconds.time():
+            with self._in_flight.track_inprogress(), self._seconds.time(), self.silence:
                 reply = await self._client(endpoint).call(attempt, left_s)
+            if not isinstance(reply, FailedTry) or reply.http_status:
+                self.silence.end()
             if isinstance(reply, FailedTry):
                 tracer.note(_span_attributes(plan, reply))
                 # A caller's own key says nothing of the endpoint, nor of the next caller's.
@@ -345,6 +349,7 @@ class ProviderCaller:
             request_id=reply.request_id,
             perishable=perishable,
             masks=masks,
+            users=plan.users,
         )
 
     async def _back_off(

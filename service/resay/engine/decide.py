@@ -31,7 +31,7 @@ class CacheLookup(Struct, frozen=True):
     unfit: StoredValue = NOTHING  # the answer that is kept for numbered requests alone
     joined: Entry | None = None  # from the entries of its inputs, if it has them all
     twin: Entry | FailedCall | None = None  # the outcome of a call that it waited for
-    outage: str | None = None  # why the store could not be read
+    outage: str | None = None  # why the store or the bucket could not be read
 
     @property
     def any_unreadable(self) -> bool:

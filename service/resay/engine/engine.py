@@ -10,6 +10,7 @@ from resay.backends import make_store
 from resay.backends.providers.auth import Keyring
 from resay.backends.providers.prices import Prices
 from resay.backends.store.base import StoreProblem
+from resay.backends.store.bucket import BucketProblem
 from resay.backends.store.jobs import (
     Cancels,
     KeptResults,
@@ -44,6 +45,7 @@ from resay.engine.pending import Requester
 from resay.engine.plan import Plan, make_plan
 from resay.engine.results import Answered, ResultMaker
 from resay.engine.stats import Flushing, StatsFlusher
+from resay.engine.workload import Workload
 from resay.engine.write_behind import WriteBehind
 from resay.protocol.messages import Cancel, Fetch, Result
 from resay.protocol.redaction import KnownSecrets
@@ -80,6 +82,7 @@ class Engine:
         self.kept_results, self.cancels = KeptResults(store.values), Cancels(store.values)
         self.until_drain = Interruptible()  # is closed when the process begins to stop
         self.maker = ResultMaker(store.claims, metrics.attempt_conflicts.inc, clock)
+        self.workload = Workload(store.boards, clock)
         self.on_places: Callable[[str], None] = lambda _provider: None  # when they may have changed
 
         cache, pins = AnswerCache(store, clock, metrics.corrupt_entries.inc), Pins(store.values)
@@ -110,6 +113,7 @@ class Engine:
             self.maker,
             self._write_behind,
             self._cancellations,
+            self.workload,
             pins,
             self.providers,
             clock,
@@ -125,7 +129,7 @@ class Engine:
         if any(each.journal for each in settings.namespaces.values()):
             self._writers["the journal"] = JournalWriter(settings, store, self.secrets, clock)
         self._flushing: list[Flushing] = []
-        self._added = Tasks()  # the loops of the providers that were added later
+        self._added = Tasks()  # the loops that `run` does not have
         self._counters = events.Counters(metrics, settings.providers, settings.teams)
         self.listeners: list[events.EventListener] = [
             self._counters.count,
@@ -211,6 +215,9 @@ class Engine:
             await self.store.close()
             raise
         self._flushing = [Flushing(what, each.flush) for what, each in self._writers.items()]
+        self._flushing.append(Flushing("the workload", self.workload.flush))
+        if self.store.bucket:
+            self._added.start(self.store.bucket.watch())
         return self
 
     async def run(self) -> None:
@@ -226,6 +233,12 @@ class Engine:
         self._connect(name)
         self._counters.add_provider(name)
         self._added.start(self.providers[name].throttle.run())
+
+    def warnings(self) -> list[str]:
+        """What keeps answers from being stored, in words for an operator."""
+        bucket = self.store.bucket.problems if self.store.bucket else {}
+        its = (words for problem, words in bucket.items() if problem != "slow")
+        return [*self.store.health.problems.values(), *its]
 
     @property
     def calls_in_flight(self) -> int:
@@ -254,6 +267,7 @@ class Engine:
         provider, fallbacks = self.providers[name], self.settings.providers[name].fallbacks
         others = [self.providers[each.provider].throttle for each in fallbacks]
         provider.throttle.fallbacks_paused = lambda: all(each.health.paused for each in others)
+        self.workload.silences[name] = provider.silence
         provider.throttle.on_change = self._on_health
         provider.twins.on_change = lambda: self.on_places(name)
 
@@ -275,13 +289,17 @@ class Engine:
         health.on_command_error = metrics.cache_command_errors.inc
         (memory := self.store.memory).on_evicted = metrics.evicted.inc
         metrics.cache_fill.set_function(lambda: max(memory.shares.values(), default=0))
+        bucket_problems = bucket.problems if (bucket := self.store.bucket) else {}
+        metrics.watch(metrics.bucket_problem, get_args(BucketProblem), lambda: bucket_problems)
+        if bucket:
+            bucket.on_damaged = metrics.corrupt_entries.inc
         for part, pool in self.pools._asdict().items():
             metrics.held_bytes.labels(part).set_function(pool.held)
         for team, quota in self._quotas.teams.items():
             if quota.limits.budget_usd is not None:
                 metrics.budget.labels(team).set(quota.limits.budget_usd)
                 metrics.budget_left.labels(team).set_function(quota.dollars_left)
-        metrics.before_scrape.append(self._export_endpoints)
+        metrics.before_scrape += (self._export_endpoints, partial(self.workload.export, metrics))
 
     def _export_endpoints(self) -> None:
         self.metrics.learned_limit.clear()  # so that a model that is forgotten leaves no series

@@ -38,6 +38,7 @@ class Settled(Struct, frozen=True):
     queued_s: float | None
     total_s: float | None
     also_saved: Usage | None  # by the inputs that hit, if it paid for others
+    from_bucket: bool
 
     @classmethod
     def of(cls, answered: Answered, ready_at: float, published_at: float | None = None) -> Self:
@@ -60,6 +61,7 @@ class Settled(Struct, frozen=True):
             queued_s=queued_s,
             total_s=total_s,
             also_saved=answered.saved,
+            from_bucket=answered.from_bucket,
         )
 
     @property
@@ -76,6 +78,12 @@ class Settled(Struct, frozen=True):
             return []
         masked = redaction.behind(self.entry.masks, self.plan.raw) if self.entry else {}
         return [*redaction.in_fields(self.plan.parameters), *masked.values()]
+
+    @property
+    def not_stored(self) -> str | None:
+        """Why the answer that it paid for is not in the cache, if it is not."""
+        cache = self.result.cache
+        return cache.reason if self.paid and cache and not self.result.error else None
 
     @property
     def stored(self) -> bool:
@@ -162,10 +170,13 @@ class Counters:
         self._teams[plan.team].count(event)
         if result.fallback:
             self._metrics.fallbacks.labels(result.fallback.instead_of, plan.provider).inc()
-        if outcome == "hit":
+        if event.from_bucket:
+            self._metrics.bucket_hits.inc()
+        elif outcome == "hit":
             self._metrics.hit_seconds.observe(event.seconds)
-        elif event.paid and not result.error and result.cache and result.cache.reason:
-            self._metrics.not_stored.labels(result.cache.reason).inc()
+        elif why := event.not_stored:
+            self._metrics.not_stored.labels(why).inc()
+            self._metrics.team_not_stored.labels(plan.team, why).inc()
         if spent := event.spent:
             self._spent[plan.provider].add(spent)
         if saved := event.saved:

@@ -43,13 +43,14 @@ class _Late(Exception):
 class Watch:
     """The Listener of one try. It notes the silences before the answer."""
 
-    def __init__(self, stream: LiveStream) -> None:
+    def __init__(self, stream: LiveStream, on_heard: Callable[[], None]) -> None:
         self.rest_s = stream.rest_s
         self.began = self.heard_at = asyncio.get_running_loop().time()
         self.longest_silence_s = 0.0
         self.answers = self.left = False
         self.timer: asyncio.TimerHandle | None = None
         self._stream = stream
+        self._on_heard = on_heard
 
     def opened(self, request_id: str | None) -> None:
         self._heard()
@@ -68,6 +69,7 @@ class Watch:
             await self._stream.relay(steps)
 
     def _heard(self) -> None:
+        self._on_heard()
         if not self.answers:
             now = asyncio.get_running_loop().time()
             self.longest_silence_s = max(self.longest_silence_s, now - self.heard_at)

@@ -3,10 +3,12 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Literal
 
 from msgspec.structs import replace
 
 from resay.backends.store.base import Address, Digests, Store
+from resay.backends.store.bucket import QUICK_S
 from resay.backends.store.records import Digest
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown, Refused
@@ -26,17 +28,21 @@ _POLL_S = 0.2  # for a store that is away
 _MOST_NAMED = 8
 _LONGEST_RUN_S = 90 * 86400  # or a cache file would keep every run's counters for ever
 
+# How far a lookup goes after a miss in the store. One that hits may be waiting behind is `quick`,
+# and leaves a slow bucket to the `full` one that comes before the call.
+BucketLook = Literal["quick", "full", "none"]
+
 
 @dataclass(frozen=True)
 class Missed:
     """A request that the cache has no answer for."""
 
     plan: Plan  # with its sample
-    looked: bool = True  # False if the store was away, and the caller could not wait for it
+    looked: bool = True  # False if a tier was away, and the caller could not wait for it
 
 
 class Lookup:
-    """Answers what needs no call, and applies `on_cache_down` while the store is away.
+    """Answers what needs no call, and applies `on_cache_down` while a tier is away.
 
     `arrived_at` is when resay first saw a request. `wait_until` is when to stop waiting for the
     store. A gateway gives None: what happens without the store is then for the workers to say.
@@ -53,7 +59,7 @@ class Lookup:
     ) -> None:
         self.waits_for_store = settings.on_cache_down == "wait"
         self._settings = settings
-        self._claims = store.claims
+        self._claims, self._bucket = store.claims, store.bucket
         self._nearest = Nearest(settings, store.digests)
         self._cache = cache
         self._maker = maker
@@ -68,6 +74,7 @@ class Lookup:
         wait_until: float | None,
         *,
         new_id: bool = False,
+        bucket: BucketLook = "quick",
     ) -> Answered | Missed:
         """Raises Interrupted. `new_id` says that the request can have no receipt yet."""
         if plan.needs_sample and (plan := await self.numbered(plan, wait_until)).needs_sample:
@@ -85,10 +92,26 @@ class Lookup:
                     break
         if seen.any_unreadable:
             await self._cache.remove_corrupt(plan, seen)
-        match decide(plan, seen, arrived_at, self._now()):
+        decision, from_bucket = decide(plan, seen, arrived_at, self._now()), False
+        if (
+            not isinstance(decision, Hit)
+            and bucket != "none"
+            and self._cache.may_be_in_bucket(plan)
+        ):
+            if bucket == "full" and wait_until is not None:
+                both: CacheLookup | None = await self._read_bucket(plan, memory, wait_until)
+            else:
+                both = await self._read_bucket_if_quick(plan, memory)
+            if both is None:
+                return Missed(plan, looked=False)
+            seen = replace(both, outage=both.outage or seen.outage)
+            decision, from_bucket = decide(plan, seen, arrived_at, self._now()), True
+        match decision:
             case Hit(given):
                 outcome: Outcome = "bypass" if plan.bypass else "hit"
-                return await self._maker.give(plan, given, outcome, arrived_at)
+                answered = await self._maker.give(plan, given, outcome, arrived_at)
+                answered.from_bucket = from_bucket
+                return answered
             case Rejected("absent", error):
                 told = Refused(error.code, f"{error}{await self._nearest.words_for(plan)}")
                 return results.refused(plan, told, arrived_at)
@@ -96,6 +119,31 @@ class Lookup:
                 return results.refused(plan, error, arrived_at)
         memory.release()
         return Missed(plan)
+
+    async def _read_bucket_if_quick(
+        self, plan: Plan, memory: ByteReservation
+    ) -> CacheLookup | None:
+        assert self._bucket
+        if "slow" not in self._bucket.problems:
+            try:
+                with suppress(CacheDown):
+                    async with asyncio.timeout(QUICK_S):
+                        return await self._cache.read_both(plan, memory)
+            except TimeoutError:
+                self._bucket.note_slow()
+        memory.release()
+        return None
+
+    async def _read_bucket(
+        self, plan: Plan, memory: ByteReservation, wait_until: float
+    ) -> CacheLookup:
+        while True:
+            try:
+                return await self._cache.read_both(plan, memory)
+            except CacheDown as down:
+                memory.release()
+                if not (self._now() < plan.deadline and await self.waited(down, wait_until)):
+                    return CacheLookup(outage=str(down))
 
     async def numbered(self, plan: Plan, wait_until: float | None) -> Plan:
         """Give a repeat inside a run the next sample. Raises Interrupted."""

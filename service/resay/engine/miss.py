@@ -26,10 +26,11 @@ from resay.engine.decide import CacheLookup, Hit, Miss, StoredValue, decide, exp
 from resay.engine.lease import Lease, TwinOutcome, Twins
 from resay.engine.limits.admission import MoveToLane, Requeue, Unavailable
 from resay.engine.limits.quota import OverQuota
-from resay.engine.lookup import Lookup
+from resay.engine.lookup import BucketLook, Lookup
 from resay.engine.pending import Deadline, MissTerms, PendingRequest, Requester
 from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered, Paid, ResultMaker
+from resay.engine.workload import Workload
 from resay.engine.write_behind import LONGEST_OUTAGE_S, WriteBehind
 from resay.protocol.messages import Error, FallbackInfo
 
@@ -53,6 +54,7 @@ class MissResolver:
     maker: ResultMaker
     write_behind: WriteBehind
     cancellations: Cancellations
+    workload: Workload
     pins: Pins
     providers: Mapping[str, ProviderCaller]
     clock: Clock
@@ -67,7 +69,9 @@ class MissResolver:
         async def work(cancellation: Cancellation) -> _Asked:
             deadline = Deadline(self.settings.providers[plan.provider].deadline_s)
             terms = MissTerms(plan, requester, memory, cancellation, deadline)
-            if isinstance(outcome := await self._with_fallbacks(terms), Answered):
+            with self.workload.holding(plan, requester.arrived_at, cancellation):
+                outcome = await self._with_fallbacks(terms)
+            if isinstance(outcome, Answered):
                 outcome.begun_at = cancellation.begun_at
             return outcome
 
@@ -179,8 +183,10 @@ class MissResolver:
         # It has just missed, so the lease is tried first, in one step with a look at the cache.
         if self._may_lead_at_once(request, twins):
             outcome = await self._lead(request, twins, vacant=list(places_of(plan).values()))
+        # Of twins, only the one that leads asks the bucket.
+        look: BucketLook = "full" if plan.policy.mode == "only" else "none"
         while outcome is None:
-            if answered := await self._from_cache(request):
+            if answered := await self._from_cache(request, look):
                 return answered
             if held := self.write_behind.held_for(request.lease, plan, arrived_at):
                 outcome = await self._share(request, held)
@@ -199,10 +205,10 @@ class MissResolver:
             return False
         return isinstance(decide(plan, CacheLookup(), arrived_at, self.clock.now()), Miss)
 
-    async def _from_cache(self, request: PendingRequest) -> Answered | None:
+    async def _from_cache(self, request: PendingRequest, look: BucketLook) -> Answered | None:
         plan, requester = request.plan, request.requester
         found = await self.lookup.find(
-            plan, requester.arrived_at, request.memory, requester.begin_by
+            plan, requester.arrived_at, request.memory, requester.begin_by, bucket=look
         )
         return found if isinstance(found, Answered) else None
 
@@ -229,8 +235,9 @@ class MissResolver:
                 if await self.lookup.waited(down, request.requester.begin_by):
                     return None
                 request.degraded = True
-            # A twin may have just finished.
-            if (request.degraded or not vacant) and (answered := await self._from_cache(request)):
+            # A twin may have just finished, here or on a machine that shares the bucket.
+            must_look = request.degraded or not vacant or self.store.bucket
+            if must_look and (answered := await self._from_cache(request, "full")):
                 return answered
             request.stream.outcome = request.own_outcome
             if not isinstance(own := await self._call(request), Entry | FailedCall):
@@ -328,7 +335,7 @@ class MissResolver:
             if not isinstance(down, CacheCommandError) and self.write_behind.keep_later(call):
                 lease.hand_over()
             return WriteOutcome(own, "cache_down")
-        request.degraded = False
+        request.degraded = written.owed_to_bucket
         return written
 
     async def _give_own(

@@ -63,6 +63,9 @@ class StatsFlusher:
         counts = self._counts((plan.namespace, plan.model[:_LONGEST_MODEL]))
         failed = event.result.error is not None
         counts.add(event.usage, paid=event.paid, failed=failed, also_saved=event.also_saved)
+        counts.bucket_hits += event.from_bucket
+        if why := event.not_stored:
+            counts.not_stored[why] = counts.not_stored.get(why, 0) + 1
         if event.stored and plan.checksums:
             self._keep_digest(plan, plan.checksums)
 

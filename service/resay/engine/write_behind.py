@@ -1,4 +1,4 @@
-"""Sees to it that the outcome of a call is stored, even through an outage of the store."""
+"""Sees to it that the outcome of a call is stored, even through an outage."""
 
 import asyncio
 from contextlib import suppress
@@ -18,11 +18,12 @@ from resay.engine.plan import Plan
 log = Logger(__name__)
 
 LONGEST_OUTAGE_S = 600  # for which an answer is held
+_BUCKET_POLL_S = 1
 _HOLDING_BYTES = 4096  # what holding an answer costs beside its body
 
 
 class WriteBehind:
-    """Stores a call's outcome, and holds it in memory while the store is away."""
+    """Stores a call's outcome, and holds it in memory while the store or the bucket is away."""
 
     def __init__(
         self, cache: AnswerCache, health: Health, pools: BytePools, metrics: Metrics, clock: Clock
@@ -43,7 +44,10 @@ class WriteBehind:
         give_up_at = self._monotonic() + patience_s
         while True:
             try:
-                return await self._cache.write(call, memory)
+                written = await self._cache.write(call, memory)
+                if written.owed_to_bucket:
+                    self._owe_to_bucket(call)
+                return written
             except CacheDown as down:
                 left_s = give_up_at - self._monotonic()
                 if isinstance(down, CacheCommandError) or not await self._until_usable(left_s):
@@ -92,6 +96,40 @@ class WriteBehind:
                 del self._held[call.lease.address]
             self._metrics.held_answers.dec()
             self._pools.backlog.give_back(size)
+
+    def _owe_to_bucket(self, call: FinishedCall) -> None:
+        if not isinstance(entry := call.outcome, Entry):
+            return
+        if not self._pools.backlog.has_room:
+            self._note_not_in_bucket("too many answers are waiting for it")
+            return
+        self._pools.backlog.take(size := len(entry.body) + _HOLDING_BYTES)
+        self._metrics.held_answers.inc()
+        call = call._replace(plan=call.plan.without_text(), told=True)
+        self.holding.start(self._write_to_bucket_later(call, size))
+
+    async def _write_to_bucket_later(self, call: FinishedCall, size: int) -> None:
+        give_up_at = self._monotonic() + LONGEST_OUTAGE_S
+        try:
+            while True:
+                await asyncio.sleep(_BUCKET_POLL_S)
+                try:
+                    with ByteReservation(self._pools.answers) as memory:
+                        await self._cache.write_to_bucket(call, memory)
+                    return None
+                except CacheDown as down:
+                    if isinstance(down, CacheCommandError) or self._monotonic() > give_up_at:
+                        return self._note_not_in_bucket(str(down))
+        except asyncio.CancelledError:
+            self._note_not_in_bucket("the process stopped before it was back")
+            raise
+        finally:
+            self._metrics.held_answers.dec()
+            self._pools.backlog.give_back(size)
+
+    def _note_not_in_bucket(self, cause: str) -> None:
+        self._metrics.bucket_lost.inc()
+        self._log.warning("answer not in the bucket", cause=cause)
 
     def _note_lost(self, cause: str) -> None:
         self._metrics.lost_answers.inc()

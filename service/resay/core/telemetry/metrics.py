@@ -40,6 +40,7 @@ class Metrics:
         self.provider_errors = counter("provider_errors", "Failed tries", ["provider", "code"])
         self.retries = counter("provider_retries", "Tries after the first", ["provider"])
         self.in_flight = gauge("provider_calls_in_flight", "Calls under way", ["provider"])
+        self.silent = gauge("provider_silent_seconds", "Since it last sent a byte", ["provider"])
         self.paused = gauge("provider_paused", "1 while a provider is paused", ["provider"])
         at = ["provider", "endpoint"]
         self.endpoint_tries = counter("endpoint_tries", "Tries at each endpoint", at)
@@ -57,6 +58,10 @@ class Metrics:
         self.team_requests = counter("namespace_requests", "Results made", [*team, "outcome"])
         self.team_dollars_spent = counter("namespace_dollars_spent", "US dollars paid", team)
         self.team_dollars_saved = counter("namespace_dollars_saved", "US dollars saved", team)
+        self.team_not_stored = counter("namespace_not_stored", "Not cached", [*team, "reason"])
+        whose = [*team, "provider"]
+        self.held = gauge("held_requests", "Misses inside this process", [*whose, "state"])
+        self.oldest = gauge("oldest_request_seconds", "The age of the oldest miss", whose)
         self.budget = gauge("budget_dollars", "The budget of each day or month", team)
         self.budget_left = gauge("budget_left_dollars", "What is not spent of it yet", team)
         self.queue_seconds = histogram(
@@ -74,8 +79,11 @@ class Metrics:
         self.cache_command_errors = counter("cache_command_errors", "Commands that failed alone")
         self.cache_fill = gauge("cache_memory_ratio", "The part of maxmemory that is used")
         self.evicted = counter("evicted_answers", "Answers removed from Redis to make room")
-        self.held_answers = gauge("held_answers", "Paid answers that wait for Redis")
+        self.held_answers = gauge("held_answers", "Paid answers that wait for Redis or the bucket")
         self.lost_answers = counter("lost_answers", "Paid answers that Redis never got")
+        self.bucket_hits = counter("bucket_hits", "Hits that Redis alone could not give")
+        self.bucket_problem = gauge("bucket_problem", "1 while the bucket has it", ["cause"])
+        self.bucket_lost = counter("bucket_lost_answers", "Paid answers that the bucket never got")
         self.held_bytes = gauge("held_bytes", "Bytes that count toward max_held_bytes", ["part"])
         self.broker_problem = gauge("broker_problem", "1 while RabbitMQ has it", ["cause"])
         self.queue_messages = gauge("queue_messages", "Messages waiting in a queue", ["queue"])

@@ -99,6 +99,7 @@ class AmqpChannel(Channel):
         self._pools = pools or BytePools(*(unlimited() for _ in BytePools._fields))
         self._broker = broker = make_broker(settings, "client")
         self._queues = queues = Queues(settings.prefix)
+        self._has_bucket = bool(settings.bucket_url)  # then intake may yet find the answer
         self._shortcuts = Shortcuts(queues, self._is_consumed, clock.monotonic)
         self._consumer = broker.consume(
             queues.new_replies(),
@@ -155,7 +156,7 @@ class AmqpChannel(Channel):
         headers, queue, plan = self._headers_of(submission), self._queues.requests, None
         if miss := submission.miss:
             plan = miss.plan.without_text()
-            if shortcut := await self._shortcuts.queue_for(plan):
+            if not self._has_bucket and (shortcut := await self._shortcuts.queue_for(plan)):
                 queue, headers = shortcut, headers | _handed_over(miss)
         message = Outgoing(submission.message, priority=submission.priority, headers=headers)
         asking = self._ask(queue, message, submission.timeout_s, live=submission.live)

@@ -114,12 +114,13 @@ class LocalChannel(Channel):
             with ByteReservation(self._engine.pools.answers) as memory:
                 result = await self._engine.control(decode_control(message), memory)
         except CacheDown as down:
-            return results.rejected(
-                message, Refused(Code.CACHE_DOWN, str(down)), self._now()
-            ).result
+            return self._rejected(message, Refused(Code.CACHE_DOWN, str(down))).result
         except Refused as refusal:
-            return results.rejected(message, refusal, self._now()).result
+            return self._rejected(message, refusal).result
         return cast(Result, decode_reply(result))
+
+    def _rejected(self, message: bytes, refusal: Refused) -> Answered:
+        return results.rejected(message, refusal, self._engine.settings, self._now())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -138,11 +139,9 @@ class LocalChannel(Channel):
             except Interrupted:  # it is closing
                 return
             except Refused as refusal:
-                answered = results.rejected(submission.message, refusal, sent_at)
+                answered = self._rejected(submission.message, refusal)
             except Exception as error:  # a task's edge
-                answered = results.rejected(
-                    submission.message, results.internal_error(error), sent_at
-                )
+                answered = self._rejected(submission.message, results.internal_error(error))
             ready_at = self._now()
             await engine.before_reply(submission.message, answered)
             if answered.plan and answered.plan.publish_tool_calls:
@@ -205,7 +204,8 @@ class LocalChannel(Channel):
         name: str | int = plan.team
         while True:
             line = lines.get(name) or lines.setdefault(name, _Line(engine.providers[plan.provider]))
-            await line.enter(requester.priority, engine.until_drain)
+            with engine.workload.holding(plan, requester.arrived_at):
+                await line.enter(requester.priority, engine.until_drain)
             try:
                 with ByteReservation(engine.pools.misses) as for_request:
                     await for_request.cover(len(plan.raw))

@@ -9,7 +9,6 @@ from resay.backends.store.entries import as_entry
 from resay.backends.store.records import Digest
 from resay.core.clock import Clock
 from resay.core.jsontext import Json
-from resay.core.memory import ByteReservation
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import Hit, Miss, decide
 from resay.engine.explain.nearest import nearest_entry
@@ -36,7 +35,7 @@ _REASONS = {
 
 async def explain(store: Store, clock: Clock, plan: Plan, keyed: bytes) -> Json:
     """`keyed` is the JSON whose hash is the plan's key."""
-    seen, now = await AnswerCache(store, clock).read(plan, ByteReservation()), clock.now()
+    seen, now = await AnswerCache(store, clock).peek(plan), clock.now()
     decision = decide(plan, seen, now, now)
     entry = seen.receipt.entry or seen.personal.entry or seen.answer.entry or seen.joined
     reason, nearest = None if isinstance(decision, Hit) else decision.reason, None
@@ -80,7 +79,7 @@ async def explain_key(store: Store, clock: Clock, key: str, namespace: str | Non
             facts.step = await anext(found)
     else:
         await _by_digests(store, facts, now)
-    stored = await _stored(store, facts.namespace or "default", key)
+    stored = await _stored(store, facts.namespace or "default", key, now)
     if stored and (entry := as_entry(stored)):
         facts.hit, facts.age_s = True, _age(entry.stored_at, now)
     return facts
@@ -113,7 +112,7 @@ async def _nearest(
     if (found := nearest_entry(asked, among)) is None:
         return None
     digest, changes = found
-    stored = await _stored(store, namespace, digest.key)
+    stored = await _stored(store, namespace, digest.key, now)
     return {
         "key": digest.key,
         "age_s": _age(digest.stored_at, now),
@@ -122,9 +121,12 @@ async def _nearest(
     }
 
 
-async def _stored(store: Store, namespace: str, key: str) -> bytes | None:
+async def _stored(store: Store, namespace: str, key: str, now: float) -> bytes | None:
     places = [Address(kind, namespace, key) for kind in ("answer", "listed")]
-    return next(filter(None, await store.values.get_many(places)), None)
+    if (near := next(filter(None, await store.values.get_many(places)), None)) or not store.bucket:
+        return near
+    [far] = await store.bucket.get_many(places[:1])
+    return far.value if far.expires_at > now else None
 
 
 def _age(stored_at: float, now: float) -> float:

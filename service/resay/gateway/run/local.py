@@ -71,7 +71,10 @@ class LocalRun(Run):
             check_rules("The recording's ", earlier.ignore_fields, earlier.ignore_text)
             fields, text = fields + earlier.ignore_fields, text + earlier.ignore_text
             self._hosts += map(host_of, earlier.urls())
-        self._settings = settings = _with_rules(self._addresses.settings, fields, text)
+        settings = _with_rules(self._addresses.settings, fields, text)
+        self._settings = settings = (
+            replace(settings, bucket_url=None) if options.replay else settings
+        )
         self._engine = engine = Engine(
             settings,
             self._environ,
@@ -201,7 +204,8 @@ class LocalRun(Run):
             self._label, named = "", {journal.LABEL: packing.pack(jsontext.encode(label))}
             with suppress(CacheDown):
                 run = self._journal_address
-                await self._engine.store.journal.add(run, named, journal.LIFE_S)
+                life_s = journal.life_s(self._settings.namespace(run.namespace))
+                await self._engine.store.journal.add(run, named, life_s)
 
     def _note(self, event: Settled) -> None:
         error = event.result.error
@@ -217,8 +221,7 @@ class LocalRun(Run):
         self._note_problem()
 
     def _note_problem(self) -> None:
-        problems = self._engine.store.health.problems
-        self._problem = self._problem or next(iter(problems.values()), None)
+        self._problem = self._problem or next(iter(self._engine.warnings()), None)
 
     async def summary(self) -> list[str]:
         lines = [f"{wording.totals(self.counts)}.", *self._traffic()]
