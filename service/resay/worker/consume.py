@@ -2,12 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import assert_never
 
-from resay.backends.broker.base import DEFAULT_PRIORITY, Broker, Consumer, Delivery, lanes_of
+from resay.backends.broker.base import DEFAULT_PRIORITY, Broker, Consumer, Delivery
 from resay.backends.broker.headers import (
     FAIL_FAST,
     GATEWAY,
@@ -21,9 +20,9 @@ from resay.backends.broker.headers import (
     sender_of,
 )
 from resay.backends.broker.queues import Queue, Queues
-from resay.core.errors import BrokerDown, Code, Refused
+from resay.core.errors import Code, Refused
 from resay.core.memory import BytePool, ByteReservation, NoRoom
-from resay.core.tasks import Tasks, until_first
+from resay.core.tasks import Tasks
 from resay.core.telemetry.logs import Logger
 from resay.engine import results
 from resay.engine.engine import Engine
@@ -44,7 +43,7 @@ log = Logger(__name__)
 # deadline_s, that keeps every delivery inside RabbitMQ's consumer timeout of 30 minutes.
 _LONGEST_HOLD_S = 600
 _LONGEST_DELIVERY_S = 1740
-_LOOK_FOR_LANES_S = 600
+_MOST_REQUEUES = 3
 
 _Action = Answered | Forward | Requeue
 # The bytes are the message, unzipped. The reservation is for the answer, until that is published.
@@ -63,7 +62,13 @@ class RequestHandler:
         self._outbox = outbox
         self._poison = PoisonDetector(engine.store.claims)
 
-    async def intake(self, delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
+    async def intake(
+        self,
+        queue_for: Callable[[Plan], Awaitable[Queue]],
+        delivery: Delivery,
+        raw: bytes,
+        memory: ByteReservation,
+    ) -> _Action:
         """Answer a request from the cache, or forward it to its provider's queue."""
         engine, arrived_at = self._engine, self._now()
         plan = self._plan(delivery, raw)
@@ -76,11 +81,7 @@ class RequestHandler:
         ):
             return failed
         lane = engine.lane_for(plan, _priority(delivery))
-        queue = (
-            self._queues.lane(plan.provider, lane)
-            if lane
-            else self._queues.dispatch(plan.provider, plan.team)
-        )
+        queue = self._queues.lane(plan.provider, lane) if lane else await queue_for(plan)
         return Forward(queue, arrived_at, plan.sample)
 
     def dispatch(self, provider: str, source: Queue, *, is_lane: bool) -> _Handle:
@@ -108,6 +109,18 @@ class RequestHandler:
                     return Forward(source, self._now())
                 case outcome:
                     return outcome
+
+        return handle
+
+    def orphaned(self, provider: str) -> _Handle:
+        """The handler for the queues of a provider that no worker has any more.
+
+        Routing them afresh could send a private prompt elsewhere, so that is left to an operator.
+        """
+
+        async def handle(delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
+            why = f"Its provider, {provider}, was removed from the settings while it waited"
+            raise Refused(Code.UNKNOWN_MODEL, why)
 
         return handle
 
@@ -184,7 +197,7 @@ class RequestHandler:
         salvaged = salvage_envelope(raw)
         forbidden = self.forbidden(delivery, salvaged[0].namespace) if salvaged else None
         answered = results.rejected(
-            raw, forbidden or refusal, self._now(), delivery.correlation_id or ""
+            raw, forbidden or refusal, self._settings, self._now(), delivery.correlation_id or ""
         )
         if forbidden:
             answered.result.namespace = answered.salvaged_keep_s = None
@@ -205,8 +218,9 @@ class RequestHandler:
                 await self._outbox.forward(delivery, action)
             case Requeue():
                 # A requeue keeps a message's place but raises its delivery count. Republishing
-                # resets that count, or a long outage would flag healthy messages as poison.
-                if not (delivery.held and delivery.redeliveries >= SUSPECT_FROM // 2):
+                # resets that count, or a long outage would flag healthy messages as poison, and a
+                # policy's delivery limit would destroy them.
+                if not (delivery.held and delivery.redeliveries >= _MOST_REQUEUES):
                     delivery.requeue()
                     return
                 await self._outbox.forward(delivery, Forward(stage.consumer.queue))
@@ -238,60 +252,3 @@ class Stage:
 
 def _priority(delivery: Delivery) -> int:
     return DEFAULT_PRIORITY if delivery.priority is None else delivery.priority
-
-
-class ProviderQueues:
-    """Consumes one provider's queues and lanes, as far as the provider can be called."""
-
-    def __init__(self, name: str, engine: Engine, queues: Queues, handler: RequestHandler) -> None:
-        self._name, self._provider = name, engine.providers[name]
-        self._pool = engine.pools.misses
-        self._queues = queues
-        self._handler = handler
-        self._more_lanes = asyncio.Event()
-        self._lanes_consumed = 0  # their stages follow those of the teams
-        self.stages = [
-            self._stage(queues.dispatch(name, team), is_lane=False) for team in queues.teams
-        ]
-
-    def adjust(self) -> None:
-        wanted = self._provider.places()
-        for stage in self.stages:
-            stage.consumer.want(wanted)
-        if self._provider.throttle.lanes_made > self._lanes_consumed:
-            self._more_lanes.set()
-
-    async def run(self, broker: Broker) -> None:
-        """Until it is cancelled. Raises ConfigError."""
-        consuming = [stage.consumer.run() for stage in self.stages]
-        await until_first(*consuming, self._lanes(), self._look_for_lanes(broker))
-
-    async def _lanes(self) -> None:
-        """Consume the next lane once it is made, and then those after it."""
-        while self._provider.throttle.lanes_made <= self._lanes_consumed:
-            self._more_lanes.clear()
-            await self._more_lanes.wait()
-        self._lanes_consumed += 1
-        stage = self._stage(self._queues.lane(self._name, self._lanes_consumed), is_lane=True)
-        self.stages.append(stage)
-        self.adjust()
-        await until_first(stage.consumer.run(), self._lanes())
-
-    async def _look_for_lanes(self, broker: Broker) -> None:
-        """The store says when a lane is made. The broker knows of those that it has forgotten."""
-        throttle = self._provider.throttle
-        while True:
-            await self.stages[0].consumer.attached.wait()
-            wait_s = 1
-            with suppress(BrokerDown):
-                found = await lanes_of(broker, self._queues, self._name)
-                throttle.lanes_made = max(throttle.lanes_made, len(found))
-                self.adjust()
-                wait_s = _LOOK_FOR_LANES_S
-            await asyncio.sleep(wait_s)
-
-    def _stage(self, queue: Queue, *, is_lane: bool) -> Stage:
-        handle = self._handler.dispatch(self._name, queue, is_lane=is_lane)
-        return self._handler.stage(
-            queue, handle, 2 * self._provider.throttle.concurrency, self._pool
-        )

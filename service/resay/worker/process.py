@@ -4,14 +4,15 @@ import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import get_args
 
 from aiohttp import web
 
 from resay.backends import make_broker
 from resay.backends.broker import base
-from resay.backends.broker.base import BrokerProblem, NotAllowed
-from resay.backends.broker.queues import Queues
+from resay.backends.broker.base import BrokerProblem, NotAllowed, QueueState
+from resay.backends.broker.queues import Queue, Queues
 from resay.core.clock import SYSTEM_CLOCK, Clock
 from resay.core.errors import BrokerDown, ConfigError
 from resay.core.settings import Settings, require_servers
@@ -20,8 +21,9 @@ from resay.core.telemetry import health
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import Tracer
 from resay.engine.engine import Engine
-from resay.worker.consume import ProviderQueues, RequestHandler, Stage
+from resay.worker.consume import RequestHandler, Stage
 from resay.worker.control import Control
+from resay.worker.dispatch import DispatchQueues
 from resay.worker.outbox import Outbox
 
 log = Logger(__name__)
@@ -55,23 +57,19 @@ class Worker:
         self._broker = broker = make_broker(settings, "worker", unattended=True)
         outbox = Outbox(engine, broker, queues)
         handler = RequestHandler(engine, broker, queues, outbox)
+        self._dispatch = dispatch = DispatchQueues(engine, broker, queues, handler)
+        intake = partial(handler.intake, dispatch.queue_for)
         self._intake = handler.stage(
-            queues.requests, handler.intake, _INTAKE_PREFETCH, engine.pools.arriving
+            queues.requests, intake, _INTAKE_PREFETCH, engine.pools.arriving
         )
-        self._providers = {
-            name: ProviderQueues(name, engine, queues, handler) for name in engine.providers
-        }
         self._control = Control(engine, broker, queues, handler, outbox)
-        engine.on_places = lambda name: self._providers[name].adjust()
+        engine.on_places = dispatch.adjust
         self._cannot_publish: str | None = None
         self.metrics.watch(self.metrics.broker_problem, get_args(BrokerProblem), broker.problems)
 
     @property
     def _stages(self) -> list[Stage]:
-        return [
-            self._intake,
-            *(stage for each in self._providers.values() for stage in each.stages),
-        ]
+        return [self._intake, *self._dispatch.all_stages]
 
     def not_ready(self) -> str | None:
         if self._engine.until_drain.closed:
@@ -98,7 +96,7 @@ class Worker:
 
     async def _serve_metrics(self, stack: AsyncExitStack) -> int:
         app = web.Application()
-        warnings = self._engine.store.health.problems.values
+        warnings = self._engine.warnings
         for path, handler in health.handlers(self.metrics, self.not_ready, warnings).items():
             app.router.add_get(path, handler)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -126,8 +124,7 @@ class Worker:
 
     async def _consume_requests(self) -> None:
         await self._control.caught_up()
-        providers = (each.run(self._broker) for each in self._providers.values())
-        await until_first(self._intake.consumer.run(), *providers)
+        await until_first(self._intake.consumer.run(), self._dispatch.run())
 
     async def _can_publish(self) -> bool:
         try:
@@ -140,19 +137,38 @@ class Worker:
 
     async def _watch_queues(self) -> None:
         """Export the queues' depths, so that dashboards need no plugin on the broker."""
-        metrics, queues = self.metrics, self._queues
+        metrics, workload, states = self.metrics, self._engine.workload, dict[Queue, QueueState]()
         await self._intake.consumer.attached.wait()
         while True:
-            consumed = [stage.consumer.queue for stage in self._stages]
             try:
-                for queue in (*consumed, queues.results, queues.dead):
+                for queue in self._may_have_changed(states):
                     if state := await self._broker.depth(queue):
+                        states[queue] = state
                         metrics.queue_messages.labels(queue.name).set(state.messages)
                         metrics.queue_consumers.labels(queue.name).set(state.consumers)
             except BrokerDown:  # stale numbers would hide the outage from the alerts
+                states.clear()
                 metrics.queue_messages.clear()
                 metrics.queue_consumers.clear()
+            since, now = workload.unconsumed_since, self._engine.clock.now()
+            workload.unconsumed_since = {
+                (team, provider): since.get((team, provider), now)
+                for queue, (provider, team) in self._dispatch.routes.items()
+                if (state := states.get(queue)) and state.messages and not state.consumers
+            }
             await asyncio.sleep(_QUEUE_POLL_S)
+
+    def _may_have_changed(self, states: dict[Queue, QueueState]) -> list[Queue]:
+        """A team's queue is still empty if this worker would take from it, and holds nothing."""
+        queues, dispatch, idle = self._queues, self._dispatch, set[Queue]()
+        for queue, (provider, team) in dispatch.routes.items():
+            stage, was = dispatch.stages[queue], states.get(queue)
+            takes = stage.consumer.connected and self._engine.providers[provider].places()
+            was_idle = was and was.consumers and not was.messages
+            if team not in queues.teams_at_start and takes and was_idle and not stage.tasks:
+                idle.add(queue)
+        consumed = (stage.consumer.queue for stage in self._stages)
+        return [*(each for each in consumed if each not in idle), queues.results, queues.dead]
 
     async def _drain_on(self, stop: asyncio.Event) -> None:
         await stop.wait()
@@ -167,6 +183,7 @@ class Worker:
         """Take no more messages, hand back those that have not begun, and finish the rest."""
         self._intake.consumer.want([])
         self._control.consumer.want([])
+        self._dispatch.stop_orphans()
         self._engine.begin_drain()
         for stage in self._consumers():
             await stage.consumer.idle()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from resay.core.settings import OTHERS
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
+_MOST_AT_START = 16  # of named teams. With more, each one's queue is made when it is first needed
 _REPLY_QUEUE_IDLE_S = 30 * 60
 
 
@@ -35,7 +36,8 @@ class Queues:
 
     def __init__(self, prefix: str, teams: Iterable[str] = (OTHERS,)) -> None:
         self._prefix = prefix
-        self.teams = list(teams)
+        teams = list(teams)
+        self.teams_at_start = teams if len({*teams} - {OTHERS}) <= _MOST_AT_START else [OTHERS]
         self.inbox = Topic(f"{prefix}.inbox")  # leads to `requests` and `control`, and nowhere else
         self.control = Queue(f"{prefix}.control")
         self.requests = Queue(f"{prefix}.requests")
@@ -56,11 +58,15 @@ class Queues:
         return Queue(f"{self._prefix}.waiting.{provider}.{number}")
 
     def consumed(self, providers: Iterable[str]) -> list[Queue]:
-        """The queues that workers take requests from."""
+        """The queues that a worker makes when it starts, and takes requests from."""
         return [
             self.requests,
-            *(self.dispatch(each, team) for each in providers for team in self.teams),
+            *(self.dispatch(each, team) for each in providers for team in self.teams_at_start),
         ]
+
+    def new_probe(self) -> Queue:
+        """A queue for `resay doctor`, named so that a policy for the dead letters applies to it."""
+        return Queue(f"{self.dead.name}.probe-{secrets.token_hex(4)}", 60)
 
     def new_replies(self) -> Queue:
         """A queue for one client. It outlives a restart of the broker, or the loss of a node."""
