@@ -276,3 +276,27 @@ async def test_a_user_whose_name_is_not_the_one_in_its_url_learns_it(lab):
     client = await lab.client()
     client.channel._broker._publishing.user = "another"
     assert (await client.request(ask())).status == "ok"
+
+
+async def test_a_delivery_limit_is_named_and_looking_at_dead_letters_loses_none(lab, broker):
+    await lab.worker()
+    assert await lab.doctor() == (0, [])
+    policy = json.dumps({"delivery-limit": 5})
+    await broker.control("set_policy", lab.prefix, f"^{lab.prefix}[.]", policy)
+    for number in range(6):
+        await lab.publish({"id": str(number)}, priority=9 * (number < 5))
+    await lab.until_depth("dead", 6)
+    for _ in range(8):
+        rows = map(json.loads, (await lab.cli("dead", "list", "--json")).out.splitlines())
+        assert sorted(row["id"] for row in rows) == list("012345")
+    await lab.until_depth("dead", 6)
+    _, [failure] = await lab.doctor()
+    assert "delivery-limit 5" in failure
+
+
+async def test_dead_letters_can_be_listed_by_a_user_who_may_not_publish(lab, broker):
+    await lab.declare("dead")
+    await lab.publish({"id": "1"}, "dead")
+    await broker.control("set_permissions", "narrow", ".*", "^$", ".*")
+    assert (await lab.cli("dead", "list", RESAY_AMQP_URL=broker.narrow_url)).code == 0
+    await lab.until_depth("dead", 1)

@@ -4,7 +4,7 @@ import asyncio
 import json
 
 from resay.backends.broker.queues import Queues
-from resay.cli.dead import Choice, DeadQueue
+from resay.cli.dead_queue import Choice, DeadQueue
 from resay.cli.servers import free_port
 from resay.testing import Http
 from tests.support.bodies import ask

@@ -1,92 +1,24 @@
 """`resay dead`: lists, shows, retries and removes dead letters."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from typing import NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import click
 
 from resay.backends import open_broker
-from resay.backends.broker.base import Broker, as_it_came, unless_alarm
-from resay.backends.broker.headers import ON_BEHALF_OF, Letter, sender_of
+from resay.backends.broker.headers import Letter
 from resay.backends.broker.queues import Queues
+from resay.cli.dead_queue import Choice, DeadQueue, message_in
 from resay.cli.shell import print_json, redacted, run, settings_here
-from resay.core.errors import ResayError
 from resay.core.jsontext import Json
 from resay.core.settings import load_settings, require_servers
 from resay.core.text import counted, printable
-from resay.protocol.messages import inflate, salvage_envelope, salvage_id
-
-_LARGEST_SHOWN = 64 << 20
+from resay.protocol.messages import salvage_envelope, salvage_id
 
 _T = TypeVar("_T")
 
 
-class Choice(NamedTuple):
-    """Which letters a command is about. With nothing given, it is about all."""
-
-    ids: tuple[str, ...] = ()
-    reason: str | None = None
-
-
-class DeadQueue:
-    """The queue of dead letters."""
-
-    def __init__(self, broker: Broker, queues: Queues) -> None:
-        self._broker = broker
-        self._queues = queues
-
-    @asynccontextmanager
-    async def letters(self, choice: Choice) -> AsyncIterator[AsyncIterator[Letter]]:
-        """Those that are not retried or dropped are back in the queue when the block ends."""
-        async with self._broker.browse(self._queues.dead) as deliveries:
-            yield _chosen((Letter(each) async for each in deliveries), choice)
-
-    async def retry(self, letter: Letter) -> None:
-        await unless_alarm(self._broker, self._send_again(letter))
-        letter.delivery.ack()
-
-    async def drop(self, ids: set[str]) -> int:
-        count = 0
-        async with self.letters(Choice()) as letters:
-            async for letter in letters:
-                if letter.id in ids:
-                    letter.delivery.ack()
-                    count += 1
-        return count
-
-    async def _send_again(self, letter: Letter) -> None:
-        message, broker = as_it_came(letter.delivery), self._broker
-        if message.reply_to and not await broker.may_have_queue(message.reply_to):
-            message = message._replace(reply_to=None)
-        if letter.kind != "result":
-            sender = {ON_BEHALF_OF: sender_of(letter.delivery, broker.user)}
-            queue = self._queues.control if letter.kind == "control" else self._queues.requests
-            await broker.put(queue, message._replace(headers=sender, signed=True))
-        elif message.reply_to:
-            await broker.send(message.reply_to, message._replace(reply_to=None))
-        else:
-            await broker.put(self._queues.results, message)
-
-
-async def _chosen(letters: AsyncIterator[Letter], choice: Choice) -> AsyncIterator[Letter]:
-    named, missing = set(choice.ids), set(choice.ids)
-    async for letter in letters:
-        if (letter.id in named or not named) and choice.reason in (None, letter.reason):
-            missing.discard(letter.id)
-            yield letter
-    if missing:
-        raise ResayError(
-            f"No dead letter is called {', '.join(sorted(missing))}. See `resay dead list`"
-        )
-
-
-def message_in(letter: Letter) -> bytes:
-    return inflate(letter.delivery.body, _LARGEST_SHOWN)
-
-
-def summary(letter: Letter) -> Json:
-    body = message_in(letter)
+def summary(letter: Letter, body: bytes) -> Json:
     salvaged = salvage_envelope(body) if letter.kind == "request" else None
     return {
         "letter": letter.id,
@@ -137,10 +69,9 @@ def list_(reason: str | None, as_json: bool) -> None:
         count, settings = 0, load_settings()
         async with queue.letters(Choice(reason=reason)) as letters:
             async for letter in letters:
-                count += 1
-                (print_json if as_json else _print_row)(
-                    redacted(summary(letter), settings, message_in(letter))
-                )
+                count, message = count + 1, message_in(letter)
+                row = redacted(summary(letter, message), settings, message)
+                (print_json if as_json else _print_row)(row)
         if not as_json:
             click.echo(f"{_letters(count)}.")
 
@@ -163,7 +94,7 @@ def show(letter_id: str, as_json: bool) -> None:
         async with queue.letters(Choice((letter_id,))) as letters:
             letter = await anext(letters)
         message = message_in(letter)
-        shown = summary(letter) | {"message": message.decode(errors="replace")}
+        shown = summary(letter, message) | {"message": message.decode(errors="replace")}
         shown = redacted(shown, load_settings(), message)
         if as_json:
             print_json(shown)

@@ -13,9 +13,12 @@ from resay.backends.broker.base import NotAllowed, Outgoing, unless_alarm
 from resay.backends.broker.queues import Queue, Queues
 from resay.backends.broker.rabbitmq import codec
 from resay.backends.broker.rabbitmq.connection import AmqpConnection, too_old, version_of
+from resay.backends.broker.rabbitmq.publisher import Confirms
 from resay.backends.broker.rabbitmq.topology import declare
 from resay.core.errors import BrokerDown, ConfigError
 from resay.core.telemetry.findings import Finding, Level
+
+_MOST_RETURNS = 30  # resay publishes a message anew well before this
 
 
 async def try_publishing(amqp: AmqpConnection, exchange: str = "") -> None:
@@ -67,13 +70,33 @@ async def examine(
             yield Finding("ok", "RabbitMQ", f"version {version} at {amqp.address}")
         async for finding in _queues(amqp, queues, consumed):
             yield finding
-        async for finding in _rights(amqp, queues, consumed):  # last, since an alarm blocks it
+        # These come last, since an alarm blocks them.
+        for finding in (lacking := [each async for each in _rights(amqp, queues, consumed)]):
             yield finding
+        if not lacking and (limit := await _delivery_limit(amqp, queues.new_probe())) is not None:
+            found = f"one with delivery-limit {limit} applies, and destroys waiting messages"
+            fix = "Find it with `rabbitmqctl list_policies`, and keep it off resay's queues."
+            yield Finding("fail", "RabbitMQ policy", found, fix)
     except NotAllowed as refusal:
         yield Finding.of("fail", "RabbitMQ permissions", str(refusal))
     except (BrokerDown, ConfigError) as error:
         fix = "Check RESAY_AMQP_URL, or start a broker with `resay up`."
         yield Finding("fail", "RabbitMQ", str(error), fix)
+
+
+async def _delivery_limit(amqp: AmqpConnection, queue: Queue) -> int | None:
+    """AMQP cannot list policies, so this returns a message to a queue of its own until it goes."""
+    async with amqp.own_channel(confirms=True) as channel:
+        await declare(channel, queue)
+        try:
+            await Confirms(channel).publish("", queue.name, Outgoing(b"0"), amqp.user)
+            for returns in range(_MOST_RETURNS):
+                if (tag := (await channel.basic_get(queue.name)).delivery_tag) is None:
+                    return returns - 1
+                await channel.basic_nack(tag)
+        finally:
+            await channel.queue_delete(queue.name)
+    return None
 
 
 async def _rights(
