@@ -257,3 +257,21 @@ async def test_waiting_is_timed_from_the_publisher_s_timestamp(lab, worker):
     for name in ("resay_queue_duration_seconds", "resay_result_duration_seconds"):
         await worker.until(f"{name}_count", 2, resay_namespace="*")
         assert 600 <= await worker.metric(f"{name}_sum") < 900
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [("a" * 16_000, 200), ("é" * 8000, 200), ("a" * 17_000, 400)],
+    ids=["long", "escaped", "over"],
+)
+async def test_metadata_in_a_header_has_the_limit_that_is_stated(gateway, text, status):
+    reply = await gateway.post(ask(), {"x-resay-metadata": json.dumps(text)})
+    assert reply.status == status
+    assert ("over the limit of 16,384" in reply.said) == (status == 400)
+
+
+async def test_a_kept_result_that_is_damaged_is_an_error_and_not_a_wait(lab, client):
+    await client.request(ask(), id="kept", keep_result_s=60)
+    await lab.redis.set((await lab.keys("result"))[0], b"damaged")
+    with pytest.raises(resay.ResayError, match="is damaged"):
+        await client.result("kept")

@@ -1,15 +1,17 @@
 """`resay export` and `resay import`: a namespace as a file."""
 
 import sys
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
 import click
 
-from resay.backends.store import archive, purging
+from resay.backends.store import archive, bucket, purging
 from resay.backends.store.archive import (
     ArchivedAnswer,
     ArchivedToolResult,
@@ -102,14 +104,30 @@ async def _values_in_order(store: Store, namespace: str) -> AsyncIterator[tuple[
             for address in batch.values():
                 if address.kind in ("answer", "unfit", "vector", "tool"):
                     found.add(jsontext.encode(address).decode())
+        if store.bucket:
+            async for sizes in store.bucket.scan(namespace):
+                for address in sizes:
+                    found.add(jsontext.encode(address).decode())
         for step in found.in_steps():
             addresses = [Address(*jsontext.decode(each)) for each in step]
-            async for pair in purging.read_values(store, addresses):
+            async for pair in purging.read_values(partial(_from_either, store), addresses):
                 yield pair
+
+
+async def _from_either(store: Store, addresses: Sequence[Address]) -> list[bytes | None]:
+    found = dict(zip(addresses, await store.values.get_many(addresses), strict=True))
+    if store.bucket:
+        wanted = [at for at, value in found.items() if not value and at.kind in bucket.KINDS]
+        for at, far in zip(wanted, await store.bucket.get_many(wanted), strict=True):
+            found[at] = far.value if far.expires_at > time.time() else None
+    return list(found.values())
 
 
 async def load(store: Store, namespace: str, items: Iterable[Item], life_s: float) -> None:
     for values, digests in _steps(namespace, items):
+        if store.bucket:
+            answers = {at: value for at, value in values.items() if at.kind in bucket.KINDS}
+            await store.bucket.put_many(answers, time.time() + life_s)
         await store.values.put_many(values, life_s)
         if digests and not await store.digests.remember(namespace, digests, life_s):
             raise CacheDown(f"The store at {store.address} did not take all of the file")
@@ -196,7 +214,8 @@ def import_(file: str, ttl: int | None, as_json: bool) -> None:
     with rereadable(file) as path:
         header, items = read_export(path)
         counts = Counter(map(type, items))
-        again, life_s = read_export(path)[1], ttl or settings.ttl_s
+        again = read_export(path)[1]
+        life_s = min(ttl or settings.ttl_s, settings.namespace(header.namespace).max_ttl_s)
         run_on_store(settings, lambda store: load(store, header.namespace, again, life_s))
     _report("Imported", header.namespace, counts, as_json)
     here = header_for(header.namespace, settings).providers
