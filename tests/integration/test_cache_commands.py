@@ -67,6 +67,8 @@ async def test_stats_add_up_workers_gateways_and_tools(on_cluster, lab, client, 
     facts, shown = await asyncio.gather(report(lab, "stats"), lab.cli("stats"))
     odd, default, _ = facts["models"]
     assert default == {
+        "bucket_hits": 0,
+        "not_stored": {},
         "namespace": "default",
         "model": "gpt-4o-mini",
         "requests": 4,

@@ -113,7 +113,7 @@ async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
 
 
 @pytest.mark.parametrize(
-    ("page", "count"), [("settings", 1), ("gateway", 1), ("teams", 1), ("limits", 2)]
+    ("page", "count"), [("settings", 1), ("gateway", 1), ("teams", 1), ("data", 1), ("limits", 2)]
 )
 def test_the_example_settings_load(lab, page, count):
     examples, plain = blocks(f"docs/{page}.md", "toml"), lab.settings()

@@ -286,3 +286,35 @@ async def test_queued_fetches_and_cancels_are_served(lab, client):
     for named in ({"id": "job-2"}, {"run": {"id": "nightly"}}):
         result = await client.request(ask("new"), namespace=NAMESPACE, check=False, **named)
         assert result.error.code == "cancelled"
+
+
+async def test_a_bucket_s_objects_hit(lab):
+    for name, raw in sample("bucket.json").items():
+        (path := lab.folder / "bucket" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(bytes.fromhex(raw))
+    lab.embed()
+    lab.configure(openai_base_url="", bucket_url=(lab.folder / "bucket").as_uri())
+    client = await lab.client()
+    for name in ("ann", "bob"):
+        body = ask(api=RESPONSES, safety_identifier=name)
+        assert (await client.request(body, api=RESPONSES, cache="only")).text == f"for {name}"
+
+
+async def test_an_end_user_is_erased_from_entries_that_list_no_users(lab):
+    assert (await lab.cli("import", SAMPLES / "export-end-users.jsonl")).code == 0
+    ran = await lab.cli("purge", "--user", "ann", "--yes")
+    assert ran.out == "Found 1 answer.\nRemoved.\n"
+
+
+async def test_boards_and_a_day_s_stats_are_read(lab):
+    today = time.strftime("%Y-%m-%d", time.gmtime())
+    for name, fields in sample("boards.json").items():
+        await lab.redis.hset(f"{lab.prefix}:{name.replace('DAY', today)}", mapping=fields)
+    await lab.declare("dispatch.openai@old")
+    await lab.publish({"id": "1", "body": ask()}, "dispatch.openai@old")
+    report = json.loads((await lab.cli("stats", "--json", "--since", today)).out)
+    [row], (old, search) = report["namespaces"], report["work"]
+    assert (row["namespace"], row["hit_share"]) == (NAMESPACE, 0.25)
+    assert row["not_stored"] == {"mode_off": 2}
+    assert (old["namespace"], old["queued"]) == ("old", 1)
+    assert (search["waiting"], search["calling"]) == (4, 2)

@@ -12,13 +12,16 @@ import click
 from resay.backends import make_session_store, make_store, open_broker
 from resay.backends.broker.base import Broker, lanes_of
 from resay.backends.broker.queues import Queues
+from resay.backends.store.base import Store
+from resay.cli import backlog
 from resay.cli.shell import print_json, run, settings_here
-from resay.core.errors import BrokerDown, CacheDown, ConfigError
+from resay.core.errors import BrokerDown, CacheCommandError, CacheDown, ConfigError
 from resay.core.network import Network
 from resay.core.settings import Provider, Secrets, Settings, endpoints_of, missing_key, shown_url
 from resay.core.telemetry.findings import Finding
-from resay.core.text import dollars, printable
+from resay.core.text import dollars, duration, printable
 from resay.engine.limits.views import BudgetView, EndpointView, read_budgets, read_endpoints
+from resay.engine.workload import read_workload
 
 _WAYS_OUT = {
     "key_refused": "Give it a key that works. What waits for it then goes on by itself.",
@@ -34,9 +37,12 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Findin
     store, views = make_store(settings), []
     try:
         findings += await store.examine()
+        if store.bucket:
+            findings.append(await store.bucket.examine())
         with suppress(CacheDown):
             views = await read_endpoints(settings, store.limits)
-            findings += map(_budget, await read_budgets(settings, store.limits))
+            findings += await _work(settings, store)
+            findings += await _budgets(settings, store)
     finally:
         await store.close()
     findings += await _sessions(settings)
@@ -93,6 +99,32 @@ async def _lanes(broker: Broker, settings: Settings) -> list[Finding]:
             elif state.messages:
                 findings.append(Finding("ok", lane.name, found))
     return findings
+
+
+async def _work(settings: Settings, store: Store) -> list[Finding]:
+    routes, states = await backlog.routes_of(settings, store), {}
+    if not settings.cache_file:
+        with suppress(BrokerDown, ConfigError):  # which has been reported
+            async with open_broker(settings, "doctor") as broker:
+                states = await backlog.states_of(settings, broker, routes)
+    report, findings = await read_workload(store.boards, backlog.queued_by_team(routes, states)), []
+    for load in report.loads:
+        found = f"{load.queued:,} queued, {load.waiting:,} waiting and {load.calling:,} calling"
+        found += f", the oldest for {duration(load.oldest_s)}" if load.oldest_s else ""
+        findings.append(Finding("ok", f"misses of {load.namespace} for {load.provider}", found))
+    for name, seconds in report.silent_s.items():
+        if seconds >= backlog.SILENT_S:
+            fix = "Unless its answers take that long, check its status."
+            found = f"has sent nothing for {duration(seconds)}"
+            findings.append(Finding("warn", f"calls to {name}", found, fix))
+    return findings
+
+
+async def _budgets(settings: Settings, store: Store) -> list[Finding]:
+    try:
+        return list(map(_budget, await read_budgets(settings, store.limits)))
+    except CacheCommandError as error:
+        return [Finding.of("fail", "budgets", str(error))]
 
 
 def _budget(view: BudgetView) -> Finding:
@@ -156,7 +188,7 @@ async def _accepts_connections(url: str) -> bool:
 def doctor(as_json: bool) -> None:
     """Check the broker, the queues, Redis and the providers.
 
-    Run it with the workers' settings. It changes no queue and calls no model. The exit code is 1
+    Run it with the workers' settings. It moves no request and calls no model. The exit code is 1
     if a check fails.
 
     \b

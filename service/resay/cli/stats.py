@@ -2,30 +2,31 @@
 
 import asyncio
 import sys
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing
-from datetime import UTC, datetime
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from datetime import UTC, date, datetime, time, timedelta
 
 import click
 from msgspec.structs import asdict
-from rich.console import Console, Group, RenderableType
+from rich.console import Console
 from rich.live import Live
-from rich.table import Column, Table
-from rich.text import Text
 
 from resay.backends import open_broker, open_store
-from resay.backends.broker.base import Broker, lanes_of
-from resay.backends.broker.queues import Queues
-from resay.backends.store.base import Stats
-from resay.backends.store.records import Counts, ToolCounts
+from resay.backends.store.base import Store
+from resay.backends.store.records import DAYS_KEPT, Counts, Row, ToolCounts, plus
+from resay.cli import backlog
 from resay.cli.shell import checked_name, print_json, run, run_on_store, settings_here
+from resay.cli.stats_text import render
 from resay.core.clock import SYSTEM_CLOCK, Clock
-from resay.core.errors import BrokerDown, CacheDown
+from resay.core.errors import BrokerDown, CacheCommandError, CacheDown
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
-from resay.core.text import counted, dollars, duration, percent, printable, share
-from resay.engine.limits.views import BudgetView, EndpointView, read_budgets, read_endpoints
+from resay.core.text import share
+from resay.engine.limits.views import read_budgets, read_endpoints
+from resay.engine.workload import read_workload
 
+_MOST_LISTED = 100_000  # of a bucket's objects
 _ENOUGH_EXPIRIES = 20
 _ENOUGH_CALLS = 200
 _WATCH_EVERY_S = 2
@@ -34,50 +35,105 @@ _SCAN_EVERY_S = 30  # finding the namespaces that have tools takes a walk throug
 _PIPE_WIDTH = 400  # a pipe has no edge to fold at
 
 
-async def reports(settings: Settings, only: str | None, clock: Clock) -> AsyncGenerator[Json]:
+async def reports(
+    settings: Settings, only: str | None, since: date | None, clock: Clock
+) -> AsyncGenerator[Json]:
     """One report every two seconds. A server that is away is a problem in it, and not its end."""
     async with open_broker(settings, "stats") as broker, open_store(settings) as store:
-        counts = _Counts(store.stats, only, clock)
+        counts, team = _Counts(store, only, clock), only and settings.team_of(only)
         while True:
             report: Json = {"since": None, "models": [], "tools": [], "queues": [], "problems": []}
-            report |= {"endpoints": [], "budgets": []}
-            try:
-                report |= await counts.read()
+            report |= {"endpoints": [], "budgets": [], "namespaces": [], "bucket": None}
+            report |= {"work": [], "silent_s": {}}
+            routes, states = await backlog.routes_of(settings, store), {}
+            with _noting(report):
+                if not settings.cache_file:
+                    states = await backlog.states_of(settings, broker, routes)
+                report["queues"] = [{"name": q.name, **its._asdict()} for q, its in states.items()]
+            with _noting(report):
+                report |= await (counts.of_days(since) if since else counts.read())
                 report["endpoints"] = await read_endpoints(settings, store.limits)
+                work = await read_workload(store.boards, backlog.queued_by_team(routes, states))
+                report["work"] = [each for each in work.loads if team in (None, each.namespace)]
+                report["silent_s"] = work.silent_s
                 budgets = await read_budgets(settings, store.limits)
-                wanted = only and settings.team_of(only)
-                report["budgets"] = [each for each in budgets if wanted in (None, each.namespace)]
-            except CacheDown as down:
-                report["problems"].append(f"{down}. Check RESAY_REDIS_URL")
+                report["budgets"] = [each for each in budgets if team in (None, each.namespace)]
             try:
-                report["queues"] = [] if settings.cache_file else await _queues(broker, settings)
-            except BrokerDown as down:
-                report["problems"].append(f"{down}. Check RESAY_AMQP_URL")
+                report["bucket"] = await counts.of_bucket()
+            except CacheDown as down:
+                report["problems"].append(f"{down}. Check RESAY_BUCKET_URL")
             yield report
             await asyncio.sleep(_WATCH_EVERY_S)
+
+
+@contextmanager
+def _noting(report: Json) -> Iterator[None]:
+    try:
+        yield
+    except CacheCommandError as error:
+        report["problems"].append(str(error))
+    except CacheDown as down:
+        report["problems"].append(f"{down}. Check RESAY_REDIS_URL")
+    except BrokerDown as down:
+        report["problems"].append(f"{down}. Check RESAY_AMQP_URL")
 
 
 class _Counts:
     """Reads the counts of one namespace, or of all."""
 
-    def __init__(self, stats: Stats, only: str | None, clock: Clock) -> None:
-        self._stats = stats
+    def __init__(self, store: Store, only: str | None, clock: Clock) -> None:
+        self._stats, self._bucket = store.stats, store.bucket
         self._only = only
         self._clock = clock
         self._with_tools = {only} if only else set()
-        self._scan_at = 0.0
+        self._in_bucket: Json | None = None
+        self._scan_at = self._list_at = 0.0
 
     async def read(self) -> Json:
         totals = await self._stats.totals()
         models = [
-            {"namespace": namespace or None, "model": model if namespace else None}
-            | asdict(counts)
-            | {"hit_share": share(counts.hits, counts.requests)}
+            {"namespace": namespace or None, "model": model if namespace else None} | _facts(counts)
             for (namespace, model), counts in sorted(totals.rows.items())
             if self._only in (None, namespace)
         ]
         since = totals.since and datetime.fromtimestamp(int(totals.since), UTC)
-        return {"since": since, "models": models, "tools": await self._tools()}
+        namespaces = self._by_namespace(totals.rows.items())
+        return {
+            "since": since,
+            "models": models,
+            "namespaces": namespaces,
+            "tools": await self._tools(),
+        }
+
+    async def of_days(self, since: date) -> Json:
+        """The report's `since` is the first of those days that has counts."""
+        today = datetime.fromtimestamp(self._clock.now(), UTC).date()
+        days = [since + timedelta(days=n) for n in range((today - since).days + 1)]
+        found = dict(zip(days, await asyncio.gather(*map(self._stats.of_day, days)), strict=True))
+        first = next((day for day in days if found[day]), None)
+        return {
+            "since": first and datetime.combine(first, time(), UTC),
+            "namespaces": self._by_namespace(row for e in found.values() for row in e.items()),
+        }
+
+    def _by_namespace(self, rows: Iterable[tuple[Row, Counts]]) -> list[Json]:
+        sums: dict[str, Counts] = defaultdict(Counts)
+        for (namespace, _), counts in rows:
+            if self._only in (None, namespace):
+                sums[namespace] = plus(sums[namespace], counts)
+        return [{"namespace": name or None} | _facts(sums[name]) for name in sorted(sums)]
+
+    async def of_bucket(self) -> Json | None:
+        if self._bucket and self._clock.monotonic() >= self._list_at:
+            found: Json = {"answers": 0, "bytes": 0, "complete": True}
+            async for sizes in self._bucket.scan(self._only):
+                if found["answers"] >= _MOST_LISTED:
+                    found["complete"] = False
+                    break
+                found["answers"] += len(sizes)
+                found["bytes"] += sum(sizes.values())
+            self._in_bucket, self._list_at = found, self._clock.monotonic() + _SCAN_EVERY_S
+        return self._in_bucket
 
     async def _tools(self) -> list[Json]:
         if not self._only and self._clock.monotonic() >= self._scan_at:
@@ -93,6 +149,10 @@ class _Counts:
             for namespace in sorted(self._with_tools)
             for tool, counts in sorted((await self._stats.tool_totals(namespace)).items())
         ]
+
+
+def _facts(counts: Counts) -> Json:
+    return asdict(counts) | {"hit_share": share(counts.hits, counts.requests)}
 
 
 def advice(counts: ToolCounts) -> str | None:
@@ -114,143 +174,41 @@ def advice(counts: ToolCounts) -> str | None:
     return None
 
 
-async def _queues(broker: Broker, settings: Settings) -> list[Json]:
-    queues = Queues(settings.prefix, settings.teams)
-    fixed = (*queues.consumed(settings.providers), queues.results, queues.dead)
-    states = {queue: await broker.depth(queue) for queue in fixed}
-    for provider in settings.providers:
-        states |= await lanes_of(broker, queues, provider)
-    return [{"name": queue.name, **state._asdict()} for queue, state in states.items() if state]
-
-
-def render(report: Json) -> RenderableType:
-    return Group(*_sections(report))
-
-
-def _sections(report: Json) -> Iterator[RenderableType]:
-    if models := report["models"]:
-        yield Text(f"Since {report['since']:%Y-%m-%d %H:%M} UTC")
-        yield _models(models)
-        if unpriced := sum(row["unpriced"] for row in models):
-            yield Text(f"The dollars leave out {counted(unpriced, 'answer')} of unknown price.")
-    elif not report["problems"]:
-        yield Text("No request has been counted yet.")
-    if tools := report["tools"]:
-        yield from (Text(), _tools(tools))
-        for row in (each for each in tools if each["advice"]):
-            whose = f"{row['tool']} in {row['namespace']}, cached for {duration(row['cache_s'])}"
-            yield Text(printable(f"{whose}. {row['advice']}."))
-    if budgets := report["budgets"]:
-        yield from (Text(), _budgets(budgets))
-    if _tell_something(endpoints := report["endpoints"]):
-        yield from (Text(), _endpoints(endpoints))
-    if queues := report["queues"]:
-        rows = [(each["name"], f"{each['messages']:,}", str(each["consumers"])) for each in queues]
-        yield from (Text(), _table(["Queue"], ["Waiting", "Consumers"], rows))
-    for problem in report["problems"]:
-        yield Text(printable(problem), style="red")
-
-
-def _models(models: list[Json]) -> Table:
-    if len(models) > 1:
-        sums = {name: sum(row[name] for row in models) for name in Counts.__struct_fields__}
-        models = [*models, {"namespace": "Total", "model": "", **sums}]
-    rows = [
-        (
-            row["namespace"] or "(others)",
-            row["model"] or "",
-            _short(row["requests"]),
-            percent(share(row["hits"], row["requests"])),
-            _short(row["errors"]),
-            _short(row["tokens_spent"]),
-            _short(row["tokens_saved"]),
-            dollars(row["dollars_spent"]),
-            dollars(row["dollars_saved"]),
-        )
-        for row in models
-    ]
-    numbers = ["Requests", "Hits", "Errors", "Tokens\nspent", "Tokens\nsaved", "Spent", "Saved"]
-    return _table(["Namespace", "Model"], numbers, rows)
-
-
-def _tools(tools: list[Json]) -> Table:
-    rows = [
-        (
-            row["namespace"],
-            row["tool"],
-            _short(row["hits"] + row["misses"]),
-            percent(row["hit_share"]),
-            duration(row["saved_s"]),
-        )
-        for row in tools
-    ]
-    return _table(["Namespace", "Cached tool"], ["Calls", "Hits", "Time saved"], rows)
-
-
-def _budgets(budgets: list[BudgetView]) -> Table:
-    rows = [
-        (
-            each.namespace,
-            f"{each.ends_at:%Y-%m-%d %H:%M} UTC",
-            *map(dollars, (each.budget_usd, each.spent_usd, each.left_usd)),
-        )
-        for each in budgets
-    ]
-    return _table(["Namespace", "Until"], ["Budget", "Spent", "Left"], rows)
-
-
-def _tell_something(endpoints: list[EndpointView]) -> bool:
-    return any(e.problem or e.models_left_out or e.limits or e.endpoint != "1" for e in endpoints)
-
-
-def _endpoints(endpoints: list[EndpointView]) -> Table:
-    rows = []
-    for each in endpoints:
-        first, *more = map(str, each.limits) if each.limits else [""]
-        models = (f"{model} {why.replace('_', ' ')}" for model, why in each.models_left_out.items())
-        health = each.problem.replace("_", " ") if each.problem else ", ".join(models) or "up"
-        rows += [(each.provider, each.endpoint, health, first), *(("", "", "", m) for m in more)]
-    return _table(["Provider", "Endpoint", "Health", "Learned limits"], [], rows)
-
-
-def _short(count: int) -> str:
-    for size, unit in ((10**9, "G"), (10**6, "M"), (10**3, "k")):
-        if count >= 100 * size or (size > 1000 and count >= size):
-            return f"{count / size:.1f}{unit}"
-    return f"{count:,}"
-
-
-def _table(names: list[str], numbers: list[str], rows: Sequence[Sequence[str]]) -> Table:
-    columns = [Column(name, overflow="fold") for name in names]
-    columns += [Column(name, justify="right", no_wrap=True) for name in numbers]
-    table = Table(*columns, box=None, pad_edge=False, collapse_padding=True)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))  # as Text, it is never markup
-    return table
-
-
 @click.command()
 @click.option("--namespace", "-n", callback=checked_name, help="Only this namespace.")
+@click.option(
+    "--since",
+    type=click.DateTime(["%Y-%m-%d"]),
+    metavar="DATE",
+    help="Each namespace's counts from this day on, such as 2026-12-01, in UTC.",
+)
 @click.option("--watch", "-w", is_flag=True, help="Look again every two seconds, until Ctrl-C.")
 @click.option("--reset", is_flag=True, help="Set all counts to zero. No answer is removed.")
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON, one line for each look.")
-def stats(namespace: str | None, watch: bool, reset: bool, as_json: bool) -> None:
-    """Show requests, hits, tokens, dollars and queues.
+def stats(
+    namespace: str | None, since: datetime | None, watch: bool, reset: bool, as_json: bool
+) -> None:
+    """Show requests, hits, tokens, dollars, and what is waiting.
 
     The counts are those of all workers and gateways, by namespace and model, and of each cached
     tool. The exit code is 1 if a part is missing because a server could not be asked.
 
     \b
-    Example:
+    Examples:
       resay stats --watch
+      resay stats --since 2026-12-01
     """
-    if reset and (namespace or watch or as_json):
+    if reset and (namespace or since or watch or as_json):
         raise click.UsageError("--reset is for all namespaces, and takes no other option.")
     if reset:
         run_on_store(settings_here(), lambda store: store.stats.reset())
         click.echo("All counts are zero.")
         return
-    sys.exit(run(_show(reports(settings_here(), namespace, SYSTEM_CLOCK), watch, as_json)))
+    day, today = since.date() if since else None, datetime.now(UTC).date()
+    if day and day > today:
+        raise click.UsageError(f"--since is after today, which is {today} in UTC.")
+    day = day and max(day, today - timedelta(days=DAYS_KEPT))
+    sys.exit(run(_show(reports(settings_here(), namespace, day, SYSTEM_CLOCK), watch, as_json)))
 
 
 async def _show(looks: AsyncGenerator[Json], watch: bool, as_json: bool) -> int:
