@@ -2,6 +2,7 @@
 #
 #   docker compose up -d --build --wait --scale worker=3
 #   docker compose --profile monitoring up -d --scale worker=3     adds Prometheus and Grafana
+#   docker compose --profile bucket up -d                          adds MinIO, for RESAY_BUCKET_URL
 #
 # The model "scripted" needs no key. For real ones, put OPENAI_API_KEY, ANTHROPIC_API_KEY or
 # GEMINI_API_KEY in .env.
@@ -25,6 +26,7 @@ x-settings: &settings
   RESAY_CONFIG: /etc/resay/resay.toml
   RESAY_AMQP_URL: amqp://${RABBITMQ_USER:-guest}:${RABBITMQ_PASSWORD:-guest}@rabbitmq:5672/
   RESAY_REDIS_URL: redis://redis:6379/0
+  RESAY_BUCKET_URL: ${RESAY_BUCKET_URL:-}
   OTEL_EXPORTER_OTLP_ENDPOINT: ${OTEL_EXPORTER_OTLP_ENDPOINT:-}
 
 x-often: &often
@@ -108,6 +110,23 @@ services:
       <<: *often
       test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/9100"]
 
+  minio:
+    image: minio/minio:RELEASE.2025-01-20T14-49-07Z
+    profiles: [bucket]
+    restart: unless-stopped
+    entrypoint: [sh, -c]
+    command: ["mkdir -p /data/resay && exec minio server --quiet --address :9000 /data"]
+    environment:
+      MINIO_ROOT_USER: resay
+      MINIO_ROOT_PASSWORD: ${MINIO_PASSWORD:-resay-bucket}
+      MINIO_BROWSER: "off"
+      MINIO_UPDATE: "off"
+    volumes:
+      - minio:/data
+    healthcheck:
+      <<: *often
+      test: [CMD, bash, -c, ": < /dev/tcp/127.0.0.1/9000"]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
@@ -145,5 +164,6 @@ services:
 volumes:
   rabbitmq:
   redis:
+  minio:
   prometheus:
   grafana:

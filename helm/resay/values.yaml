@@ -15,6 +15,7 @@ image:
 
 # Credentials come from Secrets that you make. Each key is named after its variable:
 #   RESAY_AMQP_URL, RESAY_REDIS_URL                      workers and gateways
+#   RESAY_BUCKET_URL, if it holds credentials            workers and gateways
 #   OPENAI_API_KEY, ANTHROPIC_API_KEY, GEMINI_API_KEY,   workers, and gateways too if the
 #   each api_key_env, each variable in a headers_env     provider has pass_through
 #   RESAY_GATEWAY_KEY, each key_env                      gateways only
@@ -62,6 +63,7 @@ worker:
     # http asks the management plugin, and counts requests that workers hold (unacked).
     # amqp counts only those that wait, so busy workers can look idle and be drained.
     protocol: http
+    ca: {name: "", key: ca.crt} # a Secret with the broker's authority, if that is private
     requestsPerWorker: 500 # for the request queue; a provider's queue takes its concurrency
     scaleDownAfterSeconds: 300
 

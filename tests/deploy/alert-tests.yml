@@ -309,3 +309,49 @@ tests:
         exp_samples:
           - labels: ALERTS{alertname="ResayProviderNotConsumed", alertstate="firing", severity="critical", provider="openai", queue="resay.dispatch.openai@search"}
             value: 1
+
+  - name: one provider goes silent, one thinks over a lone call, and one worker still hears a third
+    interval: 1m
+    input_series:
+      - *consuming
+      - series: resay_provider_silent_seconds{job="resay-worker", instance="a", provider="openai"}
+        values: 0+60x10
+      - series: resay_provider_silent_seconds{job="resay-worker", instance="idle", provider="openai"}
+        values: 0x10
+      - series: resay_provider_calls_in_flight{job="resay-worker", provider="openai"}
+        values: 64x10
+      - series: resay_provider_silent_seconds{job="resay-worker", provider="gemini"}
+        values: 0+60x10
+      - series: resay_provider_calls_in_flight{job="resay-worker", provider="gemini"}
+        values: 1x10
+      - series: resay_provider_silent_seconds{job="resay-worker", instance="a", provider="anthropic"}
+        values: 0+60x10
+      - series: resay_provider_silent_seconds{job="resay-worker", instance="b", provider="anthropic"}
+        values: 2x10
+      - series: resay_provider_calls_in_flight{job="resay-worker", provider="anthropic"}
+        values: 64x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 2m, exp_samples: []}
+      - expr: *firing
+        eval_time: 5m
+        exp_samples:
+          - labels: ALERTS{alertname="ResayProviderSilent", alertstate="firing", severity="critical", provider="openai"}
+            value: 1
+
+  - name: state fills Redis, and the bucket goes down
+    interval: 1m
+    input_series:
+      - *consuming
+      - series: resay_cache_memory_ratio{job="resay-worker"}
+        values: 0.9x10 0.96x10
+      - series: resay_bucket_problem{job="resay-gateway", cause="down"}
+        values: 0x10 1x10
+    promql_expr_test:
+      - {expr: *firing, eval_time: 10m, exp_samples: []}
+      - expr: *firing
+        eval_time: 18m
+        exp_samples:
+          - labels: ALERTS{alertname="ResayCacheFilling", alertstate="firing", severity="warning"}
+            value: 1
+          - labels: ALERTS{alertname="ResayBucketProblem", alertstate="firing", severity="warning", cause="down"}
+            value: 1

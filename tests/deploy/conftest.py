@@ -9,7 +9,7 @@ from tests.deploy.programs import find_promtool, program
 
 @pytest.fixture(scope="session")
 async def services():
-    return await read_services("--profile", "monitoring")
+    return await read_services("--profile", "monitoring", "--profile", "bucket")
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,8 @@ def _crd(group, version, kind, spec):
 
 
 _RABBITMQ = _object(
-    {"excludeUnacknowledged": TEXT, "protocol": TEXT | {"enum": ["auto", "amqp", "http"]}},
+    dict.fromkeys(("excludeUnacknowledged", "useRegex", "operation", "pageSize"), TEXT)
+    | {"protocol": TEXT | {"enum": ["auto", "amqp", "http"]}},
     queueName=TEXT,
     mode=TEXT | {"enum": ["QueueLength", "MessageRate"]},
     value=TEXT | {"pattern": "^[0-9.]+$"},

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from resay.backends.broker.queues import Queues
-from resay.core.settings import endpoints_of, load_settings
+from resay.core.settings import BUILT_IN, endpoints_of, load_settings
 from resay.core.settings.schema import (
     EndpointSettings,
     Fallback,
@@ -210,6 +210,11 @@ async def test_the_api_server_catches_what_these_checks_rely_on(release):
     assert ran.code != 0 and "nodeAfinity" in ran.err
 
 
+async def test_a_bucket_with_no_credentials_in_its_url_is_a_setting(cluster):
+    url = "s3://team-cache/resay?region=eu-west-1"  # only rendered: no process is given it
+    assert url in (await cluster.helm("template", CHART, "--set", f"settings.bucket_url={url}")).out
+
+
 async def test_settings_arrive_as_they_were_written(full):
     written = yaml.safe_load(EVERY_OPTION[1].read_text())["settings"]
     assert tomllib.loads((await full.config_map())["resay.toml"]) == written
@@ -288,12 +293,34 @@ async def test_keda_watches_every_queue_that_workers_consume(full, tmp_path):
     assert not any("replicas" in each["spec"] for each in full.of_kind("Deployment"))
 
 
+async def test_keda_is_given_a_private_authority(full):
+    _, ca, tls = full.of_kind("TriggerAuthentication")[0]["spec"]["secretTargetRef"]
+    assert ca == {"parameter": "ca", "name": "broker", "key": "ca.crt"}
+    [secret] = full.of_kind("Secret")
+    assert (tls["parameter"], tls["name"]) == ("tls", secret["metadata"]["name"])
+    assert secret["stringData"][tls["key"]] == "enable"
+
+
+@pytest.mark.parametrize("count", [16, 17])
+async def test_keda_names_only_the_queues_that_workers_make_at_their_start(release, count):
+    teams = {f"team-{number}": {"share": 1} for number in range(count)}
+    named = f"settings.namespaces={json.dumps(teams)}"
+    await release.apply("--set", "worker.keda.enabled=true", "--set-json", named)
+    triggers = [each["metadata"] for each in release.of_kind("ScaledObject")[0]["spec"]["triggers"]]
+    queues = Queues("resay", ["*", *teams])
+    exact = {each["queueName"] for each in triggers if "useRegex" not in each}
+    patterns = [each["queueName"] for each in triggers if "useRegex" in each]
+    assert exact <= {each.name for each in queues.consumed(BUILT_IN)}
+    for name in (queues.dispatch("openai", team).name for team in ("*", *teams)):
+        assert (name in exact) + sum(bool(re.search(each, name)) for each in patterns) == 1
+
+
 async def test_the_other_side_of_each_switch_installs(release):
     switches = "gateway.enabled=false,worker.keda.protocol=amqp,user=null"
     nobody = "networkPolicy.metricsFrom=[]"
     await release.apply(*EVERY_OPTION, "--set", switches, "--set-json", nobody)
     assert not [each for each in release.resources if "gateway" in each["metadata"]["name"]]
-    (source,) = release.of_kind("TriggerAuthentication")[0]["spec"]["secretTargetRef"]
+    source, *_ = release.of_kind("TriggerAuthentication")[0]["spec"]["secretTargetRef"]
     assert source["key"] == "RESAY_AMQP_URL"
     assert "runAsGroup" not in (await release.pod("worker"))["spec"]["securityContext"]
     assert "ingress" not in release.of_kind("NetworkPolicy")[0]["spec"]
@@ -341,6 +368,7 @@ async def test_the_dashboard_arrives_whole(full):
         ("gateway.ingress.host=", "gateway.ingress.host is missing"),
         ("prometheusRule.without={ResayBacklogs}", "ResayBacklogs"),
         ("user=0", "user"),
+        ("settings.bucket_url=s3://a?secret_access_key=b", "bucket_url"),
     ],
 )
 async def test_a_bad_value_is_refused_by_name(cluster, value, named):

@@ -9,6 +9,8 @@ import pytest
 import yaml
 
 from resay.cli.servers import find_programs, free_port
+from resay.cli.servers.install import install
+from resay.cli.servers.process import Process
 from resay.core.settings import Settings
 from tests.deploy.compose import mounted_files, read_services
 from tests.deploy.containers import (
@@ -19,8 +21,10 @@ from tests.deploy.containers import (
     run_image,
     start,
 )
+from tests.deploy.programs import ROOT
 from tests.support.bodies import ask
 from tests.support.lab import eventually, run_program
+from tests.support.s3 import S3
 
 
 class Stack:
@@ -85,8 +89,28 @@ async def test_keys_reach_only_the_service_that_needs_them(lab, image, servers):
     assert lab.provider.requests[0].headers["authorization"] == "Bearer paid-key"
 
 
-async def test_monitoring_starts_only_under_its_profile(services):
-    assert services.keys() - (await read_services()).keys() == {"prometheus", "grafana"}
+async def test_the_bucket_profile_keeps_answers_under_the_manual_s_url(lab, image, servers):
+    [url] = re.findall(r"^RESAY_BUCKET_URL=(.*)", (ROOT / "docs/deploying.md").read_text(), re.M)
+    port, minio = free_port(), await install("minio", "minio-server") / "bin"
+    here = url.replace("minio:9000", f"127.0.0.1:{port}")
+    services = await read_services("--profile", "bucket", RESAY_BUCKET_URL=here)
+    places = {"/data": str(lab.folder / "data"), ":9000": f"127.0.0.1:{port}"}
+    command = [*services["minio"]["entrypoint"], mapped(*services["minio"]["command"], places)]
+    env = {"PATH": f"{minio}:{os.defpath}", "HOME": str(lab.folder)}
+    process = Process(command, lab.folder / "minio.log", services["minio"]["environment"] | env)
+    lab.stack.push_async_callback(process.stop, 0)
+    await process.wait_until("MinIO", S3(port).is_ready)
+
+    stack = await Stack(lab, image, servers, services).up()
+    assert await stack.is_healthy("minio", {9000: port})
+    body = ask("for the bucket", model="scripted")
+    assert (await chat(lab, stack.gateway, body))[1] == "miss"
+    await lab.redis.flushall()
+    assert (await chat(lab, stack.gateway, body))[1] == "hit"
+
+
+async def test_the_extras_start_only_under_their_profiles(services):
+    assert services.keys() - (await read_services()).keys() == {"prometheus", "grafana", "minio"}
 
 
 def test_every_service_is_pinned_checked_and_published_on_loopback_only(services):
@@ -94,7 +118,7 @@ def test_every_service_is_pinned_checked_and_published_on_loopback_only(services
         if "build" in service:
             assert Path(service["build"]["context"], service["build"]["dockerfile"]).is_file()
         else:
-            assert re.search(r":v?\d+\.\d+\.\d+", service["image"]), name
+            assert re.search(r":(v?\d+\.\d+\.\d+|RELEASE\.\d{4})", service["image"]), name
         assert service["healthcheck"]["test"], name
         assert {port["host_ip"] for port in service.get("ports", [])} <= {"127.0.0.1"}, name
 

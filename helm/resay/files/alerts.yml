@@ -71,6 +71,19 @@ groups:
           summary: "{{ $labels.provider }} has asked for a long wait, and gets no calls."
           action: Check the provider's status and limits. Its requests wait in the queue.
 
+      - alert: ResayProviderSilent
+        # One worker that hears it is enough. A lone call may be a long answer, so it has longer.
+        expr: |
+          min by (provider) (resay_provider_silent_seconds{job="resay-worker"} > 0) > 120
+            and sum by (provider) (resay_provider_calls_in_flight{job="resay-worker"}) >= 3
+          or
+          min by (provider) (resay_provider_silent_seconds{job="resay-worker"} > 0) > 480
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.provider }} has sent nothing for {{ $value | humanizeDuration }}."
+          action: Run `resay stats`, which shows who waits. Check the provider's status.
+
       - alert: ResayEndpointOut
         # Other endpoints or a fallback may hide it from callers.
         expr: max by (provider, endpoint, cause) (resay_endpoint_problem{job="resay-worker"}) == 1
@@ -105,6 +118,23 @@ groups:
         annotations:
           summary: Redis is away, full or refusing for {{ $value }} of resay's processes.
           action: Run `resay doctor`. Bring Redis back, or give it memory or the rights that are missing.
+
+      - alert: ResayCacheFilling
+        # Workers evict answers down to 0.9, so what stays above that is state.
+        expr: min(resay_cache_memory_ratio{job="resay-worker"} > 0) > 0.93
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Redis is {{ $value | humanizePercentage }} full, and evicting answers does not help.
+          action: Raise maxmemory, or run `resay doctor` to check that its policy is noeviction.
+
+      - alert: ResayBucketProblem
+        expr: max by (cause) (resay_bucket_problem{job=~"resay-(worker|gateway)"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The bucket is {{ $labels.cause }}."
+          action: Run `resay doctor`. While it is down, the answers in it may be paid for again.
 
       - alert: ResayAttemptConflicts
         expr: sum(increase(resay_attempt_conflicts_total{job=~"resay-(worker|gateway)"}[15m])) > 0

@@ -1,7 +1,7 @@
 {{/* The variables that a component takes from Secrets, as JSON: each one's name, and if it is optional. */}}
 {{- define "resay.secretVariables" -}}
 {{- $settings := .Values.settings -}}
-{{- $optional := dict "RESAY_AMQP_URL" false "RESAY_REDIS_URL" false -}}
+{{- $optional := dict "RESAY_AMQP_URL" false "RESAY_REDIS_URL" false "RESAY_BUCKET_URL" true -}}
 {{- range include "resay.providers" . | fromJson -}}
   {{- if or (eq $.component "worker") .pass_through -}}
     {{- range prepend (.endpoints | default list) . -}}
