@@ -9,7 +9,18 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks import capacity, chart, gateways, goodput, keying, local, queue_hit, table, workload
+from benchmarks import (
+    bucket,
+    capacity,
+    chart,
+    gateways,
+    goodput,
+    keying,
+    local,
+    queue_hit,
+    table,
+    workload,
+)
 from benchmarks.load import Bench
 from resay.cli.serve import allow_many_connections
 from resay.cli.servers import run_servers
@@ -19,7 +30,7 @@ BENCHMARKS = {
     for each in (
         *(gateways.hits, gateways.misses, gateways.embedded_misses),
         *(gateways.streams, gateways.agents),
-        *(queue_hit.queue_hit, keying.keying, local.starting, local.large_file),
+        *(queue_hit.queue_hit, keying.keying, local.starting, local.large_file, bucket.bucket),
         *(capacity.in_flight, capacity.scaling, capacity.hits_behind_misses, capacity.stored_size),
         goodput.goodput,
     )
