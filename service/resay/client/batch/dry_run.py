@@ -10,7 +10,6 @@ from resay.client.batch.tally import Tally
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import Refused
 from resay.core.files import NameSet, names_on_disk
-from resay.core.memory import ByteReservation
 from resay.core.settings import Settings
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import Decision, Hit, Rejected, decide
@@ -35,7 +34,7 @@ async def count_fates(
 
 
 async def _forecast(cache: AnswerCache, plan: Plan) -> Decision:
-    seen, now = await cache.read(plan, ByteReservation()), SYSTEM_CLOCK.now()
+    seen, now = await cache.peek(plan), SYSTEM_CLOCK.now()
     return decide(plan, seen, now, now)
 
 
