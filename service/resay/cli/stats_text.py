@@ -58,7 +58,8 @@ def _sections(report: Json) -> Iterator[RenderableType]:
         yield from (Text(), _budgets(budgets))
     if _tell_something(endpoints := report["endpoints"]):
         yield from (Text(), _endpoints(endpoints))
-    if queues := report["queues"]:
+    # There may be hundreds of teams' queues.
+    if queues := [e for e in report["queues"] if e["messages"] or "@" not in e["name"]]:
         rows = [(each["name"], f"{each['messages']:,}", str(each["consumers"])) for each in queues]
         yield from (Text(), _table(["Queue"], ["Waiting", "Consumers"], rows))
     for problem in report["problems"]:
