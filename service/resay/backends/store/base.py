@@ -10,15 +10,14 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from enum import Enum
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from resay.backends.store.address import Address as Address
+from resay.backends.store.bucket import Bucket
 from resay.backends.store.records import Counts, Digest, Row, ToolCounts, Totals
 from resay.core.memory import ByteReservation
 from resay.core.telemetry.findings import Finding
 from resay.protocol.messages import RunRef
-
-if TYPE_CHECKING:
-    from resay.backends.store.bucket import Bucket
 
 StoreProblem = Literal["down", "full", "permission"]
 
@@ -26,35 +25,6 @@ HANDOFF_S = 60  # for which a finished lease's outcome waits for the twins
 AWAITED_S = 1800  # for which a lease's holder, and that twins wait for it, are remembered
 # The kinds that can be made again. A store that is full may remove these, and no others.
 EVICTABLE = ("answer", "unfit", "vector", "listed", "recent", "tool", "ran")
-
-
-class Address(NamedTuple):
-    """Where a value that belongs to a namespace is kept.
-
-    kind       key             detail
-    answer     the cache key   the fingerprint of an end user, if the answer is bound to one
-    unfit      the cache key   the fingerprint of the end user that the request names
-    receipt    the cache key   the request's id
-    vector     an input's key
-    listed     the key of a list that is cached by input
-    repeats    the cache key   a run's id
-    journal    a run's id
-    result     a request's id
-    cancel     `id` or `run`, and that id
-    lease      the cache key   who may share the call, if not all twins may
-    tool       a tool's name   the fingerprint of its version and arguments
-    ran        the same, for when it last ran
-    lifetime   a tool's name
-    session    a thread's id
-    outcome    a tool call's id
-    pin        the fingerprint of a conversation, or of what an account holds
-    recent     (the namespace's digests)
-    """
-
-    kind: str
-    namespace: str
-    key: str = ""
-    detail: str = ""
 
 
 class ValueReader(Protocol):
@@ -330,7 +300,7 @@ class Store(Protocol):
     journal: Journal
     threads: Threads
     contents: Contents
-    bucket: "Bucket | None" = None  # the second tier of its answers
+    bucket: Bucket | None = None  # the second tier of its answers
 
     async def check(self, *, rights: bool = False) -> None:
         """Bring `health` up to date. Raises ConfigError if the store refuses these settings."""

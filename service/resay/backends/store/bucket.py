@@ -15,7 +15,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from resay.backends.store.base import Address
+from resay.backends.store.address import Address
 from resay.core import jsontext
 from resay.core.errors import CacheCommandError, CacheDown, ConfigError
 from resay.core.memory import ByteReservation
