@@ -69,7 +69,7 @@ class DeadQueue:
         if not self._can_publish:
             return
         delivery, broker = letter.delivery, self._broker
-        headers = {name: v for name, v in delivery.headers.items() if not name.startswith("x-")}
+        headers = {name: v for name, v in delivery.headers.items() if _is_own(name, v)}
         headers[ON_BEHALF_OF] = sender_of(delivery, broker.user)
         copy = as_it_came(delivery)._replace(headers=headers, signed=True)
         try:
@@ -104,6 +104,12 @@ class DeadQueue:
             await broker.send(message.reply_to, message._replace(reply_to=None))
         else:
             await broker.put(self._queues.results, message)
+
+
+def _is_own(name: str, value: object) -> bool:
+    """Other headers mean nothing to a dead letter, and not all of them can be written again."""
+    is_text = isinstance(value, str) and not any("\ud800" <= each <= "\udfff" for each in value)
+    return name.startswith("resay-") and name.isascii() and (is_text or value == 1)
 
 
 async def _chosen(letters: AsyncIterator[Letter], choice: Choice) -> AsyncIterator[Letter]:
