@@ -47,10 +47,15 @@ class Tasks:
     def __len__(self) -> int:
         return len(self._running)
 
-    def start(self, work: Coroutine[Any, Any, object]) -> None:
+    def start(self, work: Coroutine[Any, Any, _Reply]) -> asyncio.Task[_Reply]:
         task = asyncio.create_task(work)
         self._running.add(task)
         task.add_done_callback(self._running.discard)
+        return task
+
+    async def run(self, work: Coroutine[Any, Any, _Reply]) -> _Reply:
+        """Start it and wait for it. It goes on if the wait is cancelled."""
+        return await asyncio.shield(self.start(work))
 
     async def wait(self) -> None:
         while self._running:

@@ -1,5 +1,7 @@
 """Numbers and text as people read them."""
 
+import re
+
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -29,6 +31,13 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.{int(seconds < 10)}f} s"
+
+
+def seconds_in(text: str) -> float:
+    """Reads `90`, `90s`, `30m`, `12h` or `2d`. Raises ValueError."""
+    if not (found := re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]+)?) ?([smhd]?)", text.strip())):
+        raise ValueError("use a time such as 90s, 30m or 12h")
+    return float(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
 
 
 def printable(text: str) -> str:

@@ -14,6 +14,7 @@ from resay.core import jsontext
 from resay.core.errors import invalid
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
+from resay.core.text import seconds_in
 from resay.protocol.apis import APIS
 from resay.protocol.apis.base import Api
 from resay.protocol.messages import ANSWER_HEADERS
@@ -25,6 +26,7 @@ _IN_PATH = {
     "fallbacks": "x-resay-fallbacks",
     "run": "x-resay-run",
     "sample": "x-resay-sample",
+    "within": "x-resay-within",
 }
 _PATH = re.compile(f"((?:/(?:{'|'.join(_IN_PATH)})/[^/]+)*)(/.*)", re.S)
 _AZURE_OR_GROQ = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.*)", re.S)
@@ -45,6 +47,7 @@ _SAMPLE = _Kind(
     re.compile("[0-9]{1,10}|auto"), "a whole number or auto", lambda n: n if n == "auto" else int(n)
 )
 _SECONDS = _Kind(re.compile(r"[0-9]{1,10}(\.[0-9]+)?"), "a number of seconds", float)
+_TIME = _Kind(re.compile(".+"), "a time such as 90s or 30m", seconds_in)
 _PRIORITY = _Kind(re.compile("1?[0-9]?[0-9]|2[0-4][0-9]|25[0-5]"), "0 to 255", int)
 _JSON = _Kind(re.compile(".+", re.S), "JSON", jsontext.decode)
 _FALLBACKS = _Kind(
@@ -62,6 +65,7 @@ _CONTROLS: dict[str, tuple[str | None, str, _Kind]] = {
     "x-resay-priority": (None, "priority", _PRIORITY),  # it is taken out of the message again
     "x-resay-metadata": (None, "metadata", _JSON),
     "x-resay-keep-result": (None, "keep_result_s", _SECONDS),
+    "x-resay-within": (None, "within_s", _TIME),
     "x-resay-cache": ("cache", "mode", _TEXT),
     "x-resay-ttl": ("cache", "ttl_s", _SECONDS),
     "x-resay-max-age": ("cache", "max_age_s", _SECONDS),

@@ -15,7 +15,7 @@ from msgspec import Meta, Struct, field
 from resay.core import jsontext
 from resay.core.errors import Code, Refused, ResayError, invalid
 from resay.core.jsontext import Json
-from resay.core.settings.schema import MAX_TTL_S, Name
+from resay.core.settings.schema import MAX_TTL_S, Name, Within
 from resay.protocol.apis import text_of
 from resay.protocol.ignore_rules import HEADER_DIGEST
 
@@ -34,6 +34,7 @@ _HEADER_VALUE = re.compile(r"[ -~]{0,2048}")
 
 Mode = Literal["use", "refresh", "off", "only"]
 Outcome = Literal["hit", "miss", "shared", "bypass", "degraded"]
+Tier = Literal["standard", "flex", "batch"]
 Fallbacks = bool | Literal["same_model"]
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_BYTES)]
 Life = Annotated[float, Meta(gt=0, le=MAX_TTL_S)]
@@ -76,6 +77,7 @@ class Request(Struct, forbid_unknown_fields=True, omit_defaults=True):
     fallbacks: Fallbacks | None = None  # None takes any, except in a job
     metadata: Any = None
     keep_result_s: Life | None = None
+    within_s: Within | None = None
 
 
 class Cancel(Struct, tag="cancel", forbid_unknown_fields=True, omit_defaults=True):
@@ -97,6 +99,17 @@ class Fetch(Struct, tag="fetch", forbid_unknown_fields=True, omit_defaults=True)
     id: Id
     namespace: Name = "default"
     version: Literal[1] = 1
+
+
+class ListBatches(Struct, tag="batches", forbid_unknown_fields=True, omit_defaults=True):
+    """Asks for the provider batches that hold a job's requests, and its namespace's `within_s`."""
+
+    id: Name  # the job's
+    namespace: Name = "default"
+    version: Literal[1] = 1
+
+
+Control = Cancel | Fetch | ListBatches
 
 
 class JobTerms(Struct, frozen=True, omit_defaults=True):
@@ -153,6 +166,9 @@ class Usage(Struct, frozen=True):
     input_tokens: Annotated[int, Meta(ge=0)] = 0
     output_tokens: Annotated[int, Meta(ge=0)] = 0
     cost_usd: Annotated[float, Meta(ge=0)] | None = None
+    tier: Tier = "standard"
+    saved_by_waiting_usd: float = 0  # against the standard tier
+    saved_by_prompt_cache_usd: float = 0  # it is negative for a call that wrote a prefix
 
 
 class Error(Struct, frozen=True):
@@ -261,7 +277,7 @@ class _Status(Struct):
 
 
 _decode_request = msgspec.json.Decoder(Request, float_hook=jsontext.plain_number).decode
-_decode_control: Callable[[bytes], Cancel | Fetch] = msgspec.json.Decoder(Cancel | Fetch).decode
+_decode_control: Callable[[bytes], Control] = msgspec.json.Decoder(Control).decode
 _decode_status = msgspec.json.Decoder(_Status).decode
 _decode_result = msgspec.json.Decoder(Result).decode
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -348,7 +364,7 @@ def salvage_body(raw: bytes) -> Json:
     return {}
 
 
-def decode_control(raw: bytes) -> Cancel | Fetch:
+def decode_control(raw: bytes) -> Control:
     """Raises Refused."""
     try:
         return _decode_control(jsontext.without_bom(raw))
@@ -363,7 +379,7 @@ def decode_reply(raw: bytes) -> Result | Chunk:
 def json_schema() -> Json:
     """The JSON Schema of the messages, as committed in docs/messages.schema.json."""
     shapes, definitions = msgspec.json.schema_components(
-        (Request, Result, Chunk, PublishedToolCall, Cancel, Fetch)
+        (Request, Result, Chunk, PublishedToolCall, Cancel, Fetch, ListBatches)
     )
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",

@@ -55,7 +55,7 @@ def _provider(name: str, given: object, environ: Mapping[str, str]) -> Provider:
     where = f"providers.{name}"
     own = as_table(given, where)
     built_in = BUILT_IN.get(name, {})
-    table: Json = {**built_in, **own}
+    table: Json = {**built_in, **dict.fromkeys(("batch", "prompt_cache"), bool(built_in)), **own}
     if "api_key_file" in own and "api_key_env" not in own:
         table.pop("api_key_env", None)
     variable = base_url_variable(name)

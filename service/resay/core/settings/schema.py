@@ -30,6 +30,8 @@ _OWN_MODELS = {
 }
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
+MAX_WITHIN_S = 7 * 86400
+Within = Annotated[float, Meta(ge=0, le=MAX_WITHIN_S)]
 Seconds = Annotated[float, Meta(gt=0, le=86400)]
 Bytes = Annotated[int, Meta(ge=1024, le=500 * MIB)]
 Dollars = Annotated[float, Meta(ge=0, le=1e6)]
@@ -101,6 +103,10 @@ class Provider(Struct, frozen=True):
     endpoints: tuple[EndpointSettings, ...] = ()
     fallbacks: tuple[Fallback, ...] = ()
     pass_through: bool = False
+    batch: bool = False  # a built-in provider has this, and `prompt_cache`, by default
+    batch_poll_s: Annotated[float, Meta(ge=0.05, le=3600)] = 30
+    batch_reserve_s: Seconds = 900
+    prompt_cache: bool = False
 
 
 class Unlisted(Provider, frozen=True):
@@ -129,6 +135,7 @@ class Namespace(Struct, frozen=True):
     max_priority: Annotated[int, Meta(ge=0, le=255)] = 5
     amqp_users: tuple[str, ...] | None = None
     max_ttl_s: Annotated[float, Meta(gt=0, le=MAX_TTL_S)] = MAX_TTL_S
+    within_s: Within = 0
 
     @property
     def has_quota(self) -> bool:

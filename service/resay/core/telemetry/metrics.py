@@ -54,6 +54,12 @@ class Metrics:
         self.tokens_saved = counter("tokens_saved", "Tokens not paid again", ["provider", "type"])
         self.dollars_spent = counter("dollars_spent", "US dollars paid", ["provider"])
         self.dollars_saved = counter("dollars_saved", "US dollars not paid again", ["provider"])
+        by = ["provider"]
+        self.saved_by_waiting = counter("dollars_saved_by_waiting", "By batches and flex", by)
+        self.saved_by_prompts = counter("dollars_saved_by_prompt_cache", "By reading prefixes", by)
+        self.spent_on_prompts = counter("dollars_spent_on_prompt_cache", "On writing them", by)
+        self.batches = gauge("provider_batches", "Batches that requests wait for", by)
+        self.deferred = gauge("deferred_requests", "Requests that wait for them", by)
         team = ["resay_namespace"]  # Kubernetes has the label `namespace`
         self.team_requests = counter("namespace_requests", "Results made", [*team, "outcome"])
         self.team_dollars_spent = counter("namespace_dollars_spent", "US dollars paid", team)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
@@ -13,6 +13,7 @@ from resay.core.jsontext import Json, as_object, as_text
 from resay.core.settings import Provider
 from resay.protocol.apis.canonical import keep_property_order
 from resay.protocol.apis.conversations import references_in
+from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.apis.splitting import Splitter
 from resay.protocol.tool_ids import IdRewriter
 
@@ -122,6 +123,9 @@ class Api(ABC):
     usage_fields: ClassVar[tuple[str, str]] = ("prompt_tokens", "completion_tokens")
     flavors: ClassVar[tuple[str, ...]] = ()  # the names that genai-prices gives its extractors
     splitter: ClassVar[Splitter | None] = None
+    batch_format: ClassVar[str | None] = None  # whose batch API takes it, if any does
+    tier_field: ClassVar[str] = "service_tier"
+    flex_models: ClassVar[re.Pattern[str] | None] = None
 
     # URLs
 
@@ -188,6 +192,27 @@ class Api(ABC):
 
     def several_choices(self, body: Json) -> bool:
         return False
+
+    # Cheaper ways
+
+    def tier_of(self, body: Json) -> str:
+        """The tier that a request chooses for itself. It is empty if it leaves that open."""
+        tier = as_text(body.get(self.tier_field) or body.get("service_tier")).lower()
+        return "fast" if body.get("speed") == "fast" else "" if tier == "auto" else tier
+
+    def prompt_cache(self, model: str) -> PromptCache | None:
+        return None
+
+    def prompt_blocks(self, body: Json) -> Iterable[Block]:
+        """In the order in which the provider reads them."""
+        return ()
+
+    def mark_prefix(self, body: Json, block: Block, *, for_an_hour: bool) -> None:  # noqa: B027
+        """Ask for all up to this block to be cached."""
+
+    def warming(self, body: Json) -> Json | None:
+        """A request that writes a body's prefix and makes next to no answer, if there is one."""
+        return None
 
     # Answers
 

@@ -114,6 +114,7 @@ class Embeddings(Api):
     not_in_key = NOT_IN_KEY
     history_field = "input"
     generates = False
+    batch_format = "openai"
     flavors = ("embeddings",)
     splitter: ClassVar[Splitter] = _ByInput()
 

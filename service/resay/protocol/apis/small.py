@@ -112,6 +112,7 @@ class Compaction(Responses):
     operation = "compact"
     route = "/v1/responses/compact"
     path = "/responses/compact"
+    batch_format = flex_models = None
 
     def bypass(self, body: Json) -> Bypass | None:
         return base.PROVIDER_STATE if body.get("conversation") else None

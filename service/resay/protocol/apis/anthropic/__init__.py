@@ -1,7 +1,7 @@
 """Anthropic's Messages API."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
@@ -11,6 +11,7 @@ from resay.protocol.apis.anthropic import request, stream
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.protocol.apis.judging import Expected, flaw_of
 from resay.protocol.apis.outside import searches
+from resay.protocol.apis.prefixes import Block, PromptCache, blocks_in
 from resay.protocol.tool_ids import IdRewriter
 
 # The stop reasons of an answer that the model ended. Any other is a failure or a pause.
@@ -18,6 +19,8 @@ _FINISHED = ("end_turn", "stop_sequence", "tool_use", "compaction")
 _CUT_SHORT = ("max_tokens", "model_context_window_exceeded")
 _FREE_REFUSALS = ("cyber", "cryptanalysis", "general_harms", None)
 _US_ONLY = 1.1  # times the price, with `inference_geo: "us"`
+# The shortest prefix that each model caches. A marker on a shorter one does nothing.
+_LEAST_CACHED = {r"opus-4-[56]|haiku-4": 4096, r"opus-4-7|3-5-haiku": 2048, r"opus-5|5-5": 512}
 _ID_FORM = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -64,6 +67,7 @@ class Messages(Api):
     request_id_header = "request-id"
     usage_fields = ("input_tokens", "output_tokens")
     flavors = ("anthropic", "default")
+    batch_format = "anthropic"
 
     def canonical(self, body: Json) -> Json:
         return as_object(request.BODY(body))
@@ -92,6 +96,24 @@ class Messages(Api):
 
     def output_limit(self, body: Json) -> int:
         return as_count(body.get("max_tokens"))
+
+    def prompt_cache(self, model: str) -> PromptCache | None:
+        least = (tokens for named, tokens in _LEAST_CACHED.items() if re.search(named, model))
+        cache = PromptCache(next(least, 1024), "cache_control", automatic=False, in_batches=True)
+        return cache if "claude" in model else None
+
+    def prompt_blocks(self, body: Json) -> Iterable[Block]:
+        yield from blocks_in(body, "tools", markable=not request.defers_tools(body))
+        yield from blocks_in(body, "system")
+        for message in objects(body.get("messages")):
+            yield from blocks_in(message, "content", markable=message.get("role") == "user")
+
+    def mark_prefix(self, body: Json, block: Block, *, for_an_hour: bool) -> None:
+        block.mark("cache_control", {"type": "ephemeral"} | ({"ttl": "1h"} if for_an_hour else {}))
+
+    def warming(self, body: Json) -> Json:
+        thinking = as_count(as_object(body.get("thinking")).get("budget_tokens"))
+        return body | {"max_tokens": thinking + 1}
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         reason = as_text(answer.get("stop_reason"))

@@ -96,3 +96,8 @@ def all_tools(body: Json) -> list[Json]:
 def provider_runs(tool: Json) -> bool:
     """Any tool that is not known to run at the caller is taken to run at the provider."""
     return not (as_text(tool.get("type")) or "custom").startswith(_CALLER_RUNS)
+
+
+def defers_tools(body: Json) -> bool:
+    """A tool that is loaded on demand is in no prefix, and takes no marker."""
+    return any(tool.get("defer_loading") for tool in objects(body.get("tools")))

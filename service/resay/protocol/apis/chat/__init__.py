@@ -2,18 +2,19 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 from urllib.parse import urlsplit
 
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
-from resay.protocol.apis import base
+from resay.protocol.apis import base, prefixes
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.protocol.apis.canonical import tool_name
 from resay.protocol.apis.chat import request, stream
 from resay.protocol.apis.judging import Expected, flaw_of
 from resay.protocol.apis.outside import searches
+from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.tool_ids import IdRewriter
 
 # The finish reasons of an answer that the model ended, in lower case. Any other is a failure.
@@ -112,6 +113,8 @@ class Chat(Api):
     path = "/chat/completions"
     not_in_key = request.NOT_IN_KEY
     history_field = "messages"
+    batch_format: ClassVar[str | None] = "openai"
+    flex_models: ClassVar[re.Pattern[str] | None] = prefixes.OPENAI_FLEX
     echoed: ClassVar[tuple[str, ...]] = ("metadata", "user", "safety_identifier")
     end_of_stream = b"data: [DONE]\n\n"
     flavors = ("chat", "default")
@@ -140,6 +143,19 @@ class Chat(Api):
 
     def several_choices(self, body: Json) -> bool:
         return as_count(body.get("n")) > 1
+
+    def prompt_cache(self, model: str) -> PromptCache | None:
+        return prefixes.openai_prompt_cache(model)
+
+    def prompt_blocks(self, body: Json) -> Iterable[Block]:
+        return prefixes.openai_blocks(body, self.history_field)
+
+    def mark_prefix(self, body: Json, block: Block, *, for_an_hour: bool) -> None:
+        prefixes.mark_for_openai(body, block, "text")
+
+    def warming(self, body: Json) -> Json:
+        rest = {name: v for name, v in body.items() if name not in ("max_tokens", "n", "store")}
+        return rest | {"max_completion_tokens": 16}
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         flaws = (_choice_flaw(body, choice) for choice in objects(answer.get("choices")))

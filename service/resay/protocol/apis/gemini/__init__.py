@@ -5,7 +5,7 @@ are the body's fields `model`, `api_version` and `stream`.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote, unquote
 
 from resay.core.errors import Refused, invalid
@@ -15,6 +15,7 @@ from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutp
 from resay.protocol.apis.gemini import request, stream
 from resay.protocol.apis.gemini.request import field, generation_config, one_or_many
 from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.tool_ids import IdRewriter
 
 _VERSIONS = ("v1beta", "v1", "v1alpha")  # the first is that of a message that names none
@@ -97,6 +98,9 @@ class Gemini(Api):
     usage_field = "usageMetadata"
     usage_fields = ("promptTokenCount", "candidatesTokenCount")
     flavors = ("default",)
+    batch_format = "gemini"
+    tier_field = "serviceTier"
+    flex_models = re.compile(r"(models/)?gemini-(2\.5|[3-9])")
 
     def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
         if not (found := _ROUTE.fullmatch(route)):
@@ -146,6 +150,17 @@ class Gemini(Api):
 
     def _count(self, body: Json) -> int:
         return as_count(field(generation_config(body), "candidateCount")) or 1
+
+    def prompt_cache(self, model: str) -> PromptCache | None:
+        cache = PromptCache(2048, None, automatic=True, in_batches=True)
+        return cache if self.flex_models.match(model) else None
+
+    def prompt_blocks(self, body: Json) -> Iterable[Block]:
+        opening = ("tools", "systemInstruction", "system_instruction")
+        yield from (Block(body, name, markable=False) for name in opening if name in body)
+        for content in objects(body.get("contents")):
+            for position in range(len(objects(content.get("parts")))):
+                yield Block(content, "parts", position, markable=False)
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         if as_object(answer.get("promptFeedback")).get("blockReason"):

@@ -2,15 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import ClassVar
 
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
-from resay.protocol.apis import base
+from resay.protocol.apis import base, prefixes
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.judging import Expected, flaw_of
 from resay.protocol.apis.outside import searches
+from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.apis.responses import items, request, stream
 from resay.protocol.apis.responses import items as item_ids
 from resay.protocol.tool_ids import IdRewriter
@@ -71,6 +73,8 @@ class Responses(Api):
     path = "/responses"
     not_in_key = request.NOT_IN_KEY
     history_field = "input"
+    batch_format: ClassVar[str | None] = "openai"
+    flex_models: ClassVar[re.Pattern[str] | None] = prefixes.OPENAI_FLEX
     echoed = (
         *("metadata", "user", "safety_identifier"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
@@ -113,6 +117,18 @@ class Responses(Api):
 
     def output_limit(self, body: Json) -> int:
         return as_count(body.get("max_output_tokens"))
+
+    def prompt_cache(self, model: str) -> PromptCache | None:
+        return prefixes.openai_prompt_cache(model)
+
+    def prompt_blocks(self, body: Json) -> Iterable[Block]:
+        return prefixes.openai_blocks(body, self.history_field)
+
+    def mark_prefix(self, body: Json, block: Block, *, for_an_hour: bool) -> None:
+        prefixes.mark_for_openai(body, block, "input_text")
+
+    def warming(self, body: Json) -> Json | None:
+        return None if "conversation" in body else body | {"max_output_tokens": 16, "store": False}
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         reason = as_object(answer.get("incomplete_details")).get("reason")
