@@ -12,16 +12,18 @@ import genai_prices
 from genai_prices import Usage as Counts
 from genai_prices.types import PriceCalculation
 
+from resay.backends.providers.guess import Guess
 from resay.core.jsontext import Json, as_count, as_object, as_text
 from resay.core.settings import Price, Provider
 from resay.protocol.apis.base import Api, Charge
-from resay.protocol.messages import Usage
+from resay.protocol.messages import Tier, Usage
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
 _BASIC = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
 # Any server of these makers' models pays the maker. What has open weights may be running at home.
 _CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai")
 _OPEN_WEIGHTS = re.compile("gpt-oss|gemma", re.I)
+_VARIANTS = {"batch": {"processing": "batch"}, "flex": {"service_tier": "flex"}}
 _NOT_FOUND = (LookupError, ValueError)
 
 
@@ -30,43 +32,74 @@ def warm_up() -> None:
     genai_prices.calc_price(Counts(input_tokens=1), "gpt-4o-mini")
 
 
-def usage_of(provider: Provider, api: Api, asked: str, answer: Json) -> Usage:
-    """A configured price comes first, then the provider's own figure, and then the list price."""
+def usage_of(
+    provider: Provider, api: Api, asked: str, answer: Json, tier: Tier = "standard"
+) -> Usage:
+    """A configured price comes first, then the provider's own figure, and then the list price.
+
+    `tier` is the one that was asked for. An answer can tell of flex, but seldom of a batch.
+    """
     if api.free:
         return Usage(cost_usd=0.0)
+    context = api.price_context(answer)
+    if tier != "batch" and "service_tier" in context:
+        tier = "flex" if context["service_tier"] == "flex" else "standard"
     if not (charges := api.charges(answer)):
-        return Usage()
+        return Usage(tier=tier)
     counts = [_counts(charge.usage, api, provider.base_url) for charge in charges]
     fees = _take_fees(counts, api.fees(answer))
     # The name in the answer is the more exact, as it has the model's date.
     models = [_models(each, as_text(answer.get(api.model_field)), asked) for each in charges]
-    costs = [_configured(provider, *each) for each in zip(models, counts, strict=True)]
-    total = _stated(as_object(answer.get("usage"))) if None in costs else None
-    if total is None:
-        context = api.price_context(answer)
-        costs = [
-            _listed(names, provider.base_url, count, context) if cost is None else cost
-            for cost, names, count in zip(costs, models, counts, strict=True)
-        ]
-        if None not in costs:
-            total = sum((cost or 0) * each.rate for cost, each in zip(costs, charges, strict=True))
-            total += _price_of_fees(fees, models[0], provider.base_url)
-    return Usage(
-        as_count(sum(int(each.input_tokens) for each in counts)),
-        as_count(sum(int(each.output_tokens) for each in counts)),
-        total,
+    tokens = [as_count(sum(int(getattr(each, name)) for each in counts)) for name in _BASIC[:2]]
+    is_configured = all(_configured(provider, names) for names in models)
+    if not is_configured and (stated := _stated(as_object(answer.get("usage")))) is not None:
+        return Usage(tokens[0], tokens[1], stated, tier)
+
+    def total(of: list[Counts], at: Tier) -> float | None:
+        costs = [_price(provider, *each, context, at) for each in zip(models, of, strict=True)]
+        if None in costs:
+            return None
+        return sum((cost or 0) * each.rate for cost, each in zip(costs, charges, strict=True))
+
+    if (cost := total(counts, tier)) is None:
+        return Usage(tokens[0], tokens[1], None, tier)
+    standard = cost if tier == "standard" else total(counts, "standard") or 0
+    uses_cache = any(each.reported_value(name) for each in counts for name in _BASIC[2:])
+    plain = total(list(map(_uncached, counts)), "standard") or 0 if uses_cache else standard
+    fee = _price_of_fees(fees, models[0], provider.base_url)
+    return Usage(tokens[0], tokens[1], cost + fee, tier, standard - cost, plain - standard)
+
+
+def price_of(provider: Provider, model: str, guess: Guess) -> float | None:
+    """What a call would cost, if that is known before it is made."""
+    counts = Counts(
+        input_tokens=guess.input,
+        output_tokens=guess.output,
+        cache_read_tokens=min(guess.cached, guess.input) or None,
     )
-
-
-def price_of(
-    provider: Provider, model: str, tokens: tuple[int, int], context: Json, searches: int
-) -> float | None:
-    """What so many tokens in and out would cost, if that is known before the call."""
-    counts, models = Counts(input_tokens=tokens[0], output_tokens=tokens[1]), [model[:200]]
-    if (price := _configured(provider, models, counts)) is None:
-        price = _listed(models, provider.base_url, counts, context)
-    fees = {"web_searches": searches} if searches else {}
+    price = _price(provider, models := [model[:200]], counts, guess.context, guess.tier)
+    fees = {"web_searches": guess.searches} if guess.searches else {}
     return None if price is None else price + _price_of_fees(fees, models, provider.base_url)
+
+
+def _price(
+    provider: Provider, models: list[str], counts: Counts, context: Json, tier: Tier
+) -> float | None:
+    """A cheaper tier costs half, unless the price list knows better. Groq's flex costs the same."""
+    share = 1 if tier == "standard" or (tier == "flex" and "groq" in provider.base_url) else 0.5
+    if price := _configured(provider, models):
+        return _at_price(price, counts) * share
+    if context.get("service_tier") in ("flex", "batch"):
+        context = {name: value for name, value in context.items() if name != "service_tier"}
+    standard = _listed(models, provider.base_url, counts, context)
+    if standard is None or tier == "standard":
+        return standard
+    listed = _listed(models, provider.base_url, counts, context | _VARIANTS[tier])
+    return standard * share if listed == standard else listed
+
+
+def _uncached(counts: Counts) -> Counts:
+    return Counts(**{name: n for name, n in vars(counts).items() if n and "cache" not in name})
 
 
 def _take_fees(counts: list[Counts], shown: Mapping[str, int]) -> dict[str, int]:
@@ -144,10 +177,10 @@ def _amount(value: Any) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < 2**63 else None
 
 
-def _configured(provider: Provider, models: list[str], counts: Counts) -> float | None:
+def _configured(provider: Provider, models: list[str]) -> Price | None:
     for pattern, price in provider.prices.items():
         if any(fnmatchcase(model, pattern) for model in models):
-            return _at_price(price, counts)
+            return price
     return None
 
 

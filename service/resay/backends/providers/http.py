@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from resay.backends.providers import failures, sockets
 from resay.backends.providers.allowances import Allowance, stated_in
+from resay.backends.providers.batches import FORMATS, BatchApi
 from resay.backends.providers.failures import FailedTry, Retry
 from resay.backends.providers.streams import StreamListener, StreamReader
 from resay.core import jsontext
@@ -82,6 +83,13 @@ class ProviderClient:
 
     async def close(self) -> None:
         await self._session.close()
+
+    def batch_api(
+        self, secrets: Secrets, api: Api, model: str, headers: dict[str, str]
+    ) -> BatchApi:
+        return FORMATS[api.batch_format](
+            self._session, self._provider, secrets, api, model, headers
+        )
 
     async def call(self, attempt: Try, time_left_s: float) -> Reply | FailedTry:
         try:
