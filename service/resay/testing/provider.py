@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import inspect
-from collections import deque
-from collections.abc import AsyncIterable, Callable
+from collections import Counter, deque
+from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import suppress
 from typing import Self
 
@@ -14,7 +14,10 @@ from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.telemetry import health
 from resay.protocol.apis import APIS, sse
+from resay.protocol.apis.base import Api
 from resay.testing import others
+from resay.testing.batches import ScriptedBatches
+from resay.testing.billing import Billing
 from resay.testing.gemini import GeminiModel
 from resay.testing.model import MakeId, Model, Rejected, random_id
 from resay.testing.script import (
@@ -38,6 +41,7 @@ class ScriptedProvider:
 
     `url` is the base URL for Anthropic's and Gemini's APIs, and `openai_url` the one for OpenAI's.
     `script` decides each reply, and `make_id` each tool call's id. Both can change while it runs.
+    `batches` has its batch APIs, and `bill` its prompt cache and what it would charge.
     """
 
     def __init__(
@@ -52,6 +56,9 @@ class ScriptedProvider:
         self.script = script
         self.make_id = make_id
         self.calls = 0
+        self.calls_by_tier = Counter[str]()  # a batch has one call for each line that was run
+        self.bill = Billing()
+        self.batches = ScriptedBatches(self._run_line)
         self.requests: deque[Asked] = deque(maxlen=remember)  # the latest ones
         self.url = self.openai_url = ""
         self._address = (host, port)
@@ -71,6 +78,7 @@ class ScriptedProvider:
     async def __aexit__(self, *_error: object) -> None:
         self.release()
         await self._runner.cleanup()
+        await self.batches.close()
 
     def then(self, *replies: ScriptedReply) -> None:
         """Give these replies to the next requests, and then go back to the script."""
@@ -94,7 +102,7 @@ class ScriptedProvider:
             return self.make_id(prefix, position)
 
         model, app = Model(make_id), web.Application(client_max_size=1 << 30)
-        readers: dict[str, _Reader] = {
+        self._readers: dict[str, _Reader] = {
             "openai.chat": model.chat,
             "openai.responses": model.responses,
             "anthropic.messages": model.messages,
@@ -109,33 +117,58 @@ class ScriptedProvider:
             "vllm.rerank": others.rerank,
             "cohere.rerank": others.rerank,
         }
-        app.router.add_post("/{path:.*}", functools.partial(self._serve, readers))
+        app.router.add_routes(self.batches.routes())
+        app.router.add_post("/{path:.*}", self._serve)
         return app
 
-    async def _serve(self, readers: dict[str, _Reader], request: web.Request) -> web.StreamResponse:
+    async def _serve(self, request: web.Request) -> web.StreamResponse:
         route, query = request.rel_url.raw_path, request.query
-        api = next((a for a in APIS.values() if a.fields_in(route, query) is not None), None)
-        if api is None:
-            raise web.HTTPNotFound
+        api = _api_at(route, query)
         headers = {name.lower(): value for name, value in request.headers.items()}
         body = jsontext.decode(await request.read()) | api.fields_in(route, query)
-        asked, read = Asked(request.path, headers, body), readers[api.name]
+        is_flex = "flex" in (body.get("service_tier"), body.get("serviceTier"))
+        asked = Asked(request.path, headers, body, tier="flex" if is_flex else "standard")
+        if not isinstance(reply := await self._answer(api, asked), dict):
+            return await _send(request, reply)
+        if not api.streams(asked.body):
+            return await _send(request, Http(reply))
+        events = api.replay(asked.body, reply, _in_pieces)
+        return await _send(request, Events([*events, api.end_of_stream]))
+
+    async def _run_line(self, route: str, headers: dict[str, str], body: Json) -> tuple[int, Json]:
+        api = _api_at(route, {})
+        asked = Asked(route, headers, body | (api.fields_in(route, {}) or {}), tier="batch")
+        if isinstance(reply := await self._answer(api, asked), Http):
+            return reply.status, reply.body
+        return (200, reply) if isinstance(reply, dict) else (500, api.error_body(500, "", "failed"))
+
+    async def _answer(self, api: Api, asked: Asked) -> Json | Http | Events | Drop:
         self.requests.append(asked)
         self.calls += 1
+        self.calls_by_tier[asked.tier] += 1
         self._called.set()
-        await self._open.wait()
+        tokens = self.bill.begin(asked.body, asked.tier)
+        await (asyncio.sleep(0) if asked.tier == "batch" else self._open.wait())
         try:
-            write = read(asked)
+            write = self._readers[api.name](asked)
         except Rejected as why:
-            return await _send(request, Http(api.error_body(400, "rejected", str(why)), 400))
+            return Http(api.error_body(400, "rejected", str(why)), 400)
         decided = self._next.popleft() if self._next else self.script(asked)
         reply = await decided if inspect.isawaitable(decided) else decided
         if not isinstance(reply, Say):
-            return await _send(request, reply)
-        if not api.streams(asked.body):
-            return await _send(request, Http(write(reply)))
-        events = api.replay(asked.body, write(reply), _in_pieces)
-        return await _send(request, Events([*events, api.end_of_stream]))
+            return reply
+        answer = write(reply)
+        if not api.free:
+            said = (reply.text or "") + (str(reply.calls) if reply.calls else "")
+            self.bill.charge(asked.body, tokens, answer, said, asked.tier)
+        return answer
+
+
+def _api_at(route: str, query: Mapping[str, str]) -> Api:
+    for api in APIS.values():
+        if api.fields_in(route, query) is not None:
+            return api
+    raise web.HTTPNotFound
 
 
 def _in_pieces(text: str) -> list[str]:

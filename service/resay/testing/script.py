@@ -17,6 +17,7 @@ class Asked:
     prompt: str = ""  # the last thing that the user said
     tools: dict[str, Json] = field(default_factory=dict)  # each one's parameter schema
     results: list[str] = field(default_factory=list)  # of the tool calls so far
+    tier: str = "standard"  # or flex, or batch
 
 
 @dataclass
