@@ -21,6 +21,7 @@ from resay.engine.limits.state import ahead_s, due_after
 _MOST_MODELS = 64
 _FORGETTING = 0.99  # of a model's dearest call, with each call after it
 _WORKER_KEPT_S = 3600
+_HOLD_S = 3 * 86400
 _ROUNDING = 1e-9  # dollars
 
 _K = TypeVar("_K")
@@ -36,6 +37,14 @@ class WorkerEntry(Struct, omit_defaults=True):
     until: float = 0  # its reservations count as spent from then, unless it renews them
 
 
+class Hold(Struct):
+    """What is reserved for one batch at a provider."""
+
+    likely: float
+    most: float
+    until: float  # it counts as spent from then
+
+
 class Ledger(Struct, omit_defaults=True):
     """What a team or a job has spent and reserved."""
 
@@ -46,6 +55,7 @@ class Ledger(Struct, omit_defaults=True):
     # GCRA: the theoretical arrival time of each limit.
     requests_due: float = 0
     tokens_due: float = 0
+    holds: dict[str, Hold] = field(default_factory=dict)  # by the batch's id
 
     def total(self, now: float) -> float:
         """What is spent, with the calls of workers that have gone silent."""
@@ -158,6 +168,7 @@ def admit(
     live = [each for each in others if each.until > lost_before]
     lost = sum(each.reserved for each in others if each.until <= lost_before)
     reserved = sum(max(each.reserved, each.most) for each in live) + sum(e.most for e in held)
+    reserved += sum(each.most for each in ledger.holds.values())
     probing = {model for each in live for model in each.probing}
     probing |= {each.need.model for each in held if each.is_probe}
     decided: dict[_K, Reservation | Denial] = {}
@@ -171,6 +182,32 @@ def admit(
             probing |= {need.model} if made.is_probe else set()
             _use_rate(ledger, rules, now, 1, _reserved_tokens(rules, need))
     return decided
+
+
+def hold(
+    ledger: Ledger,
+    budget: float,
+    part: float,
+    now: float,
+    id: str,
+    costs: Sequence[tuple[float, float]],
+) -> int | None:
+    """Reserve for the first lines of a batch, from a `part` of the room, and give their number.
+
+    It is 0 while others have reserved all the room, and None if the budget is spent.
+    """
+    ledger.holds.pop(id, None)
+    if (room := budget - ledger.total(now) - _ROUNDING) <= 0:
+        return None
+    room -= sum(max(e.reserved, e.most) for e in ledger.workers.values() if e.until > now)
+    room -= sum(each.most for each in ledger.holds.values())
+    made, count = Hold(0, 0, now + _HOLD_S), 0
+    while count < len(costs) and made.most < room * part:
+        made.likely, made.most = made.likely + costs[count][0], made.most + costs[count][1]
+        count += 1
+    if count:
+        ledger.holds[id] = made
+    return count
 
 
 def rate_wait_s(ledger: Ledger, now: float) -> float:
@@ -215,6 +252,8 @@ def unpack(packed: bytes, now: float) -> Ledger:
     recent = now - _WORKER_KEPT_S
     ledger.spent = ledger.total(recent)
     ledger.workers = {name: each for name, each in ledger.workers.items() if each.until > recent}
+    for id in [id for id, each in ledger.holds.items() if each.until <= now]:
+        ledger.spent += ledger.holds.pop(id).likely
     return ledger
 
 
