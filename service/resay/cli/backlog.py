@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-from resay.backends.broker.base import Broker, QueueState, lanes_of
+from resay.backends.broker.base import Broker, QueueState, numbered
 from resay.backends.broker.queues import Queue, Queues
 from resay.backends.broker.roster import Roster, Route
 from resay.backends.store.base import Store
@@ -30,11 +30,16 @@ async def states_of(
     fixed = (queues.requests, *dispatch, queues.results, queues.dead)
     states = {queue: state for queue in fixed if (state := await broker.depth(queue))}
     for provider in settings.providers:
-        states |= await lanes_of(broker, queues, provider)
+        states |= await numbered(broker, queues.lane, provider)
+        states |= await numbered(broker, queues.slot, provider)
     return states
 
 
 def queued_by_team(
     routes: dict[Queue, Route], states: dict[Queue, QueueState]
 ) -> dict[tuple[str, str], int]:
-    return {(at.team, at.provider): states[q].messages for q, at in routes.items() if q in states}
+    return {
+        (at.team or "(flex)", at.provider): states[q].messages
+        for q, at in routes.items()
+        if q in states
+    }

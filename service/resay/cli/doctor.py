@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import click
 
 from resay.backends import make_session_store, make_store, open_broker
-from resay.backends.broker.base import Broker, lanes_of
+from resay.backends.broker.base import Broker, numbered
 from resay.backends.broker.queues import Queues
 from resay.backends.store.base import Store
 from resay.cli import backlog
@@ -91,7 +91,7 @@ async def _queues(settings: Settings) -> list[Finding]:
 async def _lanes(broker: Broker, settings: Settings) -> list[Finding]:
     findings, queues = [], Queues(settings.prefix, settings.teams)
     for provider in settings.providers:
-        for lane, state in (await lanes_of(broker, queues, provider)).items():
+        for lane, state in (await numbered(broker, queues.lane, provider)).items():
             found = f"{state.messages:,} waiting for a model's limit, {state.consumers} consuming"
             if state.messages and not state.consumers:
                 fix = "Unless the provider is paused, start a worker whose settings have it."

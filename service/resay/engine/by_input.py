@@ -104,6 +104,8 @@ def total_of(entries: Iterable[Entry]) -> Usage:
         sum(each.input_tokens for each in usages),
         sum(each.output_tokens for each in usages),
         None if None in costs else round(sum(filter(None, costs), 0.0), 15),
+        usages[0].tier if usages else "standard",
+        sum(each.saved_by_waiting_usd for each in usages),
     )
 
 

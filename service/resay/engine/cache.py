@@ -40,6 +40,7 @@ from resay.engine.plan import Plan
 from resay.engine.tiers import BothTiers
 
 RECEIPT_S = 3600
+_BATCH_RECEIPT_S = 2 * 86400
 _MOST_RACES = 5  # that one write to the bucket may lose without finding the winner
 # The flaws of answers that not even a run is given again.
 _NEVER_REPLAYED = ("incomplete", "provider_state", "provider_tools")
@@ -137,7 +138,7 @@ class AnswerCache:
         return CacheLookup(**found)
 
     def _receipt_left_s(self, entry: Entry) -> float:
-        return entry.stored_at + RECEIPT_S - self._clock.now()
+        return entry.stored_at + _receipt_s(entry) - self._clock.now()
 
     async def remove_corrupt(self, plan: Plan, seen: CacheLookup) -> None:
         """Remove what is damaged, so that it is counted only once. It raises nothing."""
@@ -211,7 +212,7 @@ class AnswerCache:
     async def write_receipt(self, plan: Plan, entry: Entry) -> None:
         users = tuple({*entry.users, *plan.users})
         receipt = {places_of(plan)["receipt"]: pack(replace(entry, users=users))}
-        await self._store.values.put_many(receipt, RECEIPT_S, replace=False)
+        await self._store.values.put_many(receipt, _receipt_s(entry), replace=False)
 
     # The bucket
 
@@ -274,6 +275,11 @@ class AnswerCache:
         return any(each.takes_copy(plan.namespace, copy) for each in selections)
 
 
+def _receipt_s(entry: Entry) -> float:
+    """Whoever left a batch running may come back for its answers the next day."""
+    return _BATCH_RECEIPT_S if entry.usage and entry.usage.tier == "batch" else RECEIPT_S
+
+
 def what_to_keep(call: FinishedCall, seen: CacheLookup, now: float) -> WriteOutcome:
     """Only an answer that the request itself would not take may be replaced."""
     plan, own = call.plan, call.outcome
@@ -295,7 +301,7 @@ def _writes(plan: Plan, kept: WriteOutcome, seen: CacheLookup) -> list[Write]:
     homes = [places[each] for each in _homes(entry, plan, seen)] if entry and stored else []
     needs_receipt = vacant and entry and not (homes and plan.ttl_s >= RECEIPT_S)
     return [
-        Write(receipt, RECEIPT_S if needs_receipt else 0, paid.etag),
+        Write(receipt, _receipt_s(entry) if entry and needs_receipt else 0, paid.etag),
         *(Write(at, plan.ttl_s if at in homes else 0, was.etag) for at, was in answers),
     ]
 
@@ -337,12 +343,13 @@ def _found_at(plan: Plan, seen: CacheLookup) -> list[tuple[Address, StoredValue]
     return [(address, getattr(seen, place)) for place, address in places_of(plan).items()]
 
 
-def lease_of(plan: Plan, *, personal: bool = False) -> Address:
+def lease_of(plan: Plan, *, personal: bool = False, flex: bool = False) -> Address:
     """A request that bypasses the cache shares its call only with its own redeliveries.
 
-    A `personal` lease is shared only by the twins of one end user.
+    A `personal` lease is shared only by the twins of one end user, and a `flex` one only by
+    those that can wait.
     """
-    among = plan.id if plan.bypass else f"user {plan.end_user}" if personal else ""
+    among = plan.id if plan.bypass else f"user {plan.end_user}" if personal else "flex" * flex
     return Address("lease", plan.namespace, plan.key, among)
 
 

@@ -1,19 +1,22 @@
-"""Step 3: one call to a provider. Choose the endpoints, wait for admission, and make the tries."""
+"""Step 4: one call to a provider. Choose the endpoints, wait for admission, and make the tries."""
 
 import asyncio
 import functools
 import itertools
 import math
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from resay.backends.providers.auth import Caller, Keyring
+from resay.backends.providers.batches import BatchApi
 from resay.backends.providers.failures import FAILURE_CODES, FailedTry
+from resay.backends.providers.guess import Guess, estimate_tokens
 from resay.backends.providers.http import ProviderClient, Reply, Try
-from resay.backends.providers.prices import Prices, estimate_tokens
+from resay.backends.providers.prices import Prices
 from resay.backends.providers.streams import StreamListener
 from resay.backends.store.base import Store
 from resay.backends.store.entries import Entry, FailedCall
@@ -28,8 +31,9 @@ from resay.core.tasks import Interruptible
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
-from resay.engine import retries
+from resay.engine import prompt_cache, retries
 from resay.engine.affinity import Placement, Placer
+from resay.engine.collected import Prepaid
 from resay.engine.hangs import Hangs, Watch, left_hanging
 from resay.engine.lease import Twins
 from resay.engine.limits import state
@@ -52,8 +56,8 @@ from resay.engine.results import echo_of
 from resay.engine.retries import RetryState
 from resay.engine.workload import Silence
 from resay.protocol import redaction
-from resay.protocol.apis.base import PROVIDER_TOOLS
-from resay.protocol.messages import Error, Usage
+from resay.protocol.apis.base import PROVIDER_TOOLS, Api
+from resay.protocol.messages import Error, Tier, Usage
 from resay.protocol.redaction import KnownSecrets
 
 log = Logger(__name__)
@@ -82,6 +86,8 @@ class CallServices:
     until_drain: Interruptible
     clock: Clock
     program: Network | None
+    # Is told the provider, the team, the model and the dollars of answers that came too late.
+    on_unclaimed: Callable[[str, str, str, float], None]
 
 
 class _Call:
@@ -95,6 +101,7 @@ class _Call:
         self.tries = tries
         self.rank = (-request.requester.priority, request.requester.arrived_at, number)
         self.estimate: Estimate = functools.cache(functools.partial(_estimate, request.plan))
+        self.blocks_queue = request.requester.blocks_queue
         self.trying = False  # whether a try is under way
         # These are set at its first try.
         self.begun_at = 0.0
@@ -111,7 +118,7 @@ class _Call:
             self.estimate,
             may_leave=tries.only_limited,
             may_move=not tries.billed,
-            blocks_queue=request.requester.blocks_queue,
+            blocks_queue=self.blocks_queue,
             has_fallback=request.terms.has_fallback,
             no_wait=request.requester.no_wait,
         )
@@ -121,12 +128,19 @@ class ProviderCaller:
     """Makes the calls to one provider. Its methods follow one call, from top to bottom."""
 
     def __init__(
-        self, name: str, settings: Settings, keyring: Keyring, services: CallServices
+        self,
+        name: str,
+        settings: Settings,
+        keyring: Keyring,
+        services: CallServices,
+        *,
+        flex: bool = False,
     ) -> None:
         self._name, self._provider = name, settings.providers[name]
         self._settings, self.keyring, self._services = settings, keyring, services
         self._now, self._monotonic = services.clock
-        shared = SharedState(services.store.limits, name, state.FORMAT, services.clock)
+        self._is_flex, limited_as = flex, f"{name} flex" if flex else name
+        shared = SharedState(services.store.limits, limited_as, state.FORMAT, services.clock)
         weights = {team: each.share for team, each in settings.teams.items()}
         self.throttle = Throttle(name, keyring, shared, weights)
         self.twins = Twins(services.until_drain)
@@ -178,6 +192,7 @@ class ProviderCaller:
             return FailedCall(Error.of(Code.NO_API_KEY, why), self._now())
         tries = RetryState(allowed, self._provider.max_tries)
         call, job = _Call(request, placement, tries, next(self._numbers)), request.requester.job
+        call.blocks_queue &= not self._is_flex
         if request.plan.team in self._services.quotas.teams or (job and job.max_cost is not None):
             return await self._within_quotas(call)
         return await self._try_until_done(call)
@@ -187,7 +202,7 @@ class ProviderCaller:
         request, quotas, job = call.request, self._services.quotas, call.request.requester.job
         team = quotas.teams.get(request.plan.team)
         priced = bool(job or (team and team.limits.budget_usd is not None))
-        need = await self._need_of(request.plan, priced=priced)
+        need = await self.need_of(request.plan, priced=priced)
         waits = (
             (quotas.of_job(job), self.twins.waiting_for_others),
             (team, self._services.until_drain.wait),
@@ -209,17 +224,19 @@ class ProviderCaller:
         await asyncio.gather(*told)
         return outcome
 
-    async def _need_of(self, plan: Plan, *, priced: bool) -> Need:
+    async def need_of(self, plan: Plan, *, priced: bool, tier: Tier = "standard") -> Need:
         api, tokens = plan.api, _estimate(plan, metered=False)
         model = f"{plan.provider}'s {plan.limited_as[:200]}"
         if api.free or not priced:
             return Need(model, sum(tokens), 0 if api.free else None)
         prices = await self._services.prices.load()
         price_of = functools.partial(prices.price_of, self._provider, plan.model)
-        tier = api.price_context(plan.parameters)
+        context = api.price_context(plan.parameters)
         searches = _MOST_SEARCHES * (api.bypass(plan.parameters) is not None)
         worst = (2 * tokens.input, tokens.output or _MOST_OUTPUT * api.generates)
-        likely, most = price_of(tokens, tier, 0), price_of(worst, tier, searches)
+        tier = "flex" if self._is_flex else tier
+        likely = price_of(Guess(*tokens, tier, context=context))
+        most = price_of(Guess(*worst, tier, searches=searches, context=context))
         return Need(model, sum(tokens), likely, most or 0)
 
     async def _try_until_done(self, call: _Call) -> CallOutcome:
@@ -254,7 +271,9 @@ class ProviderCaller:
         request, plan = call.request, call.request.plan
         call.begun_at, request.begun = self._now(), self._monotonic()
         request.terms.deadline.begin(request.begun)
-        body = plan.upstream_body()
+        prompt_cache.mark(plan, body := plan.upstream_body(), request.marks)
+        if self._is_flex and not plan.api.tier_of(body):
+            body[plan.api.tier_field] = "flex"
         call.encoded = jsontext.encode(
             plan.api.as_sent(body, with_usage=self._asks_for_usage(plan))
         )
@@ -318,33 +337,41 @@ class ProviderCaller:
                 tracer.note(_span_attributes(plan, reply))
                 # A caller's own key says nothing of the endpoint, nor of the next caller's.
                 return replace(reply, account_fault=None) if self._lends_key(request) else reply
-            usage = (await prices).usage_of(self._provider, api, plan.model, reply.answer)
+            usage_of = (await prices).usage_of
+            usage = usage_of(self._provider, api, plan.model, reply.answer, "standard")
             if tracer.on:
                 tracer.note(_span_attributes(plan, usage))
-        entry = self._entry(call, reply, usage, assembler.habit if assembler else None)
+        entry = self._entry(request, call.decoded, call.begun_at, reply, usage)
+        entry.habit = assembler.habit if assembler else None
         unmetered = api.unmetered_tokens(reply.answer)
         return entry, retries.report_of_answer(usage, unmetered, reply.allowances)
 
-    def _entry(self, call: _Call, reply: Reply, usage: Usage, habit: str | None) -> Entry:
-        plan, api, answer = call.request.plan, call.request.plan.api, reply.answer
-        flaw = api.uncacheable_reason(call.decoded or plan.upstream_body(), answer)
+    def _entry(
+        self,
+        request: PendingRequest,
+        sent: Json | None,
+        begun_at: float,
+        reply: Reply,
+        usage: Usage,
+    ) -> Entry:
+        plan, api, answer = request.plan, request.plan.api, reply.answer
+        flaw = api.uncacheable_reason(sent or plan.upstream_body(), answer)
         perishable = api.used_provider_tools(answer)
         if perishable and not (flaw or plan.policy.ttl_s):
             flaw = PROVIDER_TOOLS.reason
         credentials = (*self._services.secrets.tokens, *redaction.in_fields(plan.parameters))
         body, masks = redaction.mask(jsontext.encode(answer), plan.raw, credentials)
         return Entry(
-            answer_id=call.request.answer_id,
+            answer_id=request.answer_id,
             api=api.name,
             model=plan.model,
             body=body,
-            begun_at=call.begun_at,
+            begun_at=begun_at,
             stored_at=self._now(),
             usage=usage,
             has_calls=bool(api.calls(answer)),
             echo=echo_of(plan),
             flaw=flaw,
-            habit=habit,
             payer=plan.id,
             request_id=reply.request_id,
             perishable=perishable,
@@ -385,6 +412,32 @@ class ProviderCaller:
         async with self._services.until_drain.wait(request.plan.deadline - self._now()):
             await asyncio.sleep(wait_s)
         return None
+
+    # For batches
+
+    async def endpoint_for_batch(self, plan: Plan) -> str | None:
+        """The first that may have it, so that lines are not spread over many batches."""
+        allowed = (await self._placer.place(plan)).preference
+        return next((name for name in self.keyring.secrets if name in allowed), None)
+
+    def batch_api(self, endpoint: str, api: Api, model: str, headers: dict[str, str]) -> BatchApi:
+        return self._client(endpoint).batch_api(self.keyring.secrets[endpoint], api, model, headers)
+
+    async def from_batch(self, request: PendingRequest, prepaid: Prepaid) -> Entry:
+        """The entry for a line's answer, as if this request had just made the call."""
+        plan, batch, extra = request.plan, prepaid.batch, prepaid.warming_usd
+        request.begun = self._monotonic() - (self._now() - batch.begun_at)
+        usage_of = (await self._services.prices.load()).usage_of
+        usage = usage_of(self._provider, plan.api, plan.model, prepaid.body, "batch")
+        if extra and usage.cost_usd is not None:
+            saved = usage.saved_by_prompt_cache_usd - extra
+            usage = replace(usage, cost_usd=usage.cost_usd + extra, saved_by_prompt_cache_usd=saved)
+        reply = Reply(prepaid.body, prepaid.request_id, {})
+        entry = self._entry(request, None, batch.submitted_at, reply, usage)
+        if prepaid.member:  # which may be a twin
+            entry.echo = prepaid.member.echo
+        await self._placer.remember(plan, Placement([]), batch.endpoint, entry)
+        return entry
 
     def _is_likely_misconfigured(self, call: _Call) -> bool:
         """Whether a program has never reached this provider, and has no other way to go."""

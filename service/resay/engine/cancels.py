@@ -47,6 +47,10 @@ class Cancellation:
     def calling(self) -> bool:
         return self._state == "calling"
 
+    @property
+    def answered(self) -> bool:
+        return self._state == "answered"
+
     def note(self, flags: Iterable[bytes | None] = ()) -> None:
         self._flags.update(flags)
         ends_wait = self._state == "waiting" and any(self._flags)
@@ -104,6 +108,10 @@ class Cancellations:
             if address in each.addresses:
                 each.note([b"waiting"])
         await self._cancels.put(address, b"waiting")
+
+    def none(self) -> Cancellation:
+        """For a request whose answer has been paid for, and which no cancel ends."""
+        return Cancellation([], asyncio.timeout(None), self._refresh)
 
     async def unless_cancelled(
         self, plan: Plan, job: JobTerms | None, work: Callable[[Cancellation], Awaitable[_T]]

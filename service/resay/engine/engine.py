@@ -1,27 +1,30 @@
 """Builds the engine, which the worker, the gateway and a cache file's channel all call."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Self, get_args
+from typing import Any, Self, get_args
 
 from resay.backends import make_store
 from resay.backends.providers.auth import Keyring
+from resay.backends.providers.batches import BatchError
 from resay.backends.providers.prices import Prices
-from resay.backends.store.base import StoreProblem
+from resay.backends.store.base import Address, StoreProblem
 from resay.backends.store.bucket import BucketProblem
 from resay.backends.store.jobs import (
     Cancels,
     KeptResults,
+    announce_cancel,
     cancel_of_request,
     cancel_of_run,
     no_result,
+    recent_cancels,
 )
 from resay.backends.store.pins import Pins
 from resay.core import jsontext
 from resay.core.clock import Clock
-from resay.core.errors import CacheDown, Code, Refused
+from resay.core.errors import CacheCommandError, CacheDown, Code, Refused
 from resay.core.memory import BytePools, ByteReservation
 from resay.core.network import Network
 from resay.core.settings import Provider, Settings, endpoints_of
@@ -32,6 +35,8 @@ from resay.engine import events, results
 from resay.engine.cache import AnswerCache
 from resay.engine.call import CallServices, ProviderCaller
 from resay.engine.cancels import KNOWN_WITHIN_S, Cancellations
+from resay.engine.collected import Parking
+from resay.engine.deferred.book import read_batches, views_of
 from resay.engine.events import Settled
 from resay.engine.journal import JournalWriter
 from resay.engine.limits import ledger
@@ -43,12 +48,16 @@ from resay.engine.lookup import Lookup, Missed
 from resay.engine.miss import MissResolver, Resolved
 from resay.engine.pending import Requester
 from resay.engine.plan import Plan, make_plan
+from resay.engine.prompt_cache import Warming
 from resay.engine.results import Answered, ResultMaker
 from resay.engine.stats import Flushing, StatsFlusher
+from resay.engine.ways import Ways
 from resay.engine.workload import Workload
 from resay.engine.write_behind import WriteBehind
-from resay.protocol.messages import Cancel, Fetch, Result
+from resay.protocol.messages import Control, Fetch, ListBatches, Result
 from resay.protocol.redaction import KnownSecrets
+
+_CANCEL_S = 10
 
 
 class Engine:
@@ -102,13 +111,17 @@ class Engine:
             self.until_drain,
             clock,
             program,
+            self._note_unclaimed,
         )
+        self._warming = Warming(store, clock)
+        self.ways: dict[str, Ways] = {}
         self.providers = {
             name: ProviderCaller(name, settings, each, services) for name, each in keyrings.items()
         }
         self._misses = MissResolver(
             settings,
             store,
+            cache,
             self._lookup,
             self.maker,
             self._write_behind,
@@ -116,6 +129,7 @@ class Engine:
             self.workload,
             pins,
             self.providers,
+            self.ways,
             clock,
         )
         self.lane_for, self.free_sample = self._misses.lane_for, self._lookup.free_sample
@@ -123,9 +137,8 @@ class Engine:
         for name in self.providers:
             self._connect(name)
 
-        self._writers: dict[str, StatsFlusher | JournalWriter] = {
-            "stats": StatsFlusher(settings, store, clock)
-        }
+        self._stats = StatsFlusher(settings, store, clock)
+        self._writers: dict[str, StatsFlusher | JournalWriter] = {"stats": self._stats}
         if any(each.journal for each in settings.namespaces.values()):
             self._writers["the journal"] = JournalWriter(settings, store, self.secrets, clock)
         self._flushing: list[Flushing] = []
@@ -193,19 +206,59 @@ class Engine:
             raise Refused(Code.CACHE_DOWN, str(down)) from None
         raise no_result(id)
 
-    async def control(self, message: Cancel | Fetch, memory: ByteReservation) -> bytes:
+    async def control(self, message: Control, memory: ByteReservation) -> bytes:
         """The result of a control message. Raises Refused, or CacheDown for a cancel."""
         if isinstance(message, Fetch):
             return await self.fetch(message.namespace, message.id, memory)
+        if isinstance(message, ListBatches):
+            team = self.settings.team_of(message.namespace)
+            every = await read_batches(self.settings, self.store.limits)
+            body = {
+                "batches": [e for e in every if (e.namespace, e.job) == (team, message.id)],
+                "within_s": self.settings.namespace(message.namespace).within_s,
+            }
+            return jsontext.encode(Result(message.id, "ok", body, namespace=message.namespace))
         name, address_of = (
             message.id or message.run or "",
             cancel_of_request if message.id else cancel_of_run,
         )
-        await self._cancellations.cancel(address_of(message.namespace, name))
+        await self._cancellations.cancel(address := address_of(message.namespace, name))
+        await self._cancel_in_batches(address)
         await asyncio.sleep(KNOWN_WITHIN_S)  # so that no call begins once its sender is told
         return jsontext.encode(Result(name, "ok", namespace=message.namespace))
 
+    async def _cancel_in_batches(self, address: Address) -> None:
+        """A batch's owner would see to it too, but with a cache file none may be running."""
+        team, boards = self.settings.team_of(address.namespace), self.store.boards
+        for place in (each.workplace for each in self.ways.values()):
+            with suppress(CacheCommandError):
+                every = (await place.book.read()).batches.values()
+                batches = [each for each in every if each.group.team == team]
+                if batches and not await announce_cancel(boards, address, self.clock.now()):
+                    raise CacheDown("The store did not take the cancel")
+                for batch in batches:
+                    if batch.state == "running" and place.can_drive(batch):
+                        with suppress(BatchError, TimeoutError):
+                            async with asyncio.timeout(_CANCEL_S):
+                                cancels = await recent_cancels(boards, batch.begun_at)
+                                await place.cancel_if_unwanted(batch, cancels)
+
+    def _note_unclaimed(self, provider: str, namespace: str, model: str, dollars: float) -> None:
+        self._stats.note_spent(namespace, model, dollars)
+        self.metrics.dollars_spent.labels(provider).inc(dollars)
+
     # Its life
+
+    def run_batches(self, parking: Parking) -> Coroutine[Any, Any, None]:
+        """The loops that deferred requests need, which can be made from this call on."""
+        deferrers = [each.deferrer for each in self.ways.values()]
+        for each in deferrers:
+            each.attach(parking)
+
+        async def run() -> None:
+            await until_first(*(each.run() for each in deferrers))
+
+        return run()
 
     async def __aenter__(self) -> Self:
         """Raises ConfigError."""
@@ -258,6 +311,7 @@ class Engine:
     async def __aexit__(self, *_error: object) -> None:
         await self._write_behind.holding.cancel()
         await self._added.cancel()
+        await asyncio.gather(*(each.close() for each in self.ways.values()))
         for provider in self.providers.values():
             await provider.close()
         await asyncio.gather(*(each.close() for each in self._flushing))
@@ -268,6 +322,7 @@ class Engine:
         others = [self.providers[each.provider].throttle for each in fallbacks]
         provider.throttle.fallbacks_paused = lambda: all(each.health.paused for each in others)
         self.workload.silences[name] = provider.silence
+        self.ways[name] = Ways(name, self.settings, provider, self._services, self._warming)
         provider.throttle.on_change = self._on_health
         provider.twins.on_change = lambda: self.on_places(name)
 
@@ -307,6 +362,10 @@ class Engine:
             views = provider.throttle.views()
             paused = provider.throttle.health.paused or holds_a_model_back(views)
             self.metrics.paused.labels(name).set(paused)
+            book = self.ways[name].deferrer.book.latest
+            out = views_of(book, name, self.settings.providers[name])
+            self.metrics.batches.labels(name).set(len(out))
+            self.metrics.deferred.labels(name).set(sum(each.requests for each in out))
             for view in views:
                 _export(self.metrics, view)
 

@@ -156,6 +156,8 @@ class Counters:
         m = self._metrics
         for api, outcome in itertools.product((*apis.APIS, *apis.DIALECTS), _OUTCOMES):
             self._requests[api, name, outcome] = m.requests.labels(api, name, outcome)
+        for counter in (m.saved_by_waiting, m.saved_by_prompts, m.spent_on_prompts):
+            counter.labels(name)
         self._spent[name] = _account(m.tokens_spent, m.dollars_spent, name)
         self._saved[name] = _account(m.tokens_saved, m.dollars_saved, name)
 
@@ -179,6 +181,13 @@ class Counters:
             self._metrics.team_not_stored.labels(plan.team, why).inc()
         if spent := event.spent:
             self._spent[plan.provider].add(spent)
+            if spent.saved_by_waiting_usd > 0:
+                self._metrics.saved_by_waiting.labels(plan.provider).inc(spent.saved_by_waiting_usd)
+            if gain := spent.saved_by_prompt_cache_usd:
+                m = self._metrics
+                (m.saved_by_prompts if gain > 0 else m.spent_on_prompts).labels(plan.provider).inc(
+                    abs(gain)
+                )
         if saved := event.saved:
             self._saved[plan.provider].add(saved)
         for made in result.tool_calls:

@@ -2,8 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from resay.backends.store.base import Address, Store, Write
 from resay.backends.store.entries import Entry, FailedCall, Unreadable, unpack_within
@@ -127,10 +127,15 @@ class Twins:
     @asynccontextmanager
     async def waiting_for_others(self, patience_s: float) -> AsyncIterator[None]:
         """Raises Interrupted. The worker takes other requests in this one's place."""
-        self._count(+1)
-        try:
+        with self.making_room():
             async with self._until_drain.wait(patience_s):
                 yield
+
+    @contextmanager
+    def making_room(self) -> Iterator[None]:
+        self._count(+1)
+        try:
+            yield
         finally:
             self._count(-1)
 

@@ -1,5 +1,6 @@
 """Step 2: take a miss to its result, through its fallbacks and with one call for all its twins."""
 
+import asyncio
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -19,9 +20,10 @@ from resay.core.settings import BUILT_IN, Fallback, Settings, matches
 from resay.core.tasks import Interrupted
 from resay.engine import by_input, results
 from resay.engine.affinity import holder_of
-from resay.engine.cache import FinishedCall, WriteOutcome, lease_of, places_of
+from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, lease_of, places_of
 from resay.engine.call import CallOutcome, NotCalled, ProviderCaller
 from resay.engine.cancels import Cancellation, Cancellations
+from resay.engine.collected import Collected, Parked, Released, line_of
 from resay.engine.decide import CacheLookup, Hit, Miss, StoredValue, decide, expired, usable_entry
 from resay.engine.lease import Lease, TwinOutcome, Twins
 from resay.engine.limits.admission import MoveToLane, Requeue, Unavailable
@@ -30,12 +32,14 @@ from resay.engine.lookup import BucketLook, Lookup
 from resay.engine.pending import Deadline, MissTerms, PendingRequest, Requester
 from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered, Paid, ResultMaker
+from resay.engine.ways import OtherLease, Ways
 from resay.engine.workload import Workload
 from resay.engine.write_behind import LONGEST_OUTAGE_S, WriteBehind
 from resay.protocol.messages import Error, FallbackInfo
 
-Resolved = Answered | Requeue | MoveToLane
-_Asked = Answered | NotCalled
+Resolved = Answered | Requeue | MoveToLane | Parked | Released
+_Asked = Answered | NotCalled | Parked
+_Paid = CallOutcome | Parked | OtherLease
 
 _CANNOT_ANSWER = (
     *(Code.NO_API_KEY, Code.OUT_OF_QUOTA, Code.RATE_LIMITED, Code.PROVIDER_ERROR),
@@ -50,6 +54,7 @@ class MissResolver:
 
     settings: Settings
     store: Store
+    cache: AnswerCache
     lookup: Lookup
     maker: ResultMaker
     write_behind: WriteBehind
@@ -57,6 +62,7 @@ class MissResolver:
     workload: Workload
     pins: Pins
     providers: Mapping[str, ProviderCaller]
+    ways: Mapping[str, Ways]
     clock: Clock
 
     async def resolve(self, plan: Plan, requester: Requester, memory: ByteReservation) -> Resolved:
@@ -65,6 +71,8 @@ class MissResolver:
             return MoveToLane(lane)
         if plan.needs_sample:  # the store was away at its lookup
             plan = await self.lookup.numbered(plan, requester.begin_by)
+        if requester.collected:
+            return await self._after_batch(plan, requester, requester.collected, memory)
 
         async def work(cancellation: Cancellation) -> _Asked:
             deadline = Deadline(self.settings.providers[plan.provider].deadline_s)
@@ -78,8 +86,7 @@ class MissResolver:
         arrived_at = requester.arrived_at
         match await self.cancellations.unless_cancelled(plan, requester.job, work):
             case None:
-                cancelled = Refused(Code.CANCELLED, "The request was cancelled")
-                return results.refused(plan, cancelled, arrived_at)
+                return _cancelled(plan, arrived_at)
             case OverQuota(error):
                 return results.refused(
                     plan, Refused(Code.of(error.code), error.message), arrived_at
@@ -93,6 +100,9 @@ class MissResolver:
                 return outcome
 
     def lane_for(self, plan: Plan, priority: int) -> int | None:
+        """One that may not need a standard call does not queue for one."""
+        if plan.within_s or plan.api.tier_of(plan.parameters) == "flex":
+            return None
         return self.providers[plan.provider].throttle.lane_for(plan.limited_as, plan.team, priority)
 
     # Fallbacks
@@ -191,7 +201,7 @@ class MissResolver:
             if held := self.write_behind.held_for(request.lease, plan, arrived_at):
                 outcome = await self._share(request, held)
             elif flight := twins.flight(request.lease):
-                theirs = await twins.wait(flight, request.patience_s(self.clock.now()))
+                theirs = await twins.wait(flight, request.patience_with_twin_s(self.clock.now()))
                 outcome = await self._share(request, theirs)
             else:
                 outcome = await self._lead(request, twins)
@@ -228,7 +238,9 @@ class MissResolver:
                     return None
                 if holder:
                     coming = lease.outcome_of(holder, request.memory)
-                    for_twins = await twins.wait(coming, request.patience_s(self.clock.now()))
+                    for_twins = await twins.wait(
+                        coming, request.patience_with_twin_s(self.clock.now())
+                    )
                     return await self._share(request, for_twins)
             except CacheDown as down:
                 request.memory.release()
@@ -241,7 +253,7 @@ class MissResolver:
                 return answered
             request.stream.outcome = request.own_outcome
             if not isinstance(own := await self._call(request), Entry | FailedCall):
-                return own
+                return None if isinstance(own, OtherLease) else own
             written = await self._store(request, lease, own)
             for_twins = written.for_twins
             return await self._give_own(request, own, written)
@@ -263,21 +275,65 @@ class MissResolver:
             await self.write_behind.keep_shared(plan, hit.given)
         return await self.maker.give(plan, hit.given, request.twin_outcome, arrived_at)
 
+    # After a batch
+
+    async def _after_batch(
+        self, plan: Plan, requester: Requester, collected: Collected, memory: ByteReservation
+    ) -> Answered | Requeue | Released:
+        """Of twins, the first stores their line's answer and counts as having paid for it."""
+        if (prepaid := collected.answer_for(line := line_of(plan))) is None:
+            if collected.is_cancelled(plan, requester.job, requester.arrived_at):
+                return _cancelled(plan, requester.arrived_at)
+            return collected.without_answer(line)
+        deadline = Deadline(self.settings.providers[plan.provider].deadline_s)
+        terms = MissTerms(
+            plan, requester, memory, self.cancellations.none(), deadline, prepaid=prepaid
+        )
+        request = PendingRequest(terms, self.maker.id_maker)
+        try:
+            async with collected.turn(line) as is_first:
+                seen = await self.cache.read(plan, memory)
+                stored = (each.entry for each in (seen.answer, seen.personal, seen.unfit))
+                was_stored = any(each and each.answer_id == prepaid.answer_id for each in stored)
+                if is_first and not (was_stored or seen.receipt.entry or seen.joined):
+                    if isinstance(own := await self._call(request), Entry | FailedCall):
+                        lease = Lease(self.store, request.lease, self.settings.lease_s)
+                        return await self._give_own(
+                            request, own, await self._store(request, lease, own)
+                        )
+                elif answered := await self._from_cache(request, "none"):
+                    return answered
+                elif not plan.input_keys:  # the answer is not fit for the cache
+                    entry = await self.providers[plan.provider].from_batch(request, prepaid)
+                    return await self._share(request, entry) or collected.without_answer(line)
+        except CacheDown:
+            await asyncio.sleep(1)
+            return Requeue()
+        return collected.without_answer(line)
+
     # The call
 
-    async def _call(self, request: PendingRequest) -> CallOutcome:
+    async def _pay(self, request: PendingRequest) -> _Paid:
+        prepaid, request.prepaid = request.prepaid, None
+        if prepaid:
+            return await self.providers[request.plan.provider].from_batch(request, prepaid)
+        return await self.ways[request.plan.provider].pay(request)
+
+    async def _call(self, request: PendingRequest) -> _Paid:
         """Of a list that is cached by input, it asks only for the new inputs, once each."""
         plan, paid, request_id = request.plan, dict[str, Entry](), None
-        provider = self.providers[plan.provider]
         if not plan.input_keys or plan.bypass:
-            return await provider.call(request)
+            return await self._pay(request)
         # What is stored is not held through the call but read again, and some of it may be gone.
         while wanted := _new(plan.input_keys, found := await self._inputs_at_hand(request, paid)):
             del found
             request.memory.release()
+            if request.prepaid:  # whose line asked for what was new then
+                member, everything = request.prepaid.member, _new(plan.input_keys, {})
+                wanted = (member.wanted if member else None) or everything
             request.plan = asked = replace(plan, wanted=wanted)
             try:
-                outcome = await provider.call(request)
+                outcome = await self._pay(request)
             finally:
                 request.plan = plan
             if not isinstance(outcome, Entry):
@@ -358,6 +414,10 @@ class MissResolver:
         if request.degraded and (missing := self.store.health.problems.get("permission")):
             answered.result.warnings.append(missing)
         return answered
+
+
+def _cancelled(plan: Plan, arrived_at: float) -> Answered:
+    return results.refused(plan, Refused(Code.CANCELLED, "The request was cancelled"), arrived_at)
 
 
 def fallbacks_for(plan: Plan, settings: Settings) -> list[Fallback]:

@@ -12,12 +12,14 @@ from resay.core.memory import ByteReservation
 from resay.engine.by_input import Split
 from resay.engine.cache import lease_of
 from resay.engine.cancels import Cancellation
+from resay.engine.collected import Collected, Prepaid
 from resay.engine.plan import Plan
+from resay.engine.prompt_cache import Sharing
 from resay.engine.results import IdMaker
 from resay.protocol import aliases
 from resay.protocol.apis.base import Step
 from resay.protocol.apis.texts import Piece, pieces_in
-from resay.protocol.messages import Chunk, FallbackInfo, JobTerms, Outcome
+from resay.protocol.messages import Chunk, FallbackInfo, JobTerms, Outcome, Tier
 
 _KEEP_ALIVE_S = 1
 # A chunk costs the broker far more than an event costs us, so a flowing stream sends one in each
@@ -41,6 +43,11 @@ class Requester:
     no_wait: bool  # whether it would sooner be told of a refused account than wait
     blocks_queue: bool  # whether it holds a place that other models' requests need
     job: JobTerms | None
+    sent_at: float  # from when its `within_s` counts
+    park: Callable[[int], Awaitable[None]]  # puts its message into that slot of its provider
+    cheapest: Tier = "batch"  # the cheapest way that it may still take
+    left_batch: str | None = None  # the one that had no answer for it
+    collected: Collected | None = None  # the answers of the batch that it has waited for
     caller: Caller | None = None
     is_waiting: Callable[[], bool] = lambda: True  # False once another worker may have the request
 
@@ -68,6 +75,7 @@ class MissTerms:
     has_fallback: bool = False  # if so, it does not wait for an outage to end
     fallback_is_up: Callable[[], bool] = lambda: False  # if so, it leaves a try that hangs
     stands_in: FallbackInfo | None = None  # if this provider is a fallback
+    prepaid: Prepaid | None = None
 
 
 class LiveStream:
@@ -93,6 +101,10 @@ class LiveStream:
     def told(self) -> bool:
         """Whether the caller may have some of this call's answer."""
         return self._seq > 0 and self._requester.hears_chunks
+
+    @property
+    def has_begun(self) -> bool:
+        return self._seq > 0
 
     def opened(self, request_id: str | None) -> None:
         self._request_id = request_id
@@ -197,7 +209,11 @@ class PendingRequest:
         self.terms = terms
         self.plan, self.requester, self.memory = terms.plan, terms.requester, terms.memory
         # Chosen before the call, so that a stream has its tool call ids from the first chunk.
-        self.answer_id = secrets.token_hex(12)
+        self.answer_id = terms.prepaid.answer_id if terms.prepaid else secrets.token_hex(12)
+        self.prepaid = terms.prepaid  # until it has been used
+        self.sharing: Sharing | None = None  # once it has been looked at
+        self.marks: tuple[int, ...] = ()  # the blocks of its prompt that are to be marked
+        self.stops_waiting_at = math.inf  # for a twin's flex call
         self.ids = id_maker(self.plan, self.answer_id)
         self.lease = lease_of(self.plan)
         self.degraded = False  # whether it goes on without the store
@@ -208,6 +224,9 @@ class PendingRequest:
     def patience_s(self, now: float) -> float:
         """How much longer it may wait to begin."""
         return min(self.requester.begin_by, self.plan.deadline) - now
+
+    def patience_with_twin_s(self, now: float) -> float:
+        return min(self.patience_s(now), self.stops_waiting_at - now)
 
     @property
     def own_outcome(self) -> Outcome:

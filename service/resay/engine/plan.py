@@ -48,6 +48,7 @@ class Plan(Struct, frozen=True):
     run: RunRef | None
     policy: CachePolicy
     deadline: float  # infinite if it has none
+    within_s: float  # how long its answer may take if that is cheaper. It is 0 if it is urgent
     publish_tool_calls: bool
     takes_fallbacks: Fallbacks
     parameters: Json  # the fields of the body for `api`, other than its history
@@ -196,6 +197,7 @@ def make_keyed_plan(
         run=request.run,
         policy=policy,
         deadline=request.deadline.timestamp() if request.deadline else math.inf,
+        within_s=rules.within_s if request.within_s is None else request.within_s,
         publish_tool_calls=request.publish_tool_calls,
         takes_fallbacks=request.fallbacks is None or request.fallbacks,
         parameters=parameters,

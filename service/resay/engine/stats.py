@@ -69,6 +69,10 @@ class StatsFlusher:
         if event.stored and plan.checksums:
             self._keep_digest(plan, plan.checksums)
 
+    def note_spent(self, namespace: str, model: str, dollars: float) -> None:
+        """On answers that no request got."""
+        self._counts((namespace, model[:_LONGEST_MODEL])).dollars_spent += dollars
+
     def _counts(self, row: Row) -> Counts:
         if (counts := self._rows.get(row)) is None:
             counts = self._rows.setdefault(row if len(self._rows) < MAX_ROWS else OTHER, Counts())

@@ -12,19 +12,24 @@ from resay.backends.broker.headers import (
     GATEWAY,
     KEEP_ALIVE,
     KEYED,
+    LEFT_BATCH,
     NO_WAIT,
     arrival,
+    cheapest_of,
     job_of,
     published_at,
     sample_of,
     sender_of,
 )
-from resay.backends.broker.queues import Queue, Queues
+from resay.backends.broker.queues import FLEX, Queue, Queues
+from resay.backends.broker.roster import Route
 from resay.core.errors import Code, Refused
+from resay.core.jsontext import as_text
 from resay.core.memory import BytePool, ByteReservation, NoRoom
 from resay.core.tasks import Tasks
 from resay.core.telemetry.logs import Logger
-from resay.engine import results
+from resay.engine import results, ways
+from resay.engine.collected import Collected, Parked, Released
 from resay.engine.engine import Engine
 from resay.engine.events import Settled
 from resay.engine.limits.admission import MoveToLane, Requeue
@@ -45,13 +50,15 @@ _LONGEST_HOLD_S = 600
 _LONGEST_DELIVERY_S = 1740
 _MOST_REQUEUES = 3
 
-_Action = Answered | Forward | Requeue
+_Action = Answered | Forward | Requeue | Parked
 # The bytes are the message, unzipped. The reservation is for the answer, until that is published.
 _Handle = Callable[[Delivery, bytes, ByteReservation], Awaitable[_Action]]
 
 
 class RequestHandler:
     """Handles the messages of all of a worker's request queues."""
+
+    queue_for: Callable[[Route], Awaitable[Queue]]  # the worker sets it
 
     def __init__(self, engine: Engine, broker: Broker, queues: Queues, outbox: Outbox) -> None:
         self._engine = engine
@@ -62,13 +69,7 @@ class RequestHandler:
         self._outbox = outbox
         self._poison = PoisonDetector(engine.store.claims)
 
-    async def intake(
-        self,
-        queue_for: Callable[[Plan], Awaitable[Queue]],
-        delivery: Delivery,
-        raw: bytes,
-        memory: ByteReservation,
-    ) -> _Action:
+    async def intake(self, delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
         """Answer a request from the cache, or forward it to its provider's queue."""
         engine, arrived_at = self._engine, self._now()
         plan = self._plan(delivery, raw)
@@ -81,14 +82,21 @@ class RequestHandler:
         ):
             return failed
         lane = engine.lane_for(plan, _priority(delivery))
-        queue = self._queues.lane(plan.provider, lane) if lane else await queue_for(plan)
+        route = Route(plan.provider, plan.team)
+        queue = self._queues.lane(plan.provider, lane) if lane else await self.queue_for(route)
         return Forward(queue, arrived_at, plan.sample)
 
-    def dispatch(self, provider: str, source: Queue, *, is_lane: bool) -> _Handle:
+    def dispatch(
+        self, provider: str, source: Queue, *, is_lane: bool, collected: Collected | None = None
+    ) -> _Handle:
         """The handler for one of a provider's queues, which takes each miss to its end."""
 
         async def handle(delivery: Delivery, raw: bytes, memory: ByteReservation) -> _Action:
             plan, now = self._plan(delivery, raw, provider), self._now()
+
+            def park(slot: int) -> Awaitable[None]:
+                return self._outbox.forward(delivery, Forward(self._queues.slot(provider, slot)))
+
             requester = Requester(
                 _priority(delivery),
                 arrival(delivery, now),
@@ -100,9 +108,20 @@ class RequestHandler:
                 no_wait=NO_WAIT in delivery.headers,
                 blocks_queue=not is_lane,
                 job=job_of(delivery),
+                sent_at=published_at(delivery, arrival(delivery, now)),
+                park=park,
+                cheapest="standard" if collected else cheapest_of(delivery),
+                left_batch=as_text(delivery.headers.get(LEFT_BATCH)),
+                collected=collected,
                 is_waiting=lambda: delivery.held,
             )
             match await self._engine.resolve(plan, requester, memory):
+                case Released() as released:
+                    return Forward(
+                        await self.queue_for(Route(provider, plan.team)), released=released
+                    )
+                case MoveToLane(ways.FLEX_LANE):
+                    return Forward(await self.queue_for(Route(provider, FLEX)))
                 case MoveToLane(lane):
                     return Forward(self._queues.lane(provider, lane))
                 case Requeue(to_back=True):
@@ -216,6 +235,8 @@ class RequestHandler:
                 )
             case Forward():
                 await self._outbox.forward(delivery, action)
+            case Parked():
+                pass
             case Requeue():
                 # A requeue keeps a message's place but raises its delivery count. Republishing
                 # resets that count, or a long outage would flag healthy messages as poison, and a

@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from resay.backends.broker.base import Broker, lanes_of
-from resay.backends.broker.queues import Queue, Queues
+from resay.backends.broker.base import Broker, numbered
+from resay.backends.broker.queues import FLEX, Queue, Queues
 from resay.backends.broker.roster import Roster, Route
 from resay.core.errors import BrokerDown, CacheDown
 from resay.core.settings import OTHERS
 from resay.core.tasks import cancel_all, until_first
 from resay.engine.engine import Engine
-from resay.engine.plan import Plan
 from resay.worker.consume import RequestHandler, Stage
 
 _MOST_TEAM_QUEUES = 1500  # each takes one of a connection's 2,047 channels
@@ -54,12 +53,12 @@ class DispatchQueues:
     def all_stages(self) -> list[Stage]:
         return [*self.stages.values(), *self._orphan_stages()]
 
-    async def queue_for(self, plan: Plan) -> Queue:
+    async def queue_for(self, route: Route) -> Queue:
         """While a team cannot be given a queue, it uses the one that the others share."""
-        route = Route(plan.provider, plan.team)
         if (queue := self._queues.dispatch(*route)) not in self.stages:
-            if len(self.routes) >= _MOST_TEAM_QUEUES or not await self._roster.add([route]):
-                return self._queues.dispatch(plan.provider)
+            listed = len(self.routes) < _MOST_TEAM_QUEUES and await self._roster.add([route])
+            if not listed and route.team != FLEX:
+                return self._queues.dispatch(route.provider)
             self._consume_routes([route])
         return queue
 
@@ -84,7 +83,7 @@ class DispatchQueues:
         for route in routes:
             if (queue := self._queues.dispatch(*route)) not in self.stages:
                 self.routes[queue] = route
-                self._consume(route.provider, queue, is_lane=False)
+                self._consume(route.provider, queue, is_lane=route.team == FLEX)
 
     def _consume(self, name: str, queue: Queue, *, is_lane: bool) -> None:
         provider = self._engine.providers[name]
@@ -122,7 +121,7 @@ class DispatchQueues:
             wait_s = 1
             with suppress(BrokerDown):
                 for name, provider in self._engine.providers.items():
-                    found = await lanes_of(self._broker, self._queues, name)
+                    found = await numbered(self._broker, self._queues.lane, name)
                     provider.throttle.lanes_made = max(provider.throttle.lanes_made, len(found))
                     self.adjust(name)
                 wait_s = _LOOK_FOR_LANES_S
@@ -147,7 +146,7 @@ class DispatchQueues:
         with suppress(CacheDown):
             if await self._roster.routes():
                 return
-        teams = self._engine.settings.teams
+        teams = (*self._engine.settings.teams, FLEX)
         for route in (Route(name, team) for name in self._engine.providers for team in teams):
             while (queue := self._queues.dispatch(*route)) not in self.stages:
                 try:
@@ -160,7 +159,11 @@ class DispatchQueues:
         engine, now = self._engine, self._engine.clock.monotonic()
         self._consume_routes(each for each in listed if each.provider in engine.providers)
         named = engine.settings.namespaces
-        own = {each for each in self.routes.values() if each.team == OTHERS or each.team in named}
+        own = {
+            each
+            for each in self.routes.values()
+            if each.team in (OTHERS, FLEX) or each.team in named
+        }
         if not own <= listed or now - self._listed_at > _LIST_AGAIN_S:
             self._listed_at = now
             await self._roster.add(own)
@@ -177,7 +180,8 @@ class DispatchQueues:
         waiting: set[Queue] = set()
         if orphaned:
             states = {queue: await self._broker.depth(queue) for queue in queues}
-            states |= await lanes_of(self._broker, self._queues, provider)
+            states |= await numbered(self._broker, self._queues.lane, provider)
+            states |= await numbered(self._broker, self._queues.slot, provider)
             waiting = {queue for queue, state in states.items() if state and state.messages}
         stages = self._orphans[provider]
         for queue in waiting - stages.keys():

@@ -18,8 +18,10 @@ from resay.backends.broker.base import (
 )
 from resay.backends.broker.headers import (
     ARRIVED_AT,
+    CHEAPEST,
     JOB,
     KEEP_ALIVE,
+    LEFT_BATCH,
     MODEL,
     NO_REPLY,
     NO_REPLY_QUEUE,
@@ -30,16 +32,18 @@ from resay.backends.broker.headers import (
     USERS,
     LetterKind,
     dead_letter,
+    job_of,
     published_at,
     sender_of,
     stamp,
 )
 from resay.backends.broker.queues import Queue, Queues
 from resay.core import jsontext
-from resay.core.errors import BrokerDown, Code
+from resay.core.errors import BrokerDown, Code, Refused
 from resay.core.jsontext import Json
 from resay.core.telemetry.logs import Logger
 from resay.core.telemetry.traces import CONTEXT_HEADERS
+from resay.engine.collected import Released
 from resay.engine.engine import Engine
 from resay.engine.plan import Plan
 from resay.engine.results import Answered, save_result
@@ -47,7 +51,7 @@ from resay.protocol.messages import Chunk, Error, PublishedToolCall, Result
 
 log = Logger(__name__)
 
-_PASSED_ON = (SENT_AT, ARRIVED_AT, KEEP_ALIVE, NO_WAIT, NO_REPLY, SAMPLE, JOB)
+_PASSED_ON = (SENT_AT, ARRIVED_AT, KEEP_ALIVE, NO_WAIT, NO_REPLY, SAMPLE, JOB, LEFT_BATCH, CHEAPEST)
 _CHUNK_TIMEOUT_S = 10
 _LONGEST_HEADER = 512
 
@@ -58,6 +62,7 @@ class Forward(NamedTuple):
     queue: Queue
     arrived_at: float | None = None  # None keeps what the message has, here and for the sample
     sample: int | None = None
+    released: Released | None = None
 
 
 class Outbox:
@@ -82,6 +87,8 @@ class Outbox:
             headers[ARRIVED_AT] = stamp(to.arrived_at)
         if to.sample is not None:
             headers[SAMPLE] = str(to.sample)
+        if to.released:
+            headers |= {LEFT_BATCH: to.released.batch, CHEAPEST: to.released.cheapest}
         await self._broker.put(to.queue, self._passed_on(delivery, headers))
 
     async def reply(self, delivery: Delivery, answered: Answered) -> Answered:
@@ -120,7 +127,7 @@ class Outbox:
             elif correlation_id:
                 await self._broker.put(self._queues.results, message)
         except NotTaken as cause:
-            if not dead:
+            if not (dead or _is_left_running(delivery, answered)):
                 model = answered.plan.model[:_LONGEST_HEADER] if answered.plan else ""
                 about = (message.headers or {}) | {MODEL: model, USERS: " ".join(answered.users)}
                 addressed = message._replace(reply_to=delivery.reply_to, headers=about)
@@ -184,6 +191,14 @@ class Outbox:
         )
         self._dead_letters[reason].inc()
         log.warning("dead letter", kind=kind, reason=reason)
+
+
+def _is_left_running(delivery: Delivery, answered: Answered) -> bool:
+    """A job that can wait is meant to be stopped, and asks again when it is resumed."""
+    with suppress(Refused):
+        job = job_of(delivery)
+        return bool(job and job.id and answered.plan and answered.plan.within_s)
+    return False
 
 
 def _texts(delivery: Delivery, names: Iterable[str]) -> dict[str, str]:

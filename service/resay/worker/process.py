@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 from typing import get_args
 
 from aiohttp import web
@@ -25,6 +24,7 @@ from resay.worker.consume import RequestHandler, Stage
 from resay.worker.control import Control
 from resay.worker.dispatch import DispatchQueues
 from resay.worker.outbox import Outbox
+from resay.worker.parking import QueueParking
 
 log = Logger(__name__)
 
@@ -58,9 +58,10 @@ class Worker:
         outbox = Outbox(engine, broker, queues)
         handler = RequestHandler(engine, broker, queues, outbox)
         self._dispatch = dispatch = DispatchQueues(engine, broker, queues, handler)
-        intake = partial(handler.intake, dispatch.queue_for)
+        handler.queue_for = dispatch.queue_for
+        self._parking = QueueParking(engine, broker, queues, handler)
         self._intake = handler.stage(
-            queues.requests, intake, _INTAKE_PREFETCH, engine.pools.arriving
+            queues.requests, handler.intake, _INTAKE_PREFETCH, engine.pools.arriving
         )
         self._control = Control(engine, broker, queues, handler, outbox)
         engine.on_places = dispatch.adjust
@@ -124,7 +125,8 @@ class Worker:
 
     async def _consume_requests(self) -> None:
         await self._control.caught_up()
-        await until_first(self._intake.consumer.run(), self._dispatch.run())
+        batches = self._engine.run_batches(self._parking)
+        await until_first(batches, self._intake.consumer.run(), self._dispatch.run())
 
     async def _can_publish(self) -> bool:
         try:
@@ -152,7 +154,7 @@ class Worker:
                 metrics.queue_consumers.clear()
             since, now = workload.unconsumed_since, self._engine.clock.now()
             workload.unconsumed_since = {
-                (team, provider): since.get((team, provider), now)
+                (at := (team or "(flex)", provider)): since.get(at, now)
                 for queue, (provider, team) in self._dispatch.routes.items()
                 if (state := states.get(queue)) and state.messages and not state.consumers
             }

@@ -191,11 +191,13 @@ class Broker(Protocol):
     async def close(self) -> None: ...
 
 
-async def lanes_of(broker: Broker, queues: Queues, provider: str) -> dict[Queue, QueueState]:
-    """The lanes that a provider has. Raises BrokerDown."""
+async def numbered(
+    broker: Broker, queue_of: Callable[[str, int], Queue], provider: str
+) -> dict[Queue, QueueState]:
+    """The lanes or the slots that a provider has. Raises BrokerDown."""
     found: dict[Queue, QueueState] = {}
-    while state := await broker.depth(lane := queues.lane(provider, len(found) + 1)):
-        found[lane] = state
+    while state := await broker.depth(queue := queue_of(provider, len(found) + 1)):
+        found[queue] = state
     return found
 
 

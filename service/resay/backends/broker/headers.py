@@ -11,7 +11,7 @@ from resay.backends.broker.base import Delivery, Outgoing
 from resay.core import jsontext
 from resay.core.errors import invalid
 from resay.core.jsontext import as_text
-from resay.protocol.messages import JobTerms
+from resay.protocol.messages import JobTerms, Tier
 
 # The header of a request whose caller is to be told of a fault in the set-up, at once.
 FAIL_FAST = "resay-fail-fast"
@@ -33,6 +33,8 @@ ON_BEHALF_OF = "resay-for"
 GATEWAY = "(gateway)"  # in that header, for a caller whom a gateway has let in
 # The header of a request whose result is kept, and need not go to the results queue as well.
 NO_REPLY = "resay-no-reply"
+# On a request that a provider's batch has not answered: that batch, and the cheapest way left.
+LEFT_BATCH, CHEAPEST = "resay-left-batch", "resay-cheapest"
 # On a result's dead letter, for a purge: its request's model, and the fingerprints of its users.
 MODEL, USERS = "resay-model", "resay-users"
 
@@ -63,6 +65,11 @@ def published_at(delivery: Delivery, arrived_at: float) -> float:
 
 def sample_of(delivery: Delivery) -> int | None:
     return _number(delivery, SAMPLE)
+
+
+def cheapest_of(delivery: Delivery) -> Tier:
+    said = delivery.headers.get(CHEAPEST)
+    return "standard" if said == "standard" else "flex" if said == "flex" else "batch"
 
 
 def job_header(job: JobTerms) -> dict[str, str]:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from resay.core.settings import OTHERS
 
+FLEX = ""  # in place of a team, for the flex requests of all teams. No namespace is empty
+
 _PLAIN = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _MOST_AT_START = 16  # of named teams. With more, each one's queue is made when it is first needed
 _REPLY_QUEUE_IDLE_S = 30 * 60
@@ -47,6 +49,8 @@ class Queues:
 
     def dispatch(self, provider: str, team: str = OTHERS) -> Queue:
         """The chart's keda.yaml makes the same names."""
+        if team == FLEX:
+            return Queue(f"{self._prefix}.flex.{provider}")
         if team == OTHERS:
             return Queue(f"{self._prefix}.dispatch.{provider}")
         if not _PLAIN.fullmatch(team):
@@ -56,6 +60,10 @@ class Queues:
     def lane(self, provider: str, number: int) -> Queue:
         """For the backlog of a model that is at its limit. Lanes are made in order, from 1."""
         return Queue(f"{self._prefix}.waiting.{provider}.{number}")
+
+    def slot(self, provider: str, number: int) -> Queue:
+        """For the requests that wait for one batch at a provider. Nobody consumes it meanwhile."""
+        return Queue(f"{self._prefix}.deferred.{provider}.{number}")
 
     def consumed(self, providers: Iterable[str]) -> list[Queue]:
         """The queues that a worker makes when it starts, and takes requests from."""

@@ -23,6 +23,8 @@ class Address(NamedTuple):
     session    a thread's id
     outcome    a tool call's id
     pin        the fingerprint of a conversation, or of what an account holds
+    deferred   a line of a provider's batch, or with no namespace a batch's id
+    warm       the fingerprint of a prompt's prefix
     recent     (the namespace's digests)
     """
 

@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from resay.backends.store import packing
-from resay.backends.store.base import Address, ValueStore
+from resay.backends.store.base import Address, Boards, ValueStore
 from resay.core import jsontext
 from resay.core.errors import CacheCommandError, Code, Refused
 from resay.core.memory import ByteReservation
@@ -94,3 +94,14 @@ class Cancels:
 
     async def flags(self, addresses: Sequence[Address]) -> dict[Address, bytes | None]:
         return dict(zip(addresses, await self._values.get_many(addresses), strict=True))
+
+
+async def announce_cancel(boards: Boards, address: Address, now: float) -> bool:
+    """For the batches that are out, which could not ask for the flag of each of their lines."""
+    return await boards.post("cancels", {jsontext.encode(address).decode(): b"%f" % now}, 2 * 86400)
+
+
+async def recent_cancels(boards: Boards, since: float) -> dict[Address, float]:
+    """With the time of each."""
+    notes = (await boards.read("cancels")).items()
+    return {Address(*jsontext.decode(name)): float(at) for name, at in notes if float(at) >= since}

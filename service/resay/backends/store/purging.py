@@ -30,7 +30,7 @@ EVERYTHING = (*ANSWERS, "tool", "ran", "outcome", "recent")
 
 _NOT_BY_KEY = ("journal", "result", "vector")  # their values say which keys they concern
 _KEPT = 10_000
-_LIFE_S = 86400
+_LIFE_S = 3 * 86400  # a provider's batch can take two days
 _READ_STEP = 50  # answers can be large
 
 _Read = Callable[[Sequence[Address]], Awaitable[list[bytes | None]]]

@@ -28,6 +28,8 @@ class Counts(Struct):
     tokens_saved: int = 0
     dollars_spent: float = 0
     dollars_saved: float = 0
+    dollars_saved_by_waiting: float = 0
+    dollars_saved_by_prompt_cache: float = 0
     bucket_hits: int = 0
     not_stored: dict[str, int] = field(default_factory=dict)  # paid answers, by the reason
 
@@ -43,6 +45,8 @@ class Counts(Struct):
         if paid:
             self.tokens_spent += usage.input_tokens + usage.output_tokens
             self.dollars_spent += usage.cost_usd or 0
+            self.dollars_saved_by_waiting += usage.saved_by_waiting_usd
+            self.dollars_saved_by_prompt_cache += usage.saved_by_prompt_cache_usd
         if saved := also_saved if paid else usage:
             self.tokens_saved += saved.input_tokens + saved.output_tokens
             self.dollars_saved += saved.cost_usd or 0

@@ -50,6 +50,7 @@ _LATEST_S = 1
 log = Logger(__name__)
 
 _PREFETCH = 256
+_POSTED = "posted "  # before a tag, as a correlation id
 _LARGEST_ACKED_LATE = 8 << 10
 
 
@@ -172,6 +173,16 @@ class AmqpChannel(Channel):
         message = Outgoing(submission.message, priority=submission.priority)
         await self._post(self._queues.requests, message, submission.timeout_s)
 
+    async def post(self, submission: Submission, tag: str) -> None:
+        if self._closed:
+            raise ClientClosed(CLOSED)
+        await self._consumer.attached.wait()
+        headers, reply_to = self._new_headers() | self._headers_of(submission), self._consumer.queue
+        message = Outgoing(
+            submission.message, _POSTED + tag, reply_to.name, submission.priority, headers
+        )
+        await self._put(self._queues.requests, message)
+
     async def control(self, message: bytes, timeout_s: float) -> Result:
         sent = Outgoing(message, priority=INTERACTIVE)
         async with self._ask(self._queues.control, sent, timeout_s) as replies:
@@ -285,6 +296,10 @@ class AmqpChannel(Channel):
 
     def _receive(self, delivery: Delivery) -> None:
         replies, size = self._waiting.get(delivery.correlation_id or ""), len(delivery.body)
+        if (named := delivery.correlation_id or "").startswith(_POSTED):
+            if isinstance(result := self._decoded(delivery), Result):
+                self._give_posted(named.removeprefix(_POSTED), result)
+            return delivery.ack()
         if not (replies and (reply := self._decoded(delivery))):
             return delivery.ack()
         replies.put(reply, size)

@@ -3,8 +3,9 @@
 import asyncio
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import cached_property
 from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
@@ -48,6 +49,16 @@ class Submission(NamedTuple):
 class Channel(ABC):
     """How a caller reaches the engine. The defaults are those of one that is always there."""
 
+    @cached_property
+    def listeners(self) -> dict[str, Callable[[str, Result], None]]:
+        """Who takes the results of posted requests, by the first word of their tags."""
+        return {}
+
+    def _give_posted(self, tag: str, result: Result) -> None:
+        whose, _, rest = tag.partition(" ")
+        if listener := self.listeners.get(whose):
+            listener(rest, result)
+
     @abstractmethod
     def send(self, submission: Submission) -> AbstractAsyncContextManager[Replies]:
         """Replies that come after the block has ended are dropped."""
@@ -57,8 +68,15 @@ class Channel(ABC):
         """Send a request that nobody waits for."""
 
     @abstractmethod
+    async def post(self, submission: Submission, tag: str) -> None:
+        """Send a request that may take hours, and keep nothing of it in memory.
+
+        One of the `listeners` gets its result, perhaps before this returns, or twice.
+        """
+
+    @abstractmethod
     async def control(self, message: bytes, timeout_s: float) -> Result:
-        """Send a cancel or a fetch, and wait for its result."""
+        """Send a control message, and wait for its result."""
 
     async def post_control(self, message: bytes, timeout_s: float) -> None:
         """Send a cancel, without waiting for a worker."""
@@ -101,6 +119,10 @@ class Withdrawable:
         self._channel = channel
         self._terms = JobTerms(secrets.token_hex(12), id, max_cost, spent)
         self._used: set[tuple[str, str]] = set()  # runs, each with a namespace
+
+    @property
+    def namespaces(self) -> list[str]:
+        return sorted({namespace for _, namespace in self._used})
 
     def terms_in(self, namespace: str) -> JobTerms:
         """For a request that is about to be sent."""

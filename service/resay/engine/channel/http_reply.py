@@ -64,6 +64,8 @@ def result_reply(
     headers = _headers_of(api, result)
     if result.usage and result.usage.cost_usd is not None:
         headers["x-resay-cost"] = repr(result.usage.cost_usd)
+    if result.usage and result.usage.tier != "standard":
+        headers["x-resay-tier"] = result.usage.tier
     if result.warnings:
         headers["x-resay-warning"] = " ".join(result.warnings)[:1000]
     if error := result.error:

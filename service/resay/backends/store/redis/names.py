@@ -38,6 +38,8 @@ class Names:
                 return f"{start}:{escape(key)}:{detail}"
             case "outcome" | "pin" | "journal" | "result" | "cancel" | "lifetime" | "session":
                 return f"{start}:{{{escape(key)}}}"
+            case "deferred" | "warm":
+                return f"{start}:{key}"
             case "recent":
                 return f"{start}:v1"
         raise ValueError(f"no key holds a value of the kind {kind}")
