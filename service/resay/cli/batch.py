@@ -7,6 +7,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -25,11 +26,14 @@ from resay.cli.shell import (
     run,
     set_on_signals,
     settings_here,
+    within_option,
 )
+from resay.cli.stats_text import other_savings
 from resay.client.batch.dry_run import count_fates
-from resay.client.batch.items import Item, ItemReader, JobOptions, still_due
+from resay.client.batch.items import Item, ItemReader, JobOptions, RunOptions, still_due
 from resay.client.batch.job import Job, new_state, open_job, record_path, set_aside_path
-from resay.client.batch.runner import BatchRunner, RunLimits
+from resay.client.batch.quote import A_DAY_S, Quote
+from resay.client.batch.runner import BatchRunner
 from resay.client.batch.tally import Tally
 from resay.client.client import connect_with
 from resay.core.errors import BrokerDown, ConfigError, InputError
@@ -53,6 +57,7 @@ _FATES = {
 }
 _STOPS = {
     "interrupted": "Interrupted. Run the same command to go on.",
+    "cancelled": "Stopped, since the job was cancelled. Run the same command to go on.",
     "timeout": "Stopped, since a result did not come in time. Run the same command to go on.",
     "max_cost": "Stopped at --max-cost. Run it with a higher one to go on.",
     "unknown_price": "Stopped: --max-cost cannot be kept, since a model's price is unknown. "
@@ -100,7 +105,14 @@ class Progress:
 
 def status(tally: Tally, rate: float) -> str:
     parts = [f"{tally.total - tally.left:,}/{tally.total:,}"]
-    if rate:
+    if out := tally.batches:
+        live_at = min(datetime.fromisoformat(each["live_at"]) for each in out).astimezone()
+        day = "" if live_at.date() == datetime.now().astimezone().date() else " on %a"
+        parts.append(f"{len(out):,} batch{'es' * (len(out) > 1)} out")
+        if done := sum(each["done"] for each in out):
+            parts.append(f"{done:,} done there")
+        parts.append(f"the rest go live at {live_at:%H:%M{day}}")
+    elif rate:
         parts += [f"{rate:,.{int(rate < 10)}f}/s", f"{duration(tally.left / rate)} left"]
     if tally.answered:
         parts.append(f"{percent(share(tally.counts.hits, tally.answered))} hits")
@@ -115,17 +127,27 @@ def _input_facts(tally: Tally) -> Json:
     return counts | {"identical_lines": tally.repeats, "problems": tally.problems}
 
 
-def dry_facts(tally: Tally, fates: Counter[str]) -> Json:
-    return {name: fates[name] for name in _FATES} | _input_facts(tally)
+def dry_facts(tally: Tally, fates: Counter[str], quote: Quote) -> Json:
+    return {name: fates[name] for name in _FATES} | quote.facts() | _input_facts(tally)
 
 
-def dry_words(facts: Json) -> Iterator[str]:
+def dry_words(facts: Json, within_s: float | None) -> Iterator[str]:
     yield f"{counted(facts['requests'], 'request')}:"
     for name, words in _FATES.items():
         if facts[name] or name in ("cached", "would_call"):
             yield f"  {facts[name]:,} {words}"
     if facts["bad_lines"]:
         yield f"  {counted(facts['bad_lines'], 'bad line')}"
+    if facts["input_tokens"]:
+        tokens = (
+            f"{facts['input_tokens']:,} tokens in, and up to {facts['most_output_tokens']:,} out"
+        )
+        yield f"The calls have about {tokens}."
+    if facts["dollars_now"][1]:
+        now, later = (" to ".join(map(dollars, facts[f"dollars_{e}"])) for e in ("now", "within"))
+        yield f"They would cost {now} now, and {later} within {duration(within_s or A_DAY_S)}."
+    if count := facts["unpriced"]:
+        yield f"The price of {counted(count, 'call')} is unknown."
 
 
 def run_facts(tally: Tally, runner: BatchRunner, replaced: int, unfit: dict[str, int]) -> Json:
@@ -140,6 +162,8 @@ def run_facts(tally: Tally, runner: BatchRunner, replaced: int, unfit: dict[str,
         "unfit": unfit,
         "dollars_spent": tally.counts.dollars_spent,
         "dollars_saved": tally.counts.dollars_saved,
+        "dollars_saved_by_waiting": tally.counts.dollars_saved_by_waiting,
+        "dollars_saved_by_prompt_cache": tally.counts.dollars_saved_by_prompt_cache,
         "dollars_spent_by_job": runner.spent,
         "unpriced": tally.counts.unpriced,
     } | _input_facts(tally)
@@ -160,6 +184,7 @@ def run_words(facts: Json, output: Path) -> Iterator[str]:
         hits = percent(share(facts["hits"], facts["answered"]))
         spent, saved = dollars(facts["dollars_spent"]), dollars(facts["dollars_saved"])
         yield f"This run: {hits} hits, {spent} spent, {saved} saved."
+        yield from other_savings(facts)
     if count := facts["unpriced"]:
         yield f"That leaves out {counted(count, 'answer')} of unknown price."
     if count := facts["fallbacks"]:
@@ -183,7 +208,7 @@ class _Input(NamedTuple):
 
     path: str
     shared: JobOptions
-    mode: Mode | None
+    this_run: RunOptions
     settings: Settings
 
 
@@ -202,7 +227,7 @@ def _finite(_ctx: click.Context, _option: click.Parameter, value: float | None) 
     type=click.Path(dir_okay=False, path_type=Path),
     help="The file of results. The job's record is kept beside it, in OUT.resay-job.",
 )
-@click.option("--dry-run", is_flag=True, help="Count what is cached and what would be called.")
+@click.option("--dry-run", is_flag=True, help="Count what is cached, and quote the rest.")
 @click.option(
     "--samples",
     type=NumberOrAuto(1, 10_000),
@@ -228,6 +253,7 @@ def _finite(_ctx: click.Context, _option: click.Parameter, value: float | None) 
 @click.option("--model", callback=checked_name, help="For the lines that name none.")
 @click.option("--cache", "mode", type=click.Choice(get_args(Mode)), help="For every line.")
 @fallbacks_option
+@within_option
 @click.option(
     "--concurrency",
     type=click.IntRange(1, 10_000),
@@ -237,11 +263,12 @@ def _finite(_ctx: click.Context, _option: click.Parameter, value: float | None) 
 )
 @click.option(
     "--timeout",
+    "timeout_s",
     type=click.FloatRange(0, min_open=True),
     default=3600,
     metavar="SECONDS",
     callback=_finite,
-    help="Stop if one result takes longer.  [default: 3600]",
+    help="Stop if one result takes longer, beyond --within.  [default: 3600]",
 )
 @click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
 def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given: Any) -> None:
@@ -257,24 +284,25 @@ def batch(file: str, output: Path | None, dry_run: bool, as_json: bool, **given:
     Examples:
       resay batch evals.jsonl --dry-run
       resay batch evals.jsonl -o results.jsonl --samples 5 --max-cost 20
+      resay batch tickets.jsonl -o results.jsonl --within 12h
     """
     if str(output) == "-" or not (output or dry_run):
         raise click.UsageError("Give the file for the results: -o OUT.")
     asked = {name: given[name] for name in ("namespace", "provider", "samples", "sample", "model")}
     fallbacks = given["fallbacks"]
     shared = JobOptions(**asked, fallbacks=fallbacks is not False, other_models=fallbacks is True)
-    limits = RunLimits(given["concurrency"], given["timeout"], given["max_cost"])
+    this_run = RunOptions(**{name: given[name] for name in RunOptions._fields})
     with rereadable(file) as path:
-        source, progress = _Input(path, shared, given["mode"], settings_here()), Progress()
+        source, progress = _Input(path, shared, this_run, settings_here()), Progress()
         tally = Tally(sum(1 for _ in _records(path)), shared.per_line, progress.say)
         if not tally.lines:
             raise InputError(f"{file} holds no request")
         if output and not dry_run:
-            facts = run(_run(source, output, tally, limits, progress))
+            facts = run(_run(source, output, tally, progress))
             words = run_words(facts, output)
         else:
             facts = _dry_run(source, output, tally)
-            words = dry_words(facts)
+            words = dry_words(facts, this_run.within_s)
     if as_json:
         print_json(facts)
     else:
@@ -296,7 +324,7 @@ def _records(path: str) -> Iterator[Record]:
 def _items(source: _Input, job: Job | None, tally: Tally) -> Iterator[Iterator[Item | None]]:
     job_id = (job.state if job else new_state(source.shared)).id
     with names_on_disk() as seen, names_on_disk() as asked:
-        reader = ItemReader(job_id, source.shared, source.mode, source.settings, asked)
+        reader = ItemReader(job_id, source.shared, source.this_run, source.settings, asked)
         yield reader.items(_records(source.path), seen, tally)
 
 
@@ -307,16 +335,15 @@ def _dry_run(source: _Input, output: Path | None, tally: Tally) -> Json:
             job = stack.enter_context(open_job(output, source.shared, write=False))
         items = stack.enter_context(_items(source, job, tally))
         items = still_due(items, job.answered, tally) if job else items
-        return dry_facts(tally, run(count_fates(source.settings, items, tally)))
+        quote = Quote(source.settings)
+        return dry_facts(tally, run(count_fates(source.settings, items, tally, quote)), quote)
 
 
-async def _run(
-    source: _Input, output: Path, tally: Tally, limits: RunLimits, progress: Progress
-) -> Json:
+async def _run(source: _Input, output: Path, tally: Tally, progress: Progress) -> Json:
     stopping = Stopping(progress.say)
     async with AsyncExitStack() as stack:
         try:
-            connecting = connect_with(source.settings, limits.timeout_s, 5, stopping)
+            connecting = connect_with(source.settings, source.this_run.timeout_s, 5, stopping)
             channel = (await stack.enter_async_context(connecting)).channel
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
@@ -326,7 +353,7 @@ async def _run(
         items = still_due(stack.enter_context(_items(source, job, tally)), job.answered, tally)
         if problem := await channel.why_no_worker():
             progress.say(f"{problem}. Requests will wait for one.")
-        runner = BatchRunner(channel, job, tally, limits, source.settings)
+        runner = BatchRunner(channel, job, tally, source.this_run, source.settings)
         set_on_signals(stopping.asked, stopping.now)
         await until_first(runner.run(items, stopping), progress.show(tally))
         job.end()

@@ -1,16 +1,19 @@
 """The commands for single requests: `send`, `key`, `result` and `cancel`."""
 
+import asyncio
 import sys
 import uuid
 
 import click
+from msgspec.structs import replace
 
-from resay.cli.shell import checked_name, complain, print_json, run, settings_here
+from resay.cli.shell import checked_name, complain, print_json, run, settings_here, within_option
 from resay.client.client import connect_with
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused, ResayError
 from resay.core.files import read_records
 from resay.core.settings import load_settings
+from resay.core.tasks import cancel_all
 from resay.engine.channel.base import INTERACTIVE, Submission
 from resay.engine.plan import make_plan
 from resay.protocol.messages import Result, check_size, decode_request
@@ -52,11 +55,14 @@ def key(file: str) -> None:
 @click.option("--prompt", "-p", help="Send this as a chat request, in place of FILE.")
 @click.option("--model", "-m", default="gpt-4o-mini", show_default=True, help="For --prompt.")
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=120, show_default=True)
-def send(file: str | None, prompt: str | None, model: str, timeout: float) -> None:
+@within_option
+def send(
+    file: str | None, prompt: str | None, model: str, timeout: float, within_s: float | None
+) -> None:
     """Publish the requests in FILE one by one, and print each result as JSON.
 
-    FILE is as for `resay key`, and is standard input by default. The exit code is 1 if any result
-    is an error.
+    FILE is as for `resay key`, and is standard input by default. Requests that can wait go out
+    together. The exit code is 1 if any result is an error.
 
     \b
     Examples:
@@ -72,6 +78,10 @@ def send(file: str | None, prompt: str | None, model: str, timeout: float) -> No
         raise click.UsageError("Give FILE or --prompt.")
     else:
         requests = _checked_requests(file or "-")
+    if within_s is not None:
+        requests = [
+            jsontext.encode(replace(decode_request(e), within_s=within_s)) for e in requests
+        ]
     sys.exit(run(_send(requests, timeout)))
 
 
@@ -90,16 +100,28 @@ def _checked_requests(file: str) -> list[bytes]:
 
 
 async def _send(requests: list[bytes], timeout_s: float) -> bool:
-    failed = False
-    async with connect_with(settings_here(), timeout_s, min(timeout_s, 5)) as client:
+    failed, settings = False, settings_here()
+
+    def within_s(message: bytes) -> float:
+        given = (request := decode_request(message)).within_s
+        return settings.namespace(request.namespace).within_s if given is None else given
+
+    async def ask(request: bytes) -> Result:
+        sent = Submission(request, INTERACTIVE, timeout_s + within_s(request), no_wait=True)
+        async with client.channel.send(sent) as replies:
+            return await replies.result()
+
+    async with connect_with(settings, timeout_s, min(timeout_s, 5)) as client:
         if problem := await client.channel.why_no_worker():
             complain(f"{problem}. Waiting up to {timeout_s:g} s.")
-        for request in requests:
-            sending = client.channel.send(Submission(request, INTERACTIVE, timeout_s, no_wait=True))
-            async with sending as replies:
-                result = await replies.result()
-            print_json(result, indent=sys.stdout.isatty())
-            failed = failed or result.error is not None
+        early = {n: asyncio.create_task(ask(e)) for n, e in enumerate(requests) if within_s(e)}
+        try:
+            for number, request in enumerate(requests):
+                result = await (early.get(number) or ask(request))
+                print_json(result, indent=sys.stdout.isatty())
+                failed = failed or result.error is not None
+        finally:
+            await cancel_all(early.values())
     return failed
 
 

@@ -10,7 +10,7 @@ import click
 
 from resay.cli import shell
 from resay.cli.serve import allow_many_connections
-from resay.cli.shell import NumberOrAuto, checked_name, fallbacks_option
+from resay.cli.shell import NumberOrAuto, checked_name, fallbacks_option, within_option
 from resay.core.network import outside
 from resay.core.settings.checks import check_field, check_pattern
 from resay.core.tasks import Stopping
@@ -52,6 +52,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
     help="With a number, identical requests share one answer.  [default: auto]",
 )
 @fallbacks_option
+@within_option
 @click.option("--gateway", metavar="URL", help="Use this shared gateway, and no cache file.")
 def run(command: tuple[str, ...], **given: Any) -> None:
     """Run a command, and cache its model calls, wherever they go.

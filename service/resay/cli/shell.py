@@ -20,7 +20,8 @@ from resay.backends.store.base import Store
 from resay.core import jsontext
 from resay.core.errors import ConfigError, InputError, ResayError
 from resay.core.settings import LOCAL_CACHE, Settings, load_settings, names_a_place
-from resay.core.text import printable
+from resay.core.settings.schema import MAX_WITHIN_S
+from resay.core.text import printable, seconds_in
 from resay.protocol import redaction
 
 _T = TypeVar("_T")
@@ -109,6 +110,25 @@ fallbacks_option = click.option(
     "--fallbacks/--no-fallbacks",
     default=None,
     help="Take answers from any fallback, or from none.  [default: only from the same model]",
+)
+
+
+def _seconds(_ctx: click.Context, _option: click.Parameter, text: str | None) -> float | None:
+    try:
+        seconds = None if text is None else seconds_in(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if seconds and seconds > MAX_WITHIN_S:
+        raise click.BadParameter(f"it is longer than {MAX_WITHIN_S // 86400} days")
+    return seconds
+
+
+within_option = click.option(
+    "--within",
+    "within_s",
+    metavar="TIME",
+    callback=_seconds,
+    help="Answers may take this long, such as 90s, 30m or 12h, if that makes them cheaper.",
 )
 
 

@@ -23,6 +23,7 @@ from resay.core.errors import BrokerDown, CacheCommandError, CacheDown
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.text import share
+from resay.engine.deferred.book import read_batches
 from resay.engine.limits.views import read_budgets, read_endpoints
 from resay.engine.workload import read_workload
 
@@ -44,7 +45,7 @@ async def reports(
         while True:
             report: Json = {"since": None, "models": [], "tools": [], "queues": [], "problems": []}
             report |= {"endpoints": [], "budgets": [], "namespaces": [], "bucket": None}
-            report |= {"work": [], "silent_s": {}}
+            report |= {"work": [], "silent_s": {}, "batches": []}
             routes, states = await backlog.routes_of(settings, store), {}
             with _noting(report):
                 if not settings.cache_file:
@@ -56,6 +57,8 @@ async def reports(
                 work = await read_workload(store.boards, backlog.queued_by_team(routes, states))
                 report["work"] = [each for each in work.loads if team in (None, each.namespace)]
                 report["silent_s"] = work.silent_s
+                batches = await read_batches(settings, store.limits)
+                report["batches"] = [each for each in batches if team in (None, each.namespace)]
                 budgets = await read_budgets(settings, store.limits)
                 report["budgets"] = [each for each in budgets if team in (None, each.namespace)]
             try:

@@ -9,6 +9,7 @@ from rich.text import Text
 from resay.cli.backlog import SILENT_S
 from resay.core.jsontext import Json
 from resay.core.text import counted, dollars, duration, percent, printable, share
+from resay.engine.deferred.book import BatchView
 from resay.engine.limits.views import BudgetView, EndpointView
 from resay.engine.workload import Load
 
@@ -21,6 +22,19 @@ _SUMMED = (
     "dollars_spent",
     "dollars_saved",
 )
+_OTHER_SAVINGS = {
+    "dollars_saved_by_waiting": "Waiting",
+    "dollars_saved_by_prompt_cache": "The providers' prompt caches",
+}
+
+
+def other_savings(counts: Json) -> Iterator[str]:
+    """Besides what the cache has saved."""
+    for name, who in _OTHER_SAVINGS.items():
+        if (saved := counts[name]) > 0:
+            yield f"{who} saved another {dollars(saved)}."
+        elif saved < 0:
+            yield f"{who} cost {dollars(-saved)} more than they saved."
 
 
 def render(report: Json) -> RenderableType:
@@ -31,6 +45,8 @@ def _sections(report: Json) -> Iterator[RenderableType]:
     if namespaces := report["namespaces"]:
         yield Text(f"Since {report['since']:%Y-%m-%d %H:%M} UTC")
         yield _counts(report["models"] or namespaces)
+        sums = {name: sum(row[name] for row in namespaces) for name in _OTHER_SAVINGS}
+        yield from map(Text, other_savings(sums))
         if unpriced := sum(row["unpriced"] for row in namespaces):
             yield Text(f"The dollars leave out {counted(unpriced, 'answer')} of unknown price.")
         for row in (each for each in namespaces if each["not_stored"]):
@@ -46,6 +62,8 @@ def _sections(report: Json) -> Iterator[RenderableType]:
         )
     if work := report["work"]:
         yield from (Text(), _work(work))
+    if batches := report["batches"]:
+        yield from (Text(), _batches(batches))
     for provider, seconds in report["silent_s"].items():
         if seconds >= SILENT_S:
             yield Text(printable(f"{provider} has sent nothing for {duration(seconds)}."), "red")
@@ -101,6 +119,19 @@ def _work(loads: list[Load]) -> Table:
         for each in loads
     ]
     return _table(["Namespace", "Provider"], ["Queued", "Waiting", "Calling", "Oldest"], rows)
+
+
+def _batches(batches: list[BatchView]) -> Table:
+    rows = [
+        (
+            *(each.namespace, each.provider, each.model, each.state),
+            f"{each.live_at:%Y-%m-%d %H:%M} UTC",
+            *map(_short, (each.requests, each.done)),
+        )
+        for each in batches
+    ]
+    names = ["Namespace", "Provider", "Model", "Batch", "The rest go live at"]
+    return _table(names, ["Requests", "Done"], rows)
 
 
 def _tools(tools: list[Json]) -> Table:

@@ -37,7 +37,8 @@ from resay.protocol.messages import (
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02
 _CONTROL_S = 10  # the least that a worker is given to answer a fetch
-READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
+_READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
+_MOST_DEFERRED = 50_000  # that one `map` has out at once
 
 
 class Stream:
@@ -85,6 +86,7 @@ class CommonOptions(TypedDict, total=False):
     fallbacks: Fallbacks
     metadata: Any
     keep_result_s: float
+    within_s: float
     priority: int
     timeout: float
 
@@ -136,8 +138,10 @@ class Client:
         try:
             for body in bodies:
                 running.append(asyncio.create_task(job.send(body)))
-                if len(running) >= concurrency * READ_AHEAD:
+                if len(running) >= job.window:
                     yield await running.popleft()
+                elif len(running) % 256 == 0:  # a large window must not starve the connection
+                    await asyncio.sleep(0)
             while running:
                 yield await running.popleft()
         finally:
@@ -203,12 +207,19 @@ class Client:
     def _prepared(self, body: Json, options: Options) -> Submission:
         fields: Json = {name: value for name, value in options.items() if value is not None}
         priority = fields.pop("priority", INTERACTIVE)
-        timeout_s = fields.pop("timeout", self._timeout_s)
+        timeout_s = fields.pop("timeout", None)
         if type(priority) is not int or not 0 <= priority <= 255:
             raise ValueError(f"priority is {priority!r}; use 0 to 255")
         request = _encode(body, fields)
         check_size(len(request), self._settings.max_request_bytes)
+        if timeout_s is None:
+            timeout_s = self._timeout_s + self._within_s(options)
         return Submission(request, priority, timeout_s)
+
+    def _within_s(self, options: Options) -> float:
+        if (given := options.get("within_s")) is not None:
+            return given
+        return self._settings.namespace(options.get("namespace") or "default").within_s
 
 
 class RunClient(Client):
@@ -239,6 +250,9 @@ class MapJob:
             raise ValueError("map needs a concurrency of at least 1, and makes its own ids")
         self._client = client
         self._options = cast(Options, {"priority": BULK, "fallbacks": "same_model", **options})
+        self.window = concurrency * _READ_AHEAD  # how many may have been read and not given yet
+        if client._within_s(self._options):
+            self.window = concurrency = max(self.window, _MOST_DEFERRED)
         self._slots = asyncio.Semaphore(concurrency)
         self._opened = ExitStack()
         self._sent, self._unanswered = Withdrawable(client.channel), 0
@@ -351,8 +365,8 @@ async def connect(
 ) -> AsyncIterator[Client]:
     """Connect to RabbitMQ, or open the `cache_file`. `url` and `prefix` default to the settings.
 
-    `timeout` is how long a request waits for its result, and `connect_timeout` how long to wait
-    for a broker that is not up yet.
+    `timeout` is how long a request waits for its result, beyond its `within_s`, and
+    `connect_timeout` how long to wait for a broker that is not up yet.
     """
     async with connect_with(client_settings(url, prefix), timeout, connect_timeout) as client:
         yield client

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Self, TypeVar, Unpack
 
 from resay.client.client import (
-    READ_AHEAD,
     Attempts,
     Client,
     CommonOptions,
@@ -69,7 +68,7 @@ class SyncClient:
         try:
             for body in bodies:
                 running.append(self._thread.submit(partial(job.send, body)))
-                if len(running) >= concurrency * READ_AHEAD:
+                if len(running) >= job.window:
                     yield result_of(running.popleft())
             while running:
                 yield result_of(running.popleft())

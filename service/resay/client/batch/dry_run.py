@@ -1,4 +1,4 @@
-"""How many of a job's requests are cached, and how many would be called."""
+"""How many of a job's requests are cached, how many would be called, and at what cost."""
 
 import asyncio
 from collections import Counter
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from resay.backends import open_store
 from resay.client.batch.items import Item
+from resay.client.batch.quote import Quote
 from resay.client.batch.tally import Tally
 from resay.core.clock import SYSTEM_CLOCK
 from resay.core.errors import Refused
@@ -20,7 +21,7 @@ _STEP_BYTES = 8 << 20
 
 
 async def count_fates(
-    settings: Settings, items: Iterable[Item | None], tally: Tally
+    settings: Settings, items: Iterable[Item | None], tally: Tally, quote: Quote
 ) -> Counter[str]:
     """Counts of `cached`, `would_call`, `twins` and `would_fail`."""
     fates = Counter[str]()
@@ -29,7 +30,10 @@ async def count_fates(
             cache = AnswerCache(store, SYSTEM_CLOCK)
             for plans in _plans(settings, items, asked, tally):
                 found = await asyncio.gather(*(_forecast(cache, plan) for plan in plans))
-                fates.update(_fate(*pair, called) for pair in zip(plans, found, strict=True))
+                for plan, decision in zip(plans, found, strict=True):
+                    fates[fate := _fate(plan, decision, called)] += 1
+                    if fate == "would_call":
+                        quote.add(plan)
     return fates
 
 

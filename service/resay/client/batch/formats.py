@@ -1,6 +1,5 @@
 """The three kinds of input line, and the output line that goes with each. No I/O."""
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -21,15 +20,14 @@ _API_AT = {
 }
 _EMBEDDING_FIELDS = {"encoding_format", "dimensions", "output_dimension"}
 
-# Gives the output line for a result. The first argument is the id that the user gave.
-LineWriter = Callable[[str, Result], object]
+Format = Literal["resay", "openai", "anthropic"]
 
 
 class Parsed(NamedTuple):
-    """An input line's request, and the writer of its output line."""
+    """An input line's request, and the format of its output line."""
 
     request: Request
-    write: LineWriter
+    format: Format
 
 
 class _OpenAiLine(Struct, forbid_unknown_fields=True):
@@ -66,18 +64,18 @@ def _parse(raw: bytes, model: str | None) -> Parsed:
         fields = _fields(raw)
         if "params" in fields:
             given = _anthropic_line(raw)
-            return Parsed(_request(given.custom_id, _MESSAGES.name, given.params), _anthropic)
+            return Parsed(_request(given.custom_id, _MESSAGES.name, given.params), "anthropic")
         if "custom_id" in fields or "url" in fields:
             line = _openai_line(raw)
             api = _api_of(line.body, model) if line.url is None else _api_at(line.url)
-            return Parsed(_request(line.custom_id, api, line.body), _openai)
+            return Parsed(_request(line.custom_id, api, line.body), "openai")
     except jsontext.UNREADABLE as error:
         raise invalid(jsontext.why_unreadable(error, raw)) from None
     if "body" not in fields:
         raise invalid("it needs custom_id and body; or custom_id and params; or id and body")
     request = decode_request(raw)
     apis.find(request.api)
-    return Parsed(request, _envelope)
+    return Parsed(request, "resay")
 
 
 def _api_of(given: Raw, model: str | None) -> str:
@@ -111,8 +109,11 @@ def name_in(output_line: bytes) -> str:
     return as_text(jsontext.decode(fields["custom_id" if "custom_id" in fields else "id"]))
 
 
-def _envelope(name: str, result: Result) -> Result:
-    return msgspec.structs.replace(result, id=name)
+def output_line(format: Format, name: str, result: Result) -> bytes:
+    """`name` is the id that the user gave."""
+    if format == "resay":
+        return jsontext.encode(msgspec.structs.replace(result, id=name)) + b"\n"
+    return jsontext.encode((_openai if format == "openai" else _anthropic)(name, result)) + b"\n"
 
 
 def _openai(name: str, result: Result) -> Json:

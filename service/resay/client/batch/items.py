@@ -39,15 +39,31 @@ class JobOptions(Struct, frozen=True):
         return 1 if self.samples == "auto" else self.samples
 
 
+class RunOptions(NamedTuple):
+    """The options that may differ between runs of one job."""
+
+    concurrency: int = 256
+    timeout_s: float = 3600
+    max_cost: float | None = None
+    mode: Mode | None = None
+    within_s: float | None = None
+
+
 class Item(NamedTuple):
     """One request of a job."""
 
     line: int
     name: str  # the user's id, with the sample's number if there are several
     namespace: str
-    message: bytes
+    message: bytes  # empty once a request that can wait has been sent
     checksum: int  # of what it asks
-    write: formats.LineWriter
+    format: formats.Format
+    within_s: float | None = None
+
+    @property
+    def tag(self) -> str:
+        """Short enough for a correlation id, which a name may not be."""
+        return hashlib.sha256(self.name.encode()).hexdigest()[:32]
 
     def is_same(self, checksum: int | None) -> bool:
         """A record may hold only the low half, which leaves out the order of properties."""
@@ -57,10 +73,11 @@ class Item(NamedTuple):
         """Why an answer is unfit to use. For a bypass, `cache.reason` does not say."""
         if not (result.cache and result.cache.reason):
             return None
-        api, dialect = apis.find((request := decode_request(self.message)).api)
-        if dialect:  # its request is not in the API's own shape
-            return None if result.cache.outcome == "bypass" else result.cache.reason
-        return api.uncacheable_reason(request.body, as_object(result.body))
+        if self.message:
+            api, dialect = apis.find((request := decode_request(self.message)).api)
+            if not dialect:  # else its request is not in the API's own shape
+                return api.uncacheable_reason(request.body, as_object(result.body))
+        return None if result.cache.outcome in ("bypass", "degraded") else result.cache.reason
 
 
 class ItemReader:
@@ -70,13 +87,13 @@ class ItemReader:
         self,
         job_id: str,
         shared: JobOptions,
-        mode: Mode | None,
+        this_run: RunOptions,
         settings: Settings,
         repeats: NameSet,
     ) -> None:
         self._job_id = job_id
         self._shared = shared
-        self._mode = mode
+        self._this_run = this_run
         self._settings = settings
         self._repeats = Repeats(settings, repeats)
 
@@ -107,7 +124,8 @@ class ItemReader:
                 cache = replace(cache, sample=(repeat or 0) * count + sample)
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
             check_size(len(message), self._settings.max_request_bytes)
-            yield Item(line, name, request.namespace, message, checksum, parsed.write)
+            within_s = request.within_s
+            yield Item(line, name, request.namespace, message, checksum, parsed.format, within_s)
 
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace
@@ -118,8 +136,10 @@ class ItemReader:
             request.fallbacks = "same_model"
         if request.cache.sample is None:
             request.cache = replace(request.cache, sample=self._shared.sample)
-        if self._mode:
-            request.cache = replace(request.cache, mode=self._mode)
+        if self._this_run.mode:
+            request.cache = replace(request.cache, mode=self._this_run.mode)
+        if self._this_run.within_s is not None:
+            request.within_s = self._this_run.within_s
         if request.body.get("stream") is True:  # a file holds whole answers
             del request.body["stream"]
             request.body.pop("stream_options", None)

@@ -6,6 +6,8 @@ after a kill it can tell, byte for byte, whether the output is its own, and comp
 Failures wait in the record, and go to the end of the output when a run ends. The next run takes
 them off again and repeats their requests, so no request ever has two lines.
 
+The table `waiting` has the requests that can wait and have been sent, without their messages.
+
 When results are taken out, the table `kept` holds the others until the output is rewritten.
 """
 
@@ -25,7 +27,7 @@ import msgspec
 from msgspec import Struct
 
 from resay.client.batch.formats import name_in
-from resay.client.batch.items import JobOptions
+from resay.client.batch.items import Item, JobOptions
 from resay.core.errors import InputError, ResayError
 
 _APPLICATION_ID = 0x72736179
@@ -39,6 +41,11 @@ CREATE TABLE state (state BLOB);
 CREATE TABLE answered (name TEXT PRIMARY KEY, checksum INTEGER) WITHOUT ROWID;
 CREATE TABLE failures (line BLOB);
 COMMIT;
+"""
+_WAITING = """
+CREATE TABLE IF NOT EXISTS waiting (
+    tag TEXT PRIMARY KEY, name, line, namespace, checksum, format, is_out, was_out
+) WITHOUT ROWID
 """
 
 
@@ -82,7 +89,7 @@ class Job:
                 "another output file"
             )
         self.state = found or new_state(shared)
-        self._resumed_with = self.state.answered
+        self._is_new, self._resumed_with = not found, self.state.answered
         self._lines: list[bytes] = []
         self.unsaved_bytes = 0
 
@@ -99,6 +106,7 @@ class Job:
         if not _has_tables(self._record):
             self._record.executescript(_TABLES)
         self._record.execute("CREATE TABLE IF NOT EXISTS unfit (name TEXT PRIMARY KEY, flaw TEXT)")
+        self._record.execute(_WAITING)
         if self._is_rewriting():
             self._rewrite()
         self._file.truncate(self.state.size)
@@ -107,6 +115,9 @@ class Job:
             self._record.execute("DELETE FROM answered")
             self._record.execute("DELETE FROM unfit")
         self._record.execute("DELETE FROM failures")
+        self._record.execute("UPDATE waiting SET is_out = 0")
+        if self._is_new:
+            self._record.execute("DELETE FROM waiting")
         self._commit()
 
     def keep_only(self, is_current: Callable[[str], bool]) -> None:
@@ -130,6 +141,22 @@ class Job:
     def unfit(self) -> dict[str, int]:
         """How many answers in the output have each flaw."""
         return dict(self._record.execute("SELECT flaw, count(*) FROM unfit GROUP BY flaw"))
+
+    def add_waiting(self, item: Item) -> None:
+        self._record.execute(
+            "REPLACE INTO waiting VALUES (?1, ?, ?, ?, ?, ?, 1,"
+            " EXISTS (SELECT 1 FROM waiting WHERE tag = ?1))",
+            (item.tag, item.name, item.line, item.namespace, item.checksum, item.format),
+        )
+
+    def take_waiting(self, tag: str) -> tuple[Item, bool] | None:
+        """With whether an earlier run sent it too. None if this run has had its result."""
+        select = "SELECT * FROM waiting WHERE tag = ? AND is_out"
+        if (row := self._record.execute(select, (tag,)).fetchone()) is None:
+            return None
+        self._record.execute("DELETE FROM waiting WHERE tag = ?", (tag,))
+        _, name, line, namespace, checksum, format, _, was_out = row
+        return Item(line, name, namespace, b"", checksum, format), bool(was_out)
 
     def add_answer(self, name: str, checksum: int, line: bytes, flaw: str | None = None) -> None:
         self._record.execute("INSERT INTO answered VALUES (?, ?)", (name, checksum))

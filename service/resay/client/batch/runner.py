@@ -1,43 +1,42 @@
-"""Keeps a bounded number of a job's requests in flight, and writes each result as it comes."""
+"""Keeps a bounded number of a job's requests in flight, and writes each result as it comes.
+
+One that can wait leaves the flight once it is sent, and the job's record remembers it.
+"""
 
 import asyncio
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from resay.client.batch.items import Item
+from resay.client.batch.formats import output_line
+from resay.client.batch.items import Item, RunOptions
 from resay.client.batch.job import Job
 from resay.client.batch.tally import Tally
 from resay.core import jsontext
-from resay.core.errors import Code, Refused, ResultTimeout
+from resay.core.errors import Code, Refused, ResayError, ResultTimeout
+from resay.core.jsontext import Json, as_object
 from resay.core.settings import Settings
 from resay.core.tasks import Stopping, cancel_all
 from resay.core.text import counted
 from resay.engine.channel.base import BULK, Channel, Submission, Withdrawable
 from resay.engine.plan import senders_plan
-from resay.protocol.messages import Error, JobTerms, Result
+from resay.protocol.messages import Error, JobTerms, ListBatches, Result
 
 _SAVE_EVERY_S = 0.25
 _MOST_BYTES = 32 << 20  # in flight, and again not yet saved
 _GRACE_S = 5  # after a signal, for calls that the workers would finish and store anyway
+_ASK_EVERY_S = 2  # for the batches that are out
 
-Stop = Literal["interrupted", "max_cost", "unknown_price", "timeout"]
-
-
-class RunLimits(NamedTuple):
-    """The options that may differ between runs of one job."""
-
-    concurrency: int
-    timeout_s: float
-    max_cost: float | None
+Stop = Literal["interrupted", "cancelled", "max_cost", "unknown_price", "timeout"]
 
 
 class BatchRunner:
     """Sends a job's requests, and writes their results."""
 
     def __init__(
-        self, channel: Channel, job: Job, tally: Tally, limits: RunLimits, settings: Settings
+        self, channel: Channel, job: Job, tally: Tally, limits: RunOptions, settings: Settings
     ) -> None:
         self.stopped: Stop | None = None  # why it ended early
         self._channel = channel
@@ -49,9 +48,13 @@ class BatchRunner:
         self._sent = Withdrawable(channel, job.state.id, limits.max_cost, job.state.spent)
         self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
         self._claimed_keys: set[str] = set()
-        self._flying: dict[asyncio.Task[Result], Item] = {}
+        self._flying: dict[asyncio.Task[Result | None], Item] = {}
         self._flying_bytes = 0
-        self._landed: list[asyncio.Task[Result]] = []
+        self._landed: list[asyncio.Task[Result | None]] = []
+        self._waiting = 0  # requests that can wait, and have no result yet
+        self._waits_until = 0.0
+        self._waited_for: list[tuple[str, Result]] = []
+        self._within_in: dict[str, float] = {}  # by namespace
         self._changed = asyncio.Event()
         self._saved_at = time.monotonic()
 
@@ -62,22 +65,25 @@ class BatchRunner:
 
     async def run(self, items: Iterator[Item | None], stopping: Stopping) -> None:
         """A None among the items is a line that needs no request."""
-        interrupt = stopping.asked
+        interrupt, watching = stopping.asked, asyncio.create_task(self._watch_batches())
+        self._channel.listeners[self._job.state.id] = self._take_result
         try:
             await self._send_all(items, interrupt)
-            while self._flying and not interrupt.is_set():
+            while (self._flying or self._has_hope()) and not interrupt.is_set():
                 await self._step()
             if interrupt.is_set():
                 await self._wind_down(stopping.now)
             self._save()
         finally:
-            if self._flying or self.stopped == "timeout":
+            del self._channel.listeners[self._job.state.id]
+            if self._flying or self._waiting or self.stopped == "timeout":
                 await self._sent.withdraw()
-            await cancel_all(self._flying)
+            await cancel_all([*self._flying, watching])
 
     async def _send_all(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
         for passed, item in enumerate(items):
             if item:
+                item = await self._with_its_time(item)
                 await self._wait_for_room(interrupt)
             elif passed % 100 == 0:  # a long stretch must not starve the connection
                 await asyncio.sleep(0)
@@ -94,25 +100,33 @@ class BatchRunner:
             await self._step()
 
     def _send(self, item: Item) -> None:
+        if item.within_s:
+            self._job.add_waiting(item)
+            self._waiting += 1
+            until = time.monotonic() + item.within_s + self._limits.timeout_s
+            self._waits_until = max(self._waits_until, until)
         task = asyncio.create_task(self._ask(item, self._sent.terms_in(item.namespace)))
         task.add_done_callback(self._land)
         self._flying[task] = item
         self._flying_bytes += len(item.message)
 
-    async def _ask(self, item: Item, job: JobTerms) -> Result:
+    async def _ask(self, item: Item, job: JobTerms) -> Result | None:
+        submission = Submission(item.message, BULK, self._limits.timeout_s, job=job)
         try:
-            submission = Submission(item.message, BULK, self._limits.timeout_s, job=job)
+            if item.within_s:
+                await self._channel.post(submission, f"{job.id} {item.tag}")
+                return None
             async with self._channel.send(submission) as replies:
                 return await replies.result()
         except Refused as refusal:
             return Result(item.name, "error", error=Error.of(refusal.code, str(refusal)))
 
-    def _land(self, task: asyncio.Task[Result]) -> None:
+    def _land(self, task: asyncio.Task[Result | None]) -> None:
         self._landed.append(task)
         self._changed.set()
 
     async def _step(self) -> None:
-        if not self._landed:
+        if not (self._landed or self._waited_for):
             self._changed.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_SAVE_EVERY_S):
@@ -124,18 +138,22 @@ class BatchRunner:
             item = self._flying.pop(task := self._landed.pop(0))
             self._flying_bytes -= len(item.message)
             try:
-                self._write(item, task.result())
+                if (result := task.result()) and item.within_s:
+                    self._take_result(item.tag, result)
+                elif result:
+                    self._write(item, result)
             except ResultTimeout as timeout:
                 self._left_behind.add(item.name)
                 if not self.stopped:
                     self._tally.say(f"line {item.line}: {timeout}")
                 self.stopped = self.stopped or "timeout"
+        self._collect_waited_for()
         due = time.monotonic() - self._saved_at >= _SAVE_EVERY_S
         if due or self._job.unsaved_bytes >= _MOST_BYTES:
             self._save()
 
     def _save(self) -> None:
-        flying = (item.name for item in self._flying.values())
+        flying = (item.name for item in self._flying.values() if not item.within_s)
         self._job.save(self.spent, frozenset((*flying, *self._left_behind)))
         self._saved_at = time.monotonic()
 
@@ -143,7 +161,7 @@ class BatchRunner:
         if stop := self._stop_for(result.error):  # its line is left for the next run
             self.stopped = self.stopped or stop
             return
-        line = jsontext.encode(item.write(item.name, result)) + b"\n"
+        line = output_line(item.format, item.name, result)
         if result.error:
             self._job.add_failure(line)
         else:
@@ -154,6 +172,8 @@ class BatchRunner:
     def _stop_for(self, error: Error | None) -> Stop | None:
         if error and error.code == Code.CANCELLED and self.stopped == "interrupted":
             return "interrupted"
+        if error and error.code == Code.CANCELLED and self._waits_until:
+            return "cancelled"
         if error is None or self._limits.max_cost is None:
             return None
         if error.code == Code.OVER_BUDGET and error.retry_at is None:  # a team's has a period
@@ -171,8 +191,62 @@ class BatchRunner:
         self._claimed_keys.add(cache.key)
         return True
 
+    # Requests that can wait
+
+    async def _with_its_time(self, item: Item) -> Item:
+        """The workers' settings may give its namespace a `within_s`."""
+        if item.within_s is not None:
+            return item
+        if (namespace := item.namespace) not in self._within_in:
+            own = self._settings.namespace(namespace).within_s
+            self._within_in[namespace] = (await self._ask_about(namespace)).get("within_s", own)
+        return item._replace(within_s=self._within_in[namespace])
+
+    async def _ask_about(self, namespace: str) -> Json:
+        message = jsontext.encode(ListBatches(self._job.state.id, namespace))
+        with suppress(ResayError, TimeoutError):
+            async with asyncio.timeout(_ASK_EVERY_S):
+                if await self._channel.has_control():
+                    return as_object((await self._channel.control(message, _ASK_EVERY_S)).body)
+        return {}
+
+    async def _watch_batches(self) -> None:
+        while True:
+            await asyncio.sleep(_ASK_EVERY_S)
+            namespaces = self._sent.namespaces if self._waiting else []
+            found = [(await self._ask_about(each)).get("batches", []) for each in namespaces]
+            self._tally.batches = [batch for each in found for batch in each]
+
+    def _take_result(self, tag: str, result: Result) -> None:
+        self._waited_for.append((tag, result))
+        self._changed.set()
+
+    def _collect_waited_for(self) -> None:
+        results, self._waited_for = self._waited_for, []
+        for tag, result in results:
+            if found := self._job.take_waiting(tag):
+                self._waiting -= 1
+                item, was_out = found
+                if was_out:
+                    self._left_behind.add(item.name)
+                self._write(item, result)
+
+    def _has_hope(self) -> bool:
+        """Whether a result is still to come."""
+        if self._waiting and time.monotonic() > self._waits_until:
+            self._tally.say(f"No result came for {counted(self._waiting, 'request')}.")
+            self.stopped = self.stopped or "timeout"
+            return False
+        return bool(self._waiting)
+
+    # Stopping
+
     async def _wind_down(self, now: asyncio.Event) -> None:
         self.stopped = "interrupted"
+        if self._waiting:
+            for namespace in self._sent.namespaces:
+                cancel = f"resay cancel --run {self._job.state.id} -n {shlex.quote(namespace)}"
+                self._tally.say(f"Batches that are out go on. To cancel them: {cancel}")
         if not self._flying:
             return
         if not await self._sent.withdraw():

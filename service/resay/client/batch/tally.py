@@ -24,6 +24,7 @@ class Tally:
     bad_lines: int = 0
     repeats: int = 0  # lines that repeat an earlier one, and get samples of their own
     problems: list[Json] = field(default_factory=list)
+    batches: list[Json] = field(default_factory=list)  # that are out at providers
 
     @property
     def answered(self) -> int:

@@ -34,6 +34,7 @@ class RunOptions(NamedTuple):
     mode: str | None = None
     sample: int | str = "auto"
     fallbacks: bool | None = None
+    within_s: float | None = None
     hosts: tuple[str, ...] = ()
     ignore_fields: tuple[str, ...] = ()
     ignore_text: tuple[str, ...] = ()
@@ -72,6 +73,7 @@ class Run(ABC):
         fallbacks = {None: "same_model", True: "on", False: "off"}[options.fallbacks]
         said = {"run": self.id, "namespace": options.namespace, "cache": options.mode}
         given = said | {"sample": str(options.sample), "fallbacks": fallbacks}
+        given["within"] = None if options.within_s is None else f"{options.within_s:.3f}"
         # What its requests say, unless they say otherwise.
         self._controls = tuple((f"x-resay-{name}", each) for name, each in given.items() if each)
 
