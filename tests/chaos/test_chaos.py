@@ -28,6 +28,7 @@ from tests.chaos.checker import Paid, Seen, Sent, judge
 from tests.support import raw_amqp
 from tests.support.bodies import CONVERSATIONAL, with_tool
 from tests.support.lab import Lab, eventually, run_program, start_redis
+from tests.support.waiting import quick
 
 REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 2000))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
@@ -38,25 +39,28 @@ pytestmark = pytest.mark.timeout(2400)
 
 
 def workload(rng):
-    """Misses, hits on earlier prompts, bursts of twins and uncached requests; a fifth streamed.
+    """Misses, hits on earlier prompts, bursts of twins, uncached and deferred requests.
 
-    One prompt in 400 comes with a request of 10 MB, and one request in 50 has odd properties.
+    A fifth are streamed, one prompt in 400 comes with a request of 10 MB, and one request in 50
+    has odd properties.
     """
     number = itertools.count()
     for fresh in itertools.count():
-        kind = rng.choices(["miss", "hit", "twins", "off"], [35, 55, 3, 7])[0]
+        kind = rng.choices(["miss", "hit", "twins", "off", "later"], [33, 52, 3, 7, 5])[0]
         subject = rng.randrange(min(fresh + 1, 300)) if kind == "hit" else fresh
-        prompt, mode = (f"off {subject}", "off") if kind == "off" else (f"prompt {subject}", "use")
+        prompt = f"{kind if kind in ('off', 'later') else 'prompt'} {subject}"
+        mode = "off" if kind == "off" else "use"
         api = CONVERSATIONAL[subject % 3]
-        for _ in range(8 if kind == "twins" else 1):
+        for _ in range({"twins": 8, "later": 2}.get(kind, 1)):
             id = f"request-{next(number)}"
-            body = with_tool(prompt, api, stream=rng.random() < 0.2)
+            body = with_tool(prompt, api, stream=kind != "later" and rng.random() < 0.2)
             if subject % 400 == 399:
                 body["padding"] = "x" * 10_000_000
             # Two requests share each attempt, as from a caller who forgets to count.
             run = {"id": f"run-{fresh // 2}", "turn": "t", "attempt": 1}
             cache = {"mode": mode, "sample": 0}  # so that twins in one run share an answer
             message = {"id": id, "api": api, "body": body, "run": run, "cache": cache}
+            message |= {"within_s": 3600} if kind == "later" else {}
             yield (
                 Sent(id, prompt, mode),
                 json.dumps(message).encode(),
@@ -86,7 +90,7 @@ class Run:
         self.answered = set()
         self.workers = []
         self.outage = False
-        lab.provider.script = self.answer
+        lab.provider.script, lab.provider.batches.delay_s = self.answer, 2
         lab.provider.make_id = lambda *_: self.rng.choice(["call_0", ""])
 
     async def answer(self, asked):
@@ -249,19 +253,21 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
         redis = await start_redis(stack, tmp_path, "appendonly yes")
         nodes = await start_nodes(stack, tmp_path, node_count)
         lab = await stack.enter_async_context(Lab(nodes[-1].url, redis.url, tmp_path))
-        lab.configure(on_cache_down=on_cache_down)
+        lab.configure(quick(), on_cache_down=on_cache_down)
         run = Run(lab, redis, nodes)
         verdict = await run.go(faults)
         assert [worker.process.exit_code for worker in run.workers] == [None] * 3
     print(
         f"\nseed {SEED}, {node_count} node(s), {on_cache_down}: {len(run.sent)} requests"
         f"\nfaults: {dict(Counter(run.faults))}"
+        f"\ncalls by tier: {dict(lab.provider.calls_by_tier)}"
         f"\n{len(run.paid)} calls paid, {verdict.paid_twice} of them twice, "
         f"{verdict.unexcused} of those not on a killed worker; "
         f"{verdict.duplicates} duplicate results; error results {dict(verdict.errors)}"
     )
     assert (verdict.without_result, verdict.wrong_answers, verdict.shared_ids) == ([], [], [])
     assert len(run.sent) == REQUESTS
+    assert lab.provider.calls_by_tier["batch"] > REQUESTS / 40
     assert verdict.unexcused == 0 or on_cache_down == "call"
     # Errors are results too, but only the provider's own failures may cause them.
     assert set(verdict.errors) <= {"provider_error", "provider_unreachable", "rate_limited"}

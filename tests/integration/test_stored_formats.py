@@ -7,11 +7,16 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import msgspec
 import pytest
 from prometheus_client import CollectorRegistry
 
 import resay
 from resay.adapters.langgraph import Checkpointer
+from resay.backends.store import packing
+from resay.engine.channel.parking import ParkedRequest, message_of
+from resay.engine.collected import Member
+from resay.engine.limits import ledger
 from tests.support.bodies import EMBEDDINGS, RESPONSES, ask, text_of, with_tool
 from tests.support.lab import eventually
 from tests.support.stream_helpers import read
@@ -318,3 +323,18 @@ async def test_boards_and_a_day_s_stats_are_read(lab):
     assert row["not_stored"] == {"mode_off": 2}
     assert (old["namespace"], old["queued"]) == ("old", 1)
     assert (search["waiting"], search["calling"]) == (4, 2)
+
+
+async def test_the_records_of_a_providers_batch_are_read(lab):
+    stored = {name: bytes.fromhex(each) for name, each in sample("deferred.json").items()}
+    limits = lab.store().limits
+    seen = await limits.read("batches openai")
+    await limits.swap("batches openai", seen.version, stored["book"], 60)
+    [batch] = json.loads((await lab.cli("stats", "--json")).out)["batches"]
+    assert (batch["model"], batch["job"], batch["requests"], batch["done"]) == ("gpt-5", "j1", 7, 2)
+    assert batch["live_at"] == "2026-12-31T18:38:19Z"
+    [member] = packing.unpack(stored["members"], dict[str, Member]).values()
+    assert (member.namespace, member.run, member.wanted) == (NAMESPACE, "run-7", (0, 2))
+    parked = msgspec.msgpack.decode(stored["parked"], type=ParkedRequest)
+    assert (json.loads(message_of(parked))["id"], parked.sample, parked.job.id) == ("q1", 2, "j1")
+    assert ledger.unpack(stored["ledger"], now=1_799_000_000).spent == 1.5

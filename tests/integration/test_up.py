@@ -59,4 +59,6 @@ async def test_the_demo_shows_hits_new_ids_and_twins(lab):
     assert re.findall(r"provider calls: (\d+)", out) == ["2", "0", "1", "1"]
     assert len(set(re.findall(r"rc-\w+", out))) == 3
     assert "100 tool calls with 100 different ids" in out
-    assert len(out.splitlines()) <= 24
+    paid, full = map(float, re.search(r"the bill is \$(\S+), not \$(\S+)", out).groups())
+    assert paid < full / 10
+    assert len(out.splitlines()) <= 26

@@ -21,7 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import resay
 from resay.backends import make_broker, make_store
-from resay.backends.broker.queues import Queues
+from resay.backends.broker.queues import FLEX, Queues
 from resay.cli.servers import Redis, find_programs, free_port
 from resay.cli.servers.process import Process
 from resay.core.clock import SYSTEM_CLOCK
@@ -348,11 +348,17 @@ class Lab:
     async def keys(self, kind):
         return [key async for key in self.redis.scan_iter(f"{self.prefix}:{kind}:*", count=1000)]
 
+    def _slots_and_flex(self, queues):
+        if "batch_poll_s" not in (self.folder / "resay.toml").read_text():
+            return []
+        slots = [queues.slot(name, number) for name in self._providers for number in range(1, 9)]
+        return slots + [queues.dispatch(name, FLEX) for name in self._providers]
+
     async def _delete_queues(self):
         queues = Queues(self.prefix, self._teams)
         fixed = (*queues.consumed(self._providers), queues.results, queues.dead, queues.control)
         with suppress(aio_pika.AMQPException, OSError):  # the test may have stopped the broker
             channel = await self.channel()
-            for queue in fixed:
+            for queue in (*fixed, *self._slots_and_flex(queues)):
                 await channel.queue_delete(queue.name)
             await self._connection.close()

@@ -1,0 +1,86 @@
+"""A batch survives the loss of its worker, and restarts of RabbitMQ and Redis."""
+
+import asyncio
+
+import pytest
+
+from tests.support.bodies import CHAT, GEMINI, MESSAGES
+from tests.support.lab import eventually
+from tests.support.waiting import defer, quick, tiers, until_cleaned_up, until_lines
+
+
+@pytest.fixture(autouse=True)
+def _quick(lab):
+    lab.configure(quick(), lease_s=0.5)
+
+
+async def paid_once(provider, results, count):
+    assert tiers(await results) == ["batch"] * count
+    assert provider.calls == count
+    await until_cleaned_up(provider)
+
+
+@pytest.mark.parametrize("api", [CHAT, MESSAGES, GEMINI])
+async def test_a_worker_is_killed_between_creating_a_batch_and_recording_it(lab, provider, api):
+    worker, client, killed = await lab.spawn(), await lab.client(), asyncio.Event()
+
+    async def kill():
+        provider.batches.on_create = None
+        await worker.process.stop(0)
+        killed.set()
+
+    provider.batches.on_create = kill
+    results = defer(client, 20, api)
+    await killed.wait()
+    await lab.worker()
+    await paid_once(provider, results, 20)
+
+
+async def test_a_worker_is_killed_while_it_gathers(lab, provider):
+    lab.configure(quick().replace("0.1", "1"))
+    worker, client = await lab.spawn(), await lab.client()
+    await lab.declare("deferred.openai.1")
+    results = defer(client, 20)
+    await lab.until_depth("deferred.openai.1", 20)
+    await worker.process.stop(0)
+    assert not provider.batches.made
+    await lab.worker()
+    await paid_once(provider, results, 20)
+
+
+async def test_a_worker_is_killed_while_it_collects(lab, provider):
+    worker, client, provider.batches.stall_after = await lab.spawn(), await lab.client(), 0
+    results = defer(client, 1500)
+    await until_lines(provider, 1500)
+    provider.batches.finish()
+    await eventually(lambda: lab.keys("answer"))
+    await worker.process.stop(0)
+    assert len(await lab.keys("answer")) < 1500
+    await lab.worker()
+    await paid_once(provider, results, 1500)
+
+
+@pytest.mark.parametrize("keeps_data", [True, False])
+async def test_redis_restarts(lab, redis, provider, keeps_data):
+    _, client, provider.batches.stall_after = await lab.worker(), await lab.client(), 0
+    results = defer(client, 20)
+    await until_lines(provider, 20)
+    await asyncio.sleep(0.3)
+    if not keeps_data:
+        await lab.redis.flushall()
+    await redis.stop()
+    provider.batches.finish()
+    await asyncio.sleep(1)
+    await redis.start()
+    await paid_once(provider, results, 20)
+
+
+async def test_if_the_record_and_the_worker_are_both_lost_no_request_is(lab, redis, provider):
+    worker, client, provider.batches.stall_after = await lab.spawn(), await lab.client(), 0
+    results = defer(client, 20)
+    await until_lines(provider, 20)
+    await worker.process.stop(0)
+    await lab.redis.flushall()
+    provider.batches.stall_after = None
+    await lab.worker()
+    assert tiers(await results) == ["batch"] * 20
