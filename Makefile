@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo up test lint schema
 
-demo: .venv/.run  ## Show misses, hits and twins on temporary servers
+demo: .venv/.run  ## Show misses, hits, twins and a batch on temporary servers
 	@$(BIN)/resay demo $(ARGS)
 
 up: .venv/.run  ## Run RabbitMQ, Redis, a worker and a gateway until Ctrl-C

@@ -10,18 +10,22 @@ from pathlib import Path
 
 import click
 import msgspec
+from msgspec.structs import replace
 
+from resay.backends.store.records import Counts
 from resay.cli.servers import run_servers
 from resay.cli.shell import run, stop_on_signal
 from resay.client.client import Client, connect
 from resay.core.jsontext import Json, as_object
 from resay.core.settings import Settings, check_url, load_settings, shown_url
 from resay.core.tasks import until_first
-from resay.core.text import printable
+from resay.core.text import dollars, printable
 from resay.protocol.messages import Result
+from resay.testing.billing import Billing
 
 _QUESTION = {"role": "user", "content": "When is high tide in Brest? Use the tool."}
 _TWINS = 100
+_TICKETS = 300
 
 
 def _tool(description: str) -> Json:
@@ -35,7 +39,7 @@ def _tool(description: str) -> Json:
 @click.option("--base-url", help="A real OpenAI-compatible server, with its /v1.")
 @click.option("--model", help="The model to ask there.")
 def demo(base_url: str | None, model: str | None) -> None:
-    """Show misses, hits and twins on a temporary RabbitMQ and Redis.
+    """Show misses, hits, twins and a batch on a temporary RabbitMQ and Redis.
 
     The provider is scripted, unless you name a real one. A real one gets about four short calls,
     and OPENAI_API_KEY if that is set.
@@ -73,9 +77,11 @@ async def _demo(base_url: str | None, model: str) -> None:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="resay-demo-"))
         servers = await stack.enter_async_context(run_servers(Path(folder)))
         if base_url:
+            bill = None
             click.echo(f"The provider is {printable(model)} at {shown_url(base_url)}.")
         else:
-            base_url = (await stack.enter_async_context(ScriptedProvider(unhurried))).openai_url
+            provider = await stack.enter_async_context(ScriptedProvider(unhurried))
+            base_url, bill = provider.openai_url, provider.bill
             click.echo("The provider is scripted: a local HTTP server with no model behind it.")
         settings = _settings(servers.rabbitmq.url, servers.redis.url, base_url)
         worker = Worker(settings)
@@ -85,19 +91,24 @@ async def _demo(base_url: str | None, model: str) -> None:
             return int(worker.metrics.registry.get_sample_value(name, labels) or 0)
 
         client = await stack.enter_async_context(connect(settings.amqp_url, prefix=settings.prefix))
-        await until_first(worker.run(asyncio.Event()), _Show(client, model, calls).all())
+        await until_first(worker.run(asyncio.Event()), _Show(client, model, calls, bill).all())
 
 
 def _settings(amqp_url: str, redis_url: str, base_url: str) -> Settings:
     chosen = {"RESAY_CONFIG": os.devnull, "RESAY_OPENAI_BASE_URL": base_url}
-    settings = load_settings(chosen)
-    return msgspec.structs.replace(settings, amqp_url=amqp_url, redis_url=redis_url, metrics_port=0)
+    settings = load_settings(chosen | {"RESAY_ANTHROPIC_BASE_URL": base_url.removesuffix("/v1")})
+    providers = {name: replace(its, batch_poll_s=0.2) for name, its in settings.providers.items()}
+    urls = {"amqp_url": amqp_url, "redis_url": redis_url}
+    return replace(settings, **urls, metrics_port=0, providers=providers)
 
 
 class _Show:
     """The scenes of the demo."""
 
-    def __init__(self, client: Client, model: str, calls: Callable[[], int]) -> None:
+    def __init__(
+        self, client: Client, model: str, calls: Callable[[], int], bill: Billing | None
+    ) -> None:
+        self._bill = bill  # if the provider is scripted
         self._client = client
         self._model = model
         self._calls = calls
@@ -114,6 +125,9 @@ class _Show:
             before = self._calls()
             await scene()
             click.echo(f"   provider calls: {self._calls() - before}")
+        if self._bill:
+            click.secho(f"\n5. {_TICKETS} tickets share an instruction, and can wait", bold=True)
+            await self._tickets(self._bill)
 
     async def _ask(self, messages: list[Json], description: str = "The next high tide") -> Result:
         body = {"model": self._model, "messages": messages, "tools": [_tool(description)]}
@@ -139,6 +153,19 @@ class _Show:
         ids = [call_id for result in results for call_id in result.tool_calls]
         counts = ", ".join(f"{count} {name}" for name, count in sorted(outcomes.items()))
         click.echo(f"   {counts}; {len(ids)} tool calls with {len(set(ids))} different ids")
+
+    async def _tickets(self, bill: Billing) -> None:
+        bill.counts_tokens, bill.dollars = True, 0
+        start = {"model": "claude-sonnet-4-5", "max_tokens": 100, "system": "Sort it. " * 1200}
+        asked = ({"role": "user", "content": f"Ticket {number}"} for number in range(_TICKETS))
+        bodies, counts = (start | {"messages": [each]} for each in asked), Counts()
+        async for result in self._client.map(bodies, api="anthropic.messages", within_s=12 * 3600):
+            counts.add(result.usage, paid=True, failed=result.error is not None)
+        saved = counts.dollars_saved_by_waiting + counts.dollars_saved_by_prompt_cache
+        full = dollars(counts.dollars_spent + saved)
+        click.echo(
+            f"   a batch and the prompt cache: the bill is {dollars(bill.dollars)}, not {full}"
+        )
 
 
 def _message(result: Result) -> Json:
