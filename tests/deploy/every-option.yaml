@@ -38,7 +38,7 @@ settings:
   namespaces:
     evals: {journal: true, ignore_fields: ["input[].id"], ignore_text: ['\d{4}-\d\d-\d\d']}
     "*": {journal: false, budget_usd: 5}
-    "R&D é": {max_ttl_s: 86400, share: 2.5, budget_usd: 50, budget_period: month, amqp_users: [lab], models: ["gpt-*"]}
+    "R&D é": {max_ttl_s: 86400, within_s: 3600, share: 2.5, budget_usd: 50, budget_period: month, amqp_users: [lab], models: ["gpt-*"]}
   gateway_keys:
     evals: {key_env: EVALS_KEY, namespaces: [evals]}
 commonLabels: {team: platform, app.kubernetes.io/name: ignored}

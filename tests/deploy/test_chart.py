@@ -330,7 +330,7 @@ def test_the_ingress_does_not_expose_metrics(full):
     (rule,) = full.of_kind("Ingress")[0]["spec"]["rules"]
     paths = [each["path"] for each in rule["http"]["paths"]]
     apis = ["/v1", "/v1alpha", "/v1beta", "/v2", "/openai", "/upload"]
-    assert paths == [*apis, "/ns", "/mode", "/fallbacks", "/run", "/sample"]
+    assert paths == [*apis, "/ns", "/mode", "/fallbacks", "/run", "/sample", "/within"]
 
 
 async def test_the_alerts_look_only_at_their_own_release(full, promtool, tmp_path):
