@@ -10,6 +10,7 @@ from pathlib import Path
 import uvloop
 
 from benchmarks import (
+    bill,
     bucket,
     capacity,
     chart,
@@ -32,7 +33,7 @@ BENCHMARKS = {
         *(gateways.streams, gateways.agents),
         *(queue_hit.queue_hit, keying.keying, local.starting, local.large_file, bucket.bucket),
         *(capacity.in_flight, capacity.scaling, capacity.hits_behind_misses, capacity.stored_size),
-        goodput.goodput,
+        *(goodput.goodput, bill.bill, capacity.deferred),
     )
 }
 
@@ -57,9 +58,8 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="write an SVG chart here")
     # Many short rounds, since a shared machine's speed drifts.
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument(
-        "--without", action="append", default=[], choices=["LiteLLM"], help="leave this peer out"
-    )
+    peers = ["LiteLLM", "autobatcher"]
+    parser.add_argument("--without", action="append", default=[], choices=peers, help="a peer")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"no such benchmark: {', '.join(unknown)}")

@@ -7,10 +7,11 @@ import statistics
 import psutil
 
 from benchmarks import workload
-from benchmarks.load import Amqp, drive, encoded, median
+from benchmarks.load import Amqp, cpu_s, cpu_s_once_idle, drive, encoded, median
 from benchmarks.table import Row, described
 from resay.testing import Say
-from tests.support.lab import Lab
+from tests.support.jobs import line, start_batch, write
+from tests.support.lab import Lab, eventually
 
 _MISS, _HIT = b'"outcome":"miss"', b'"outcome":"hit"'
 
@@ -124,3 +125,20 @@ async def stored_size(lab: Lab) -> list[Row]:
             max(shares) <= 0.5,
         )
     ]
+
+
+async def deferred(lab: Lab) -> list[Row]:
+    count, idle_s, batches = 100_000, 60, lab.provider.batches
+    worker, batches.stall_after = await lab.spawn(), 0
+    write(lab, (line(str(number)) for number in range(count)))
+    job = await start_batch(lab, "--within", "12h")
+    await eventually(lambda: sum(len(each.lines) for each in batches.made) == count, 1800)
+    pids = [worker.process.pid]
+    before = await cpu_s_once_idle(pids)
+    await asyncio.sleep(idle_s)
+    share = (cpu_s(pids) - before) / idle_s
+    held, used = await worker.metric("resay_held_requests"), psutil.Process(pids[0]).memory_info()
+    batches.finish()
+    assert (await job.wait(), lab.provider.calls) == (0, count)
+    ours = f"{share:.1%} of a core, {used.rss / 1e6:,.0f} MB, {held:.0f} requests in the worker"
+    return [Row(f"{count:,} requests wait in batches", ours, "", "", "under 2%", share < 0.02)]

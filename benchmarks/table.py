@@ -32,5 +32,6 @@ def head(module: str) -> str:
     names = {
         "gateways": ("Work", "resay", "RabbitMQ", "Redis", *PEERS, "Times TensorZero"),
         "goodput": ("The provider", "resay", "OpenAI SDK with a semaphore", "LiteLLM's Router"),
+        "bill": ("Job", "resay", "The bare SDK", "autobatcher", "The lowest possible", "Reached"),
     }.get(module.removeprefix("benchmarks."), ("Work", "resay", "Beside", "Reached"))
     return f"\n| {' | '.join(names)} | Target | Met |\n|{'---|' * (len(names) + 2)}"

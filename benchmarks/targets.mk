@@ -1,6 +1,6 @@
 .PHONY: bench
 
-bench: .venv/.dev .venv-litellm/.done .venv-tensorzero/.done  ## Measure resay beside its peers
+bench: .venv/.dev .venv-litellm/.done .venv-tensorzero/.done .venv-autobatcher/.done  ## Measure resay beside its peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 .venv-litellm/.done:
@@ -11,4 +11,9 @@ bench: .venv/.dev .venv-litellm/.done .venv-tensorzero/.done  ## Measure resay b
 .venv-tensorzero/.done:
 	$(PYTHON) -m venv .venv-tensorzero
 	.venv-tensorzero/bin/python -m pip install -q 'tensorzero==2026.6.0'
+	@touch $@
+
+.venv-autobatcher/.done:
+	$(PYTHON) -m venv .venv-autobatcher
+	.venv-autobatcher/bin/python -m pip install -q 'autobatcher==0.12.0'
 	@touch $@
