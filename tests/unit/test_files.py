@@ -99,7 +99,7 @@ def test_any_bytes_give_records_or_a_clear_error(path, data):
     try:
         assert all(record.raw and record.line > 0 for record in read(path, data))
     except InputError as error:
-        assert "cut" in str(error)
+        assert "cut" in str(error) or "looks like" in str(error)
 
 
 def test_a_broken_first_line_before_a_blank_or_a_word_is_one_bad_line(path):

@@ -1,5 +1,6 @@
 """Reads users' files, and makes temporary ones for work that must not grow in memory."""
 
+import gzip
 import io
 import itertools
 import json
@@ -9,10 +10,11 @@ import shutil
 import sqlite3
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple, TextIO
+from typing import IO, NamedTuple, TextIO, cast
 
 from resay.core.errors import InputError, ResayError
 
@@ -21,6 +23,18 @@ _LINE = re.compile(r".*\n|.+")
 _BLOCK = 1 << 16
 _PEEK = 256
 _PADDING = " \t\n\ufeff\x1a"  # with the BOM of a joined file, and the end mark of old Windows tools
+_STARTS_JSON = re.compile(r'\[?\s*(\{\s*("|\'|\}|$)|$)')
+
+A_TABLE, PARQUET, WORKBOOK = "a CSV table", "a Parquet table", "an Excel workbook or a zip archive"
+PLAIN_TEXT = "plain text"
+_KINDS = {
+    b"PAR1": PARQUET,
+    b"PK\x03\x04": WORKBOOK,
+    b"\xd0\xcf\x11\xe0": "an old Excel or Word file",
+    b"%PDF": "a PDF",
+    b"SQLite format": "a SQLite database",
+    b"\x28\xb5\x2f\xfd": "a zstd archive",
+}
 
 
 class Record(NamedTuple):
@@ -32,19 +46,40 @@ class Record(NamedTuple):
 
 @contextmanager
 def open_text(path: str | Path) -> Iterator[TextIO]:
-    """Open a file, or standard input for `-`. Bytes that are not UTF-8 stay as they are."""
+    """Open a file, zipped or not, or standard input for `-`. Bytes that are not UTF-8 stay."""
     source = sys.stdin.fileno() if path == "-" else path
     try:
         binary = open(source, "rb", closefd=path != "-")  # noqa: SIM115
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}") from None
-    encoding = json.detect_encoding(binary.peek(4))
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    with io.TextIOWrapper(binary, encoding, errors) as text:
+    with binary:
         try:
-            yield text
+            raw = gzip.GzipFile(fileobj=binary) if binary.peek(2)[:2] == b"\x1f\x8b" else binary
+            encoding = json.detect_encoding(raw.peek(4))
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+            with io.TextIOWrapper(raw, encoding, errors) as text:
+                yield text
         except UnicodeDecodeError:
             raise InputError(f"{path} begins as {encoding}, but is cut or damaged") from None
+        except (gzip.BadGzipFile, zlib.error, EOFError):
+            raise InputError(f"{path} begins as gzip, but is cut or damaged") from None
+
+
+def looks_like(text: TextIO) -> str | None:
+    """What a file that has just been opened seems to be, if that is not JSON."""
+    start: bytes = cast(io.BufferedReader, text.buffer).peek(_BLOCK)[:_BLOCK]
+    if kind := next((name for mark, name in _KINDS.items() if start.startswith(mark)), None):
+        return kind
+    lines = [
+        e for line in start.decode(text.encoding, "ignore").splitlines() if (e := line.strip())
+    ]
+    if any("\0" in each for each in lines[:1]):
+        return "a binary file"
+    if len(lines) < 2 or any(_STARTS_JSON.match(each.lstrip(_PADDING)) for each in lines[:20]):
+        return None
+    if lines[0].startswith("<"):
+        return "HTML or XML"
+    return A_TABLE if all(re.search("[,;\t]", each) for each in lines[-3:-1]) else PLAIN_TEXT
 
 
 def read_records(path: str | Path, wrapper: str | None = None) -> Iterator[Record]:
@@ -53,6 +88,9 @@ def read_records(path: str | Path, wrapper: str | None = None) -> Iterator[Recor
     `wrapper` names a field. A file that is `{"<wrapper>": [...]}` is then read as that array.
     """
     with open_text(path) as text:
+        if kind := looks_like(text):
+            advice = ". For a table, use `resay map`" * (kind in (A_TABLE, PARQUET, WORKBOOK))
+            raise InputError(f"The input looks like {kind}, and not like JSON{advice}")
         line, first = 1, ""
         while (first := text.read(1)) and first in _PADDING:
             line += first == "\n"
