@@ -1,6 +1,7 @@
 """`resay batch`, as a process, on real servers."""
 
 import asyncio
+import gzip
 import json
 import os
 import signal
@@ -13,7 +14,7 @@ from anthropic.types.messages import MessageBatchIndividualResponse
 
 from resay.cli.servers import free_port
 from resay.testing import Http, Say, default_script
-from tests.support.bodies import EMBEDDINGS, MESSAGES, ask
+from tests.support.bodies import EMBEDDINGS, GEMINI, MESSAGES, ask
 from tests.support.jobs import batch, line, output, said, start_batch, write
 from tests.support.lab import eventually
 
@@ -210,3 +211,55 @@ async def test_mistakes_end_with_a_message_and_overwrite_nothing(lab):
         assert ran.code == 2 and cause in ran.err and "Traceback" not in ran.err
     assert (lab.folder / "in.jsonl").read_bytes() == before
     assert {each.name for each in lab.folder.iterdir()} == {"in.jsonl", "resay.toml"}
+
+
+async def test_other_providers_lines_and_untidy_ones_are_answered(lab, worker, provider):
+    provider.script = lambda a: Http(REJECTION, 400) if a.prompt == "bad" else default_script(a)
+    gemini = {"contents": ask("g", GEMINI)["contents"]}
+    bedrock = ask("b", MESSAGES, anthropic_version="bedrock-2023-05-31")
+    lines = [
+        {"key": "g", "request": gemini},
+        {"key": "g-bad", "request": {"contents": ask("bad", GEMINI)["contents"]}},
+        {"recordId": "b", "modelInput": bedrock},
+        line("n") | {"custom_id": 70, "expected": "yes"},
+        ask("bare", MESSAGES),
+    ]
+    text = "\n".join(map(json.dumps, lines))
+    (lab.folder / "in.jsonl").write_bytes(gzip.compress(text.encode()))
+    for _ in range(2):
+        _, report = await batch(lab, "--model", "gemini-2.5-flash")
+        assert (report["answered"] + report["earlier"], report["bad_lines"]) == (4, 0)
+    written = map(json.loads, (lab.folder / "out.jsonl").read_text().splitlines())
+    by_id = {e.get("key") or e.get("recordId") or e.get("custom_id") or e["id"]: e for e in written}
+    assert by_id["g"]["response"]["candidates"] and by_id["g-bad"]["error"]["message"] == "no"
+    assert (by_id["b"]["modelInput"], by_id["b"]["modelOutput"]["type"]) == (bedrock, "message")
+    assert (said(by_id[70]), by_id["5"]["api"]) == ("You said: n", MESSAGES)
+    assert not any("anthropic_version" in each.body for each in provider.requests)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (
+            b"id,text\n" + b'1,"{a}"\n' * 3000,
+            "like a CSV table, and not like JSON. For a table, use",
+        ),
+        (b"PAR1\0\n\n", "like a Parquet table"),
+        (b"<html>\n<body>\n", "like HTML or XML"),
+        (b"Dear team\nHello\n", "like plain text"),
+        (b"\x89PNG\0\0\1\xff", "like a binary file"),
+    ],
+    ids=range(5),
+)
+async def test_a_file_of_another_kind_gets_one_line(lab, content, words):
+    (lab.folder / "in.jsonl").write_bytes(content)
+    ran, _ = await batch(lab)
+    assert (ran.code, len(ran.err.splitlines()), words in ran.err) == (2, 1, True)
+
+
+async def test_send_and_key_take_a_bare_body(lab, worker):
+    for api in ("openai.chat", MESSAGES, GEMINI):
+        body = json.dumps(ask(api=api), indent=2).encode()
+        result = json.loads((await lab.cli("send", stdin=body)).out)
+        assert (result["api"], result["status"]) == (api, "ok")
+        assert (await lab.cli("key", "-", stdin=body)).out.strip() == result["cache"]["key"]

@@ -4,7 +4,6 @@ import itertools
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -41,9 +40,8 @@ def request_options(command: _F) -> _F:
     api = click.option(
         "--api",
         type=click.Choice([*apis.APIS, *apis.DIALECTS]),
-        default="openai.chat",
         metavar="API",
-        help="The API of a file that holds only a body.  [default: openai.chat]",
+        help="The API of a file that holds only a body.  [default: by its fields]",
     )
     namespace = click.option(
         "--namespace", "-n", callback=checked_name, help="In place of the file's namespace."
@@ -51,29 +49,22 @@ def request_options(command: _F) -> _F:
     return api(namespace(command))
 
 
-def read_request(file: str, api: str, namespace: str | None, settings: Settings) -> bytes:
+def read_request(file: str, api: str | None, namespace: str | None, settings: Settings) -> bytes:
     """A message that can be planned. Raises InputError."""
     records = list(itertools.islice(read_records(file), 2))
     if len(records) != 1:
         raise InputError(f"{file} holds {'more than one' if records else 'no'} request; give one")
     line, raw = records[0]
     try:
-        if _is_body(raw):
+        if api and formats.is_body(raw):
             envelope = {"id": NEW_ID, "api": api, "body": msgspec.Raw(raw)}
             request = decode_request(jsontext.encode(envelope))
         else:
-            request = formats.parse(raw).request
+            request = formats.parse(raw, NEW_ID).request
         request.namespace = namespace or request.namespace
         return make_plan(jsontext.encode(request), settings).raw
     except Refused as refusal:
         raise InputError(f"{file}, line {line}: {refusal}") from None
-
-
-def _is_body(raw: bytes) -> bool:
-    with suppress(*jsontext.UNREADABLE):
-        fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
-        return "model" in fields and not fields.keys() & {"body", "params"}
-    return False
 
 
 @click.command()

@@ -3,11 +3,13 @@
 import asyncio
 import sys
 import uuid
+from contextlib import suppress
 
 import click
 from msgspec.structs import replace
 
 from resay.cli.shell import checked_name, complain, print_json, run, settings_here, within_option
+from resay.client.batch import formats
 from resay.client.client import connect_with
 from resay.core import jsontext
 from resay.core.errors import InputError, Refused, ResayError
@@ -30,8 +32,8 @@ _namespace = click.option(
 def key(file: str) -> None:
     """Print the cache key of each request in FILE, offline.
 
-    FILE holds one request message a line, or one JSON document; - is standard input. A bad request
-    is reported with its line, and leaves an empty line in the output.
+    FILE holds one request a line, or one JSON document; - is standard input. A request is a
+    message, a batch line or a bare body. A bad one is reported, and leaves an empty line.
 
     \b
     Example:
@@ -40,7 +42,7 @@ def key(file: str) -> None:
     settings, count, failed = load_settings(), 0, False
     for count, record in enumerate(read_records(file), 1):  # noqa: B007
         try:
-            click.echo(make_plan(record.raw, settings).key)
+            click.echo(make_plan(_message_in(record.raw), settings).key)
         except Refused as refusal:
             click.echo()
             complain(f"line {record.line}: {refusal}")
@@ -85,15 +87,23 @@ def send(
     sys.exit(run(_send(requests, timeout)))
 
 
+def _message_in(raw: bytes) -> bytes:
+    """Raises Refused."""
+    with suppress(Refused):
+        decode_request(raw)
+        return raw
+    return jsontext.encode(formats.parse(raw, uuid.uuid4().hex).request)
+
+
 def _checked_requests(file: str) -> list[bytes]:
     limit, requests = load_settings().max_request_bytes, []
     for record in read_records(file):
         try:
             check_size(len(record.raw), limit)
-            decode_request(record.raw)
+            decode_request(message := _message_in(record.raw))
         except Refused as refusal:
             raise InputError(f"line {record.line}: {refusal}") from None
-        requests.append(record.raw)
+        requests.append(message)
     if not requests:
         raise InputError(f"{file} holds no request")
     return requests

@@ -1,17 +1,17 @@
-"""The three kinds of input line, and the output line that goes with each. No I/O."""
+"""The kinds of input line, and the output line that goes with each. No I/O."""
 
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from resay.core import jsontext
 from resay.core.errors import Code, invalid
 from resay.core.jsontext import Json, as_object, as_text
 from resay.protocol import apis
-from resay.protocol.messages import Request, Result, decode_request
+from resay.protocol.messages import Error, Request, Result, decode_request
 
-_MESSAGES = apis.APIS["anthropic.messages"]
+_MESSAGES, _GEMINI = apis.APIS["anthropic.messages"], apis.APIS["google.generate_content"]
 _API_AT = {
     url: api.name
     for api in apis.APIS.values()
@@ -19,69 +19,104 @@ _API_AT = {
     for url in (api.route, api.path)
 }
 _EMBEDDING_FIELDS = {"encoding_format", "dimensions", "output_dimension"}
+_PROMPTS = {"messages", "contents", "input", "prompt"}
+# Beside a line's body, these were meant to be in it. Any other field is the user's own.
+_OF_A_BODY = frozenset(
+    """model messages system instructions tools tool_choice response_format temperature top_p top_k
+    max_tokens max_completion_tokens max_output_tokens stop stop_sequences seed n thinking
+    reasoning_effort output_config generationConfig generation_config systemInstruction
+    system_instruction""".split()  # noqa: SIM905
+)
 
-Format = Literal["resay", "openai", "anthropic"]
+Format = Literal["resay", "openai", "anthropic", "gemini", "bedrock"]
+# The fields that hold the id and the body.
+_FIELDS: dict[Format, tuple[str, str]] = {
+    "anthropic": ("custom_id", "params"),
+    "gemini": ("key", "request"),
+    "bedrock": ("recordId", "modelInput"),
+    "openai": ("custom_id", "body"),
+}
 
 
 class Parsed(NamedTuple):
-    """An input line's request, and the format of its output line."""
+    """An input line's request, and what its output line needs."""
 
     request: Request
     format: Format
-
-
-class _OpenAiLine(Struct, forbid_unknown_fields=True):
-    """A line of OpenAI's batch format."""
-
-    custom_id: str
-    body: Raw
-    url: str | None = None  # Mistral and Together name the endpoint once, for the whole job
-    method: Literal["POST", "post"] = "POST"
-
-
-class _AnthropicLine(Struct, forbid_unknown_fields=True):
-    """A line of Anthropic's batch format."""
-
-    custom_id: str
-    params: Raw
+    echo: bytes = b""  # a JSON object of the fields that the output repeats
 
 
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_openai_line = msgspec.json.Decoder(_OpenAiLine).decode
-_anthropic_line = msgspec.json.Decoder(_AnthropicLine).decode
 
 
-def parse(raw: bytes, model: str | None = None) -> Parsed:
-    """Raises Refused. `model` is for a body that names none."""
-    parsed = _parse(raw, model)
+def parse(raw: bytes, id: str, model: str | None = None) -> Parsed:
+    """Raises Refused. `id` is for a line that has none, and `model` for a body that names none."""
+    try:
+        parsed = _parse(raw, id, model)
+    except jsontext.UNREADABLE as error:
+        raise invalid(jsontext.why_unreadable(error, raw)) from None
     if model:
         parsed.request.body.setdefault("model", model)
     return parsed
 
 
-def _parse(raw: bytes, model: str | None) -> Parsed:
+def is_body(raw: bytes) -> bool:
+    """Whether it is an API's own request, with nothing around it."""
     try:
-        fields = _fields(raw)
-        if "params" in fields:
-            given = _anthropic_line(raw)
-            return Parsed(_request(given.custom_id, _MESSAGES.name, given.params), "anthropic")
-        if "custom_id" in fields or "url" in fields:
-            line = _openai_line(raw)
-            api = _api_of(line.body, model) if line.url is None else _api_at(line.url)
-            return Parsed(_request(line.custom_id, api, line.body), "openai")
-    except jsontext.UNREADABLE as error:
-        raise invalid(jsontext.why_unreadable(error, raw)) from None
-    if "body" not in fields:
+        names = _fields(raw).keys()
+    except jsontext.UNREADABLE:
+        return False
+    is_wrapped = names & {"custom_id", *(body for _, body in _FIELDS.values())}
+    return bool(names & {"model", *_PROMPTS} and not is_wrapped)
+
+
+def _parse(raw: bytes, id: str, model: str | None) -> Parsed:
+    fields = _fields(raw)
+    if "body" in fields and not fields.keys() & {"custom_id", "url"}:
+        apis.find((request := decode_request(raw)).api)
+        return Parsed(request, "resay")
+    if is_body(raw):
+        return Parsed(_request(id, _api_of(Raw(raw), model, by_maker=True), Raw(raw)), "resay")
+    format = next((name for name, (_, body) in _FIELDS.items() if body in fields), None)
+    if format is None:
         raise invalid("it needs custom_id and body; or custom_id and params; or id and body")
-    request = decode_request(raw)
-    apis.find(request.api)
-    return Parsed(request, "resay")
+    if misplaced := _OF_A_BODY & fields.keys():
+        raise invalid(f"its field `{min(misplaced)}` belongs inside `{_FIELDS[format][1]}`")
+    return _provider_line(format, fields, id, model)
 
 
-def _api_of(given: Raw, model: str | None) -> str:
+def _provider_line(format: Format, fields: dict[str, Raw], id: str, model: str | None) -> Parsed:
+    id_field, body_field = _FIELDS[format]
+    body, echo = fields[body_field], dict[str, object]()
+    if id_field in fields or format in ("openai", "anthropic"):
+        given = jsontext.decode(fields.get(id_field, b"null"))
+        if given == "" or type(given) not in (str, int):
+            raise invalid(f"its {id_field} is empty or missing, or is not a text or a whole number")
+        id, echo = str(given), {id_field: given} if type(given) is int else {}
+    if format in ("anthropic", "gemini"):
+        api = _MESSAGES.name if format == "anthropic" else _GEMINI.name
+    elif as_text(jsontext.decode(fields.get("method", b'"POST"'))).upper() != "POST":
+        raise invalid("its method is not POST")
+    elif url := jsontext.decode(fields.get("url", b"null")):
+        api = _api_at(str(url))
+    else:  # Mistral and Together name the endpoint once, for the whole job
+        api = _api_of(body, model, by_maker=format == "bedrock")
+    request = _request(id, api, body)
+    if format == "bedrock":
+        request.body.pop("anthropic_version", None)
+        echo[body_field] = body
+    return Parsed(request, format, jsontext.encode(echo) if echo else b"")
+
+
+def _api_of(given: Raw, model: str | None, *, by_maker: bool) -> str:
     body = {"model": model} | as_object(jsontext.decode(given))
+    if "contents" in body:
+        return _GEMINI.name
     if "messages" in body:
-        return "openai.chat"
+        is_claude = "anthropic_version" in body or as_text(body["model"]).startswith("claude-")
+        return _MESSAGES.name if by_maker and is_claude else "openai.chat"
+    if "prompt" in body:
+        return "openai.completions"
     if "input" not in body:
         raise invalid("it has no url, and its body has neither messages nor input; add a url")
     embeds = "embed" in as_text(body.get("model")).lower() or body.keys() & _EMBEDDING_FIELDS
@@ -96,8 +131,6 @@ def _api_at(url: str) -> str:
 
 
 def _request(custom_id: str, api: str, body: Raw) -> Request:
-    if not custom_id:
-        raise invalid("its custom_id is empty")
     # A custom_id may be longer than a message's id, so it goes in after the checks.
     request = decode_request(jsontext.encode({"id": "-", "api": api, "body": body}))
     request.id = custom_id
@@ -106,14 +139,38 @@ def _request(custom_id: str, api: str, body: Raw) -> Request:
 
 def name_in(output_line: bytes) -> str:
     fields = _fields(output_line)
-    return as_text(jsontext.decode(fields["custom_id" if "custom_id" in fields else "id"]))
+    named = next(fields[name] for name in ("custom_id", "key", "recordId", "id") if name in fields)
+    return str(jsontext.decode(named))
 
 
-def output_line(format: Format, name: str, result: Result) -> bytes:
+def output_line(format: Format, name: str, echo: bytes, result: Result) -> bytes:
     """`name` is the id that the user gave."""
     if format == "resay":
         return jsontext.encode(msgspec.structs.replace(result, id=name)) + b"\n"
-    return jsontext.encode((_openai if format == "openai" else _anthropic)(name, result)) + b"\n"
+    writers = {"openai": _openai, "anthropic": _anthropic, "gemini": _gemini, "bedrock": _bedrock}
+    line = writers[format](name, result)
+    for field, given in _fields(echo or b"{}").items():
+        if field not in line or line[field] == bytes(given).decode():  # a sample's name differs
+            line[field] = given
+    return jsontext.encode(line) + b"\n"
+
+
+def _gemini(name: str, result: Result) -> Json:
+    if (error := result.error) is None:
+        return {"key": name, "response": result.body}
+    own = _GEMINI.error_body(_status_of(error), error.code, error.message)
+    return {"key": name, "error": as_object(result.body).get("error") or own["error"]}
+
+
+def _bedrock(name: str, result: Result) -> Json:
+    if (error := result.error) is None:
+        return {"recordId": name, "modelOutput": result.body}
+    why = {"errorCode": _status_of(error), "errorMessage": error.message}
+    return {"recordId": name, "error": why}
+
+
+def _status_of(error: Error) -> int:
+    return error.http_status or Code.of(error.code).http_status
 
 
 def _openai(name: str, result: Result) -> Json:
@@ -135,7 +192,6 @@ def _anthropic(name: str, result: Result) -> Json:
     elif as_object(result.body).get("type") == "error":
         outcome = {"type": "errored", "error": result.body}
     else:
-        status = error.http_status or Code.of(error.code).http_status
-        body = _MESSAGES.error_body(status, error.code, error.message)
+        body = _MESSAGES.error_body(_status_of(error), error.code, error.message)
         outcome = {"type": "errored", "error": body}
     return {"custom_id": name, "result": outcome}

@@ -58,6 +58,7 @@ class Item(NamedTuple):
     message: bytes  # empty once a request that can wait has been sent
     checksum: int  # of what it asks
     format: formats.Format
+    echo: bytes = b""
     within_s: float | None = None
 
     @property
@@ -103,7 +104,7 @@ class ItemReader:
         """None stands for a bad line, so that the caller keeps control."""
         for record in records:
             try:
-                parsed = formats.parse(record.raw, self._shared.model)
+                parsed = formats.parse(record.raw, str(record.line), self._shared.model)
                 if not seen.add(name := parsed.request.id, record.line):
                     raise invalid(f"its id {name[:80]!r} is on line {seen.number_of(name)} too")
                 yield from self._samples(record.line, parsed, tally)
@@ -124,8 +125,8 @@ class ItemReader:
                 cache = replace(cache, sample=(repeat or 0) * count + sample)
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
             check_size(len(message), self._settings.max_request_bytes)
-            within_s = request.within_s
-            yield Item(line, name, request.namespace, message, checksum, parsed.format, within_s)
+            how = (parsed.format, parsed.echo, request.within_s)
+            yield Item(line, name, request.namespace, message, checksum, *how)
 
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace

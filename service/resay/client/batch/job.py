@@ -44,8 +44,8 @@ COMMIT;
 """
 _WAITING = """
 CREATE TABLE IF NOT EXISTS waiting (
-    tag TEXT PRIMARY KEY, name, line, namespace, checksum, format, is_out, was_out
-) WITHOUT ROWID
+    tag TEXT PRIMARY KEY, name, line, namespace, checksum, format, echo, is_out, was_out
+)
 """
 
 
@@ -144,9 +144,9 @@ class Job:
 
     def add_waiting(self, item: Item) -> None:
         self._record.execute(
-            "REPLACE INTO waiting VALUES (?1, ?, ?, ?, ?, ?, 1,"
+            "REPLACE INTO waiting VALUES (?1, ?, ?, ?, ?, ?, ?, 1,"
             " EXISTS (SELECT 1 FROM waiting WHERE tag = ?1))",
-            (item.tag, item.name, item.line, item.namespace, item.checksum, item.format),
+            (item.tag, item.name, item.line, item.namespace, item.checksum, item.format, item.echo),
         )
 
     def take_waiting(self, tag: str) -> tuple[Item, bool] | None:
@@ -155,8 +155,8 @@ class Job:
         if (row := self._record.execute(select, (tag,)).fetchone()) is None:
             return None
         self._record.execute("DELETE FROM waiting WHERE tag = ?", (tag,))
-        _, name, line, namespace, checksum, format, _, was_out = row
-        return Item(line, name, namespace, b"", checksum, format), bool(was_out)
+        _, name, line, namespace, checksum, format, echo, _, was_out = row
+        return Item(line, name, namespace, b"", checksum, format, echo), bool(was_out)
 
     def add_answer(self, name: str, checksum: int, line: bytes, flaw: str | None = None) -> None:
         self._record.execute("INSERT INTO answered VALUES (?, ?)", (name, checksum))

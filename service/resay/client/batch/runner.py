@@ -161,7 +161,7 @@ class BatchRunner:
         if stop := self._stop_for(result.error):  # its line is left for the next run
             self.stopped = self.stopped or stop
             return
-        line = output_line(item.format, item.name, result)
+        line = output_line(item.format, item.name, item.echo, result)
         if result.error:
             self._job.add_failure(line)
         else:
