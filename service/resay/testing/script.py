@@ -1,5 +1,6 @@
 """What a script is told, and what it can reply."""
 
+import json
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,14 +56,28 @@ _EXAMPLES: Json = {"integer": 1, "number": 1, "boolean": True, "array": [], "obj
 
 
 def default_script(asked: Asked) -> ScriptedReply:
-    """Call the first tool, if there is one and none has run. Else repeat what was last said."""
+    """Call the first tool, if there is one and none has run. Else fill the schema or echo."""
     if asked.results:
         return Say(f"The tool says: {asked.results[-1]}")
+    if not asked.tools and (schema := _asked_schema(asked.body)):
+        return Say(json.dumps(_example_of(schema)))
     if not asked.tools:
         return Say(f"You said: {asked.prompt[:200]}")
     name, schema = next(iter(asked.tools.items()))
-    properties = as_object(schema.get("properties"))
-    return Say(calls=[(name, {key: _example(as_object(of)) for key, of in properties.items()})])
+    return Say(calls=[(name, _example_of(schema))])
+
+
+def _asked_schema(body: Json) -> Json:
+    """That of structured output, in any API."""
+    holders = [as_object(body.get("response_format")).get("json_schema")]
+    holders += [as_object(body.get(name)).get("format") for name in ("text", "output_config")]
+    found = [as_object(each).get("schema") for each in holders]
+    found.append(as_object(body.get("generationConfig")).get("responseJsonSchema"))
+    return as_object(next(filter(None, found), None))
+
+
+def _example_of(schema: Json) -> Json:
+    return {key: _example(as_object(of)) for key, of in as_object(schema.get("properties")).items()}
 
 
 def _example(schema: Json) -> Any:

@@ -215,6 +215,11 @@ class Settings(Struct, frozen=True):
         return host.endswith(urlsplit(BUILT_IN[default]["base_url"]).netloc)
 
 
+def maker_of(model: str) -> str:
+    """The built-in provider whose model it is, by its name. Any other is taken for OpenAI's."""
+    return next((name for name, own in _OWN_MODELS.items() if own.match(model)), "openai")
+
+
 def matches(model: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(model, pattern) for pattern in patterns)
 

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 from msgspec import Struct
 
 from resay.core import jsontext
-from resay.core.errors import Refused
-from resay.core.jsontext import Json, as_object, as_text
+from resay.core.errors import Refused, invalid
+from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.core.settings import Provider
 from resay.protocol.apis.canonical import keep_property_order
 from resay.protocol.apis.conversations import references_in
@@ -303,6 +303,20 @@ class Api(ABC):
         if (error := self.error_in(reply)) is None:
             return None
         return reply if reply.get("error") else reply | {"error": error or {"message": "failed"}}
+
+    # Tables
+
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        """The body that asks one thing, for an answer in JSON if it has a `schema`."""
+        raise invalid(f"{self.name} cannot answer a prompt")
+
+    def path_of_setting(self, name: str) -> str:
+        """Where a field such as `temperature` goes in a body, with dots between the levels."""
+        return name
+
+    def vector(self, answer: Json) -> Any:
+        """The first embedding of an answer."""
+        return next((each.get("embedding") for each in objects(answer.get("data"))), None)
 
     # Tool loops
 

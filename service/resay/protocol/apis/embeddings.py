@@ -121,6 +121,9 @@ class Embeddings(Api):
     def canonical(self, body: Json) -> Json:
         return as_object(_BODY(body))
 
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        return {"model": model, "input": prompt}
+
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         data = objects(answer.get("data"))
         if not (data and all(item.get("embedding") for item in data)):

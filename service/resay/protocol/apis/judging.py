@@ -67,12 +67,17 @@ def _flaw_of_call(call: Call, tools: Mapping[str, Expected] | None) -> str | Non
     return None if none_needed or expected.is_met_by(call.arguments) else "bad_arguments"
 
 
+def json_in(text: str) -> Any:
+    """Raises one of `jsontext.UNREADABLE`."""
+    fenced = _FENCE.fullmatch(text.strip())
+    return jsontext.decode(fenced[1] if fenced else text)
+
+
 def _flaw_of_json(texts: Sequence[str], output: Expected) -> str | None:
     """A model that uses the provider's tools may remark on its work before its last text."""
     for text in dict.fromkeys(("".join(texts).strip(), texts[-1].strip())):
-        fenced = _FENCE.fullmatch(text)
         try:
-            value = jsontext.decode(fenced[1] if fenced else text)
+            value = json_in(text)
         except jsontext.UNREADABLE:
             continue
         return None if output.is_met_by(value) else "schema_mismatch"

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
-from resay.protocol.apis import base
+from resay.protocol.apis import base, schemas
 from resay.protocol.apis.anthropic import request, stream
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.protocol.apis.judging import Expected, flaw_of
@@ -206,6 +206,14 @@ class Messages(Api):
         self, body: Json, answer: Json, cut: Cut = base.whole, habit: str | None = None
     ) -> list[Json]:
         return stream.replay(answer, cut)
+
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        body: Json = {"model": model, "max_tokens": 4096} | ({"system": system} if system else {})
+        body["messages"] = [{"role": "user", "content": prompt}]
+        if schema:
+            sent = schemas.closed(schema, schemas.is_refused_by_claude)
+            body["output_config"] = {"format": {"type": "json_schema", "schema": sent}}
+        return body
 
     def tool_definition(self, name: str, description: str, parameters: Json) -> Json:
         return {"name": name, "description": description, "input_schema": parameters}

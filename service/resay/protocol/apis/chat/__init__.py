@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
-from resay.protocol.apis import base, prefixes
+from resay.protocol.apis import base, prefixes, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.protocol.apis.canonical import tool_name
 from resay.protocol.apis.chat import request, stream
@@ -235,6 +235,14 @@ class Chat(Api):
         self, body: Json, answer: Json, cut: Cut = base.whole, habit: str | None = None
     ) -> list[Json]:
         return stream.replay(answer, cut, stream.usage_place(body, habit))
+
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        said = (("system", system), ("user", prompt))
+        body: Json = {"model": model, "messages": [{"role": r, "content": t} for r, t in said if t]}
+        if schema:
+            form = schemas.for_openai(schema)
+            body["response_format"] = {"type": "json_schema", "json_schema": form}
+        return body
 
     def tool_definition(self, name: str, description: str, parameters: Json) -> Json:
         function = {"name": name, "description": description, "parameters": parameters}

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from resay.core.errors import Refused, invalid
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis import base
+from resay.protocol.apis import base, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.gemini import request, stream
 from resay.protocol.apis.gemini.request import field, generation_config, one_or_many
@@ -216,6 +216,23 @@ class Gemini(Api):
         self, body: Json, answer: Json, cut: Cut = base.whole, habit: str | None = None
     ) -> list[Json]:
         return stream.replay(answer, cut, habit)
+
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        body: Json = {"model": model, "contents": [{"role": "user", "parts": [{"text": prompt}]}]}
+        if system:
+            body["systemInstruction"] = {"parts": [{"text": system}]}
+        if schema:
+            form = {"responseJsonSchema": schemas.closed(schema)}
+            body["generationConfig"] = {"responseMimeType": "application/json"} | form
+        return body
+
+    def path_of_setting(self, name: str) -> str:
+        name = re.sub("_(.)", lambda found: found[1].upper(), name)
+        name = {"maxTokens": "maxOutputTokens"}.get(name, name)
+        is_top = re.match(
+            "generationConfig|safetySettings|tool|cachedContent|serviceTier|labels", name
+        )
+        return name if is_top else f"generationConfig.{name}"
 
     def tool_definition(self, name: str, description: str, parameters: Json) -> Json:
         declared = {"name": name, "description": description, "parametersJsonSchema": parameters}

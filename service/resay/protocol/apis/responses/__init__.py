@@ -8,7 +8,7 @@ from typing import ClassVar
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
-from resay.protocol.apis import base, prefixes
+from resay.protocol.apis import base, prefixes, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.judging import Expected, flaw_of
 from resay.protocol.apis.outside import searches
@@ -205,6 +205,14 @@ class Responses(Api):
         # The API documents the flat fields, and OpenAI's SDK raises only on `error`.
         flat = {"type": "error", "code": code, "message": message, "param": None}
         return {**flat, "sequence_number": 0, **self.error_body(status, code, message)}
+
+    def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
+        body: Json = {"model": model, "input": prompt} | (
+            {"instructions": system} if system else {}
+        )
+        if schema:
+            body["text"] = {"format": {"type": "json_schema"} | schemas.for_openai(schema)}
+        return body
 
     def tool_definition(self, name: str, description: str, parameters: Json) -> Json:
         described = {"name": name, "description": description, "parameters": parameters}
