@@ -1,11 +1,15 @@
 """The committed project installs and runs away from its checkout."""
 
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
+from resay.testing import default_script
 from tests.support.project import ASK
 
 ROOT = Path(__file__).parents[2]
@@ -59,3 +63,30 @@ async def test_a_wheel_with_no_extras_runs_shows_records_and_replays(project):
     assert project.provider.calls == 4  # a marked test has answers of its own
     ran = await project.run(code, RESAY_BUCKET_URL=folder.as_uri())
     assert "needs resay's `bucket` extra" in ran.err
+
+
+@pytest.mark.timeout(900)
+async def test_the_tutorial_for_tables_runs_from_a_wheel(project):
+    folder, scripts = project.folder, project.folder / "venv/bin"
+    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run(scripts / "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+    run(scripts / "pip", "install", f"{next(folder.glob('resay-*.whl'))}[tables]", cwd=folder)
+    page = (ROOT / "docs/tables.md").read_text()
+    blocks = {
+        kind: dedent(code) for kind, code in re.findall(r"   ```(\w+)\n(.*?)   ```", page, re.S)
+    }
+    (empty := folder / "empty").mkdir()
+    given = {"tickets.csv": blocks["csv"], "label.json": blocks["json"], "instruction.txt": "Sort."}
+    for name, content in given.items():
+        (empty / name).write_text(content)
+    # A third row, so that the last command has something left to put into a batch.
+    script = blocks["sh"].replace("ask --within", "echo 009,Hello >> tickets.csv; ask --within")
+    project.folder, project.provider.script = empty, default_script
+    env = {
+        "PATH": f"{scripts}:{os.environ['PATH']}",
+        "RESAY_ANTHROPIC_BASE_URL": project.provider.url,
+    }
+    ran = await project.program("sh", "-ec", script, **env)
+    assert "3 of 3 rows answered in labelled.parquet" in ran.out, ran
+    assert project.provider.calls_by_tier == {"standard": 2, "batch": 1}
+    assert '007,"My parcel is late, again",delivery,true' in (empty / "sample.csv").read_text()

@@ -6,17 +6,18 @@ import threading
 import uuid
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, closing
 from datetime import datetime
 from functools import cached_property
-from typing import Any, TypedDict, Unpack, cast
+from typing import Any, TypedDict, TypeVar, Unpack, cast
 
+from resay.client.tables.options import TableOptions
 from resay.core import jsontext
 from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
 from resay.core.files import names_on_disk
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, client_settings
-from resay.core.tasks import Stopping, cancel_all
+from resay.core.tasks import Stopping, cancel_all, until_first
 from resay.core.telemetry import traces
 from resay.engine.channel import open_channel
 from resay.engine.channel.base import BULK, INTERACTIVE, Channel, Submission, Withdrawable
@@ -33,6 +34,8 @@ from resay.protocol.messages import (
     decode_control,
     decode_request,
 )
+
+Frame = TypeVar("Frame")
 
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02
@@ -147,6 +150,16 @@ class Client:
         finally:
             await cancel_all(running)
             await job.close()
+
+    async def map_table(
+        self, frame: Frame, *, model: str, **options: Unpack[TableOptions]
+    ) -> Frame:
+        """Answer a prompt for each row of a pandas, Polars or Arrow table, in new columns."""
+        from resay.client.tables.frames import FrameJob
+
+        with closing(FrameJob(frame, model, options, self._settings)) as job:
+            await until_first(job.run(self.channel), job.keep_drawing())
+            return cast(Frame, job.result())
 
     async def submit(self, body: Json, **options: Unpack[Options]) -> str:
         """Send a request without waiting, and give its id. Its result is kept, by default a day."""

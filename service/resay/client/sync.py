@@ -4,21 +4,23 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from functools import partial
-from typing import Self, TypeVar, Unpack
+from typing import Self, TypeVar, Unpack, cast
 
 from resay.client.client import (
     Attempts,
     Client,
     CommonOptions,
+    Frame,
     MapJob,
     Options,
     RunClient,
     Stream,
     connect_with,
 )
+from resay.client.tables.options import TableOptions
 from resay.core.errors import ClientClosed
 from resay.core.jsontext import Json
 from resay.core.loop_thread import LoopThread, result_of
@@ -77,6 +79,19 @@ class SyncClient:
                 future.cancel()
             with suppress(ClientClosed):
                 self._thread.submit(job.close)
+
+    def map_table(self, frame: Frame, *, model: str, **options: Unpack[TableOptions]) -> Frame:
+        from resay.client.tables.frames import DRAW_EVERY_S, FrameJob
+
+        with closing(FrameJob(frame, model, options, self._client._settings)) as job:
+            running = self._thread.submit(partial(job.run, self._client.channel))
+            try:
+                while not wait([running], DRAW_EVERY_S).done:
+                    job.draw()
+            finally:
+                running.cancel()  # on Ctrl-C
+            running.result()
+            return cast(Frame, job.result())
 
     def submit(self, body: Json, **options: Unpack[Options]) -> str:
         return self._wait(partial(self._client.submit, body, **options))
