@@ -127,8 +127,9 @@ class LocalChannel(Channel):
         self._jobs_left += 1
         self._tasks.start(self._serve_job(_Errand(submission, "", self._now())))
 
-    async def _serve_job(self, errand: "_Errand") -> None:
-        self._jobs_left -= await self._serve(errand)
+    async def _serve_job(self, errand: _Errand) -> None:
+        if await self._serve(errand):
+            self._jobs_left -= 1
 
     async def post(self, submission: Submission, tag: str) -> None:
         """It returns once the request is answered or parked."""
