@@ -68,6 +68,8 @@ async def test_stats_add_up_workers_gateways_and_tools(on_cluster, lab, client, 
     odd, default, _ = facts["models"]
     assert default == {
         "bucket_hits": 0,
+        "dollars_saved_by_prompt_cache": 0,
+        "dollars_saved_by_waiting": 0,
         "not_stored": {},
         "namespace": "default",
         "model": "gpt-4o-mini",

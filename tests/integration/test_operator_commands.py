@@ -84,6 +84,7 @@ async def test_thirty_looks_lose_nothing_and_a_retry_has_no_old_count(lab, worke
         await lab.publish({"id": str(number)})
     await lab.until_depth("dead", 3)
     await worker.stop()
+    await lab.until_consumers("requests", 0)
     before, queue = await listed(lab), DeadQueue(lab.broker(), Queues(lab.prefix))
     for _ in range(30):  # what each command does, without the cost of starting it
         await lab.until_depth("dead", 3)
