@@ -96,6 +96,7 @@ class _Relay:
         timeout_s = request.extensions.get("timeout", {}).get("read") or 600
         digest = reply = None
         try:
+            http.check_droppable(request.headers)
             fields = self._controls(target, request)
             priority = fields.pop("priority", INTERACTIVE)
             if "run" in fields and "id" not in fields:
@@ -159,6 +160,7 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._connection = connection
         self._blocks = blocks
         self._cleanup = cleanup
+        connection.left_open.add(cleanup)
 
     def _next(self) -> Future[bytes]:
         return self._connection.submit(lambda: anext(self._blocks, b""))
@@ -173,7 +175,11 @@ class _Events(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def close(self) -> None:
         with suppress(httpx2.ReadError):
-            self._connection.submit(self._cleanup.aclose)
+            self._connection.submit(self._close)
+
+    async def _close(self) -> None:
+        self._connection.left_open.discard(self._cleanup)
+        await self._cleanup.aclose()
 
     async def aclose(self) -> None:
         self.close()

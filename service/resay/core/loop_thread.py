@@ -59,6 +59,7 @@ class LoopThread(Generic[_R]):
         self._closing = False
         self._closed: Future[None] = Future()
         self._closed.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        self.left_open: set[AsyncExitStack] = set()  # these are closed before the resource
         self._loop = asyncio.new_event_loop()
         self._loop.set_default_executor(_LastingExecutor())
         atexit.register(self._at_exit)
@@ -137,6 +138,8 @@ class LoopThread(Generic[_R]):
         try:
             async with self._opened:
                 await cancel_all(list(filter(None, self._working)))
+                while self.left_open:  # the loop would close their generators in any order
+                    await self.left_open.pop().aclose()
                 if interrupted:
                     raise asyncio.CancelledError
         except Exception as error:  # a thread's edge: `close_and_wait` raises it
