@@ -31,6 +31,8 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*")
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _OWN_HEADERS = ("content-length", "content-type", "content-encoding", "transfer-encoding")
 _MOST_ENDPOINTS = 64
+_BEDROCK = re.compile(r"[/.]bedrock-runtime[\w.-]*\.amazonaws\.com")
+_VERTEX = re.compile(r"(/projects/[^/]+/locations/[^/]+|aiplatform\.googleapis\.com/v1\w*)\Z")
 
 _Access = TypeVar("_Access", Provider, EndpointSettings)
 
@@ -56,16 +58,26 @@ def _provider(name: str, given: object, environ: Mapping[str, str]) -> Provider:
     own = as_table(given, where)
     built_in = BUILT_IN.get(name, {})
     table: Json = {**built_in, **dict.fromkeys(("batch", "prompt_cache"), bool(built_in)), **own}
-    if "api_key_file" in own and "api_key_env" not in own:
+    if own.keys() & {"api_key_file", "auth"} and "api_key_env" not in own:
         table.pop("api_key_env", None)
     variable = base_url_variable(name)
     if built_in and (url := environ.get(variable, "").strip()):
         check_url(variable, url, ("http", "https"))
         table["base_url"] = url
+    if cloud := table.get("cloud") or _cloud_of(table):
+        table |= {"cloud": cloud, "prompt_cache": own.get("prompt_cache", True)}
     table["prices"] = build_each(Price, table.get("prices", {}), f"{where}.prices")
     for field, kind in (("endpoints", EndpointSettings), ("fallbacks", Fallback)):
         table[field] = build_list(kind, table.get(field, []), f"{where}.{field}")
     return _with_endpoints(_checked(build(Provider, table, f"{where}.", {}), where), where)
+
+
+def _cloud_of(table: Json) -> str | None:
+    url = str(table.get("base_url")).rstrip("/")
+    if _VERTEX.search(url):
+        return "vertex"
+    is_bedrock = _BEDROCK.search(url) or table.get("auth") == "aws"
+    return "bedrock" if is_bedrock and not url.endswith(("/v1", "/anthropic")) else None
 
 
 def _with_endpoints(provider: Provider, where: str) -> Provider:
@@ -90,6 +102,10 @@ def _checked(access: _Access, where: str) -> _Access:
         raise ConfigError(f"{where}.api_key_env must name a variable, and not hold the key")
     if access.api_key_env and access.api_key_file:
         raise ConfigError(f"{where} has both api_key_env and api_key_file; keep one")
+    if access.auth and (access.api_key_env or access.api_key_file):
+        raise ConfigError(f"{where} has both auth and an API key; keep one")
+    if access.auth == "google" and re.search(r"aiplatform[\w.]*\.com\Z", access.base_url or ""):
+        raise ConfigError(f"{where}.base_url must go on with /v1/projects/NAME/locations/REGION")
     if access.auth_header is not None:
         _check_header(f"{where}.auth_header", access.auth_header)
     text, variable = "one line of ASCII text", "the name of a variable, and not its value"

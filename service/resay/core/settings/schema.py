@@ -28,6 +28,13 @@ _OWN_MODELS = {
     "anthropic": re.compile(r"claude-"),
     "gemini": re.compile(r"(models/)?(gemini|gemma|learnlm)-|tunedModels/"),
 }
+_AT_BEDROCK = re.compile(
+    r"arn:aws|((us|us-gov|eu|apac|au|jp|ca|global)\.)?(ai21|amazon|anthropic|cohere|deepseek|google"
+    r"|meta|minimax|mistral|moonshot(ai)?|nvidia|openai|qwen|writer|zai)\."
+)
+
+Auth = Literal["aws", "google", "entra"]
+Cloud = Literal["bedrock", "vertex"]  # each has paths of its own for other makers' APIs
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
 MAX_WITHIN_S = 7 * 86400
@@ -60,6 +67,7 @@ class EndpointSettings(Struct, frozen=True):
     base_url: str | None = None
     api_key_env: str | None = None
     api_key_file: str | None = None
+    auth: Auth | None = None
     auth_header: str | None = None
     headers: dict[str, str] = field(default_factory=dict)
     headers_env: dict[str, str] = field(default_factory=dict)
@@ -107,6 +115,8 @@ class Provider(Struct, frozen=True):
     batch_poll_s: Annotated[float, Meta(ge=0.05, le=3600)] = 30
     batch_reserve_s: Seconds = 900
     prompt_cache: bool = False
+    auth: Auth | None = None
+    cloud: Cloud | None = None  # by default, its address and its `auth` tell
 
 
 class Unlisted(Provider, frozen=True):
@@ -205,6 +215,12 @@ class Settings(Struct, frozen=True):
                 return name
         return "" if self.strict_routing or self._is_meant_elsewhere(model, default) else default
 
+    def provider_at(self, cloud: Cloud, model: str) -> str:
+        """The same for a request on a cloud's own path, which must not leave that cloud."""
+        there = {name: each for name, each in self.providers.items() if each.cloud == cloud}
+        listing = [name for name, each in there.items() if matches(model, each.models)]
+        return next(iter(listing or (() if self.strict_routing else there)), "")
+
     def _is_meant_elsewhere(self, model: str, default: str) -> bool:
         """Where models are routed, a typing error must not send a private prompt to a maker."""
         if not (model and any(each.models for each in self.providers.values())):
@@ -216,7 +232,9 @@ class Settings(Struct, frozen=True):
 
 
 def maker_of(model: str) -> str:
-    """The built-in provider whose model it is, by its name. Any other is taken for OpenAI's."""
+    """Bedrock, or the built-in provider whose model it is. Any other is taken for OpenAI's."""
+    if _AT_BEDROCK.match(model):
+        return "bedrock"
     return next((name for name, own in _OWN_MODELS.items() if own.match(model)), "openai")
 
 
@@ -245,8 +263,8 @@ def endpoints_of(provider: Provider) -> list[Endpoint]:
 
 def _filled_in(own: EndpointSettings, provider: Provider) -> Provider:
     given = {name: value for name, value in asdict(own).items() if value and name != "name"}
-    if own.api_key_env or own.api_key_file:
-        given |= {"api_key_env": own.api_key_env, "api_key_file": own.api_key_file}
+    if own.api_key_env or own.api_key_file or own.auth:
+        given |= {name: getattr(own, name) for name in ("api_key_env", "api_key_file", "auth")}
     for table in ("headers", "headers_env", "query"):
         given[table] = getattr(provider, table) | getattr(own, table)
     return replace(provider, **given)

@@ -67,7 +67,7 @@ def _read_key(path: Path, source: str) -> str:
 def missing_key(name: str, provider: Provider, environ: Mapping[str, str]) -> str | None:
     """Why an endpoint cannot be called, if it is one that is known to need a key."""
     hosted = any(provider.base_url == known["base_url"] for known in BUILT_IN.values())
-    if not hosted or provider.api_key_file or provider.headers_env:
+    if not hosted or provider.api_key_file or provider.headers_env or provider.auth:
         return None
     if _api_key(name, provider, environ):
         return None
