@@ -11,11 +11,11 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from resay.core import jsontext
-from resay.core.errors import invalid
+from resay.core.errors import Code, Refused, invalid
 from resay.core.jsontext import Json
 from resay.core.settings import Settings
 from resay.core.text import seconds_in
-from resay.protocol.apis import APIS
+from resay.protocol.apis import APIS, ROUTED
 from resay.protocol.apis.base import Api
 from resay.protocol.messages import ANSWER_HEADERS
 
@@ -99,7 +99,7 @@ def read_path(raw_path: str, query: Callable[[], Mapping[str, str]] = dict) -> T
     said = zip(words[::2], words[1::2], strict=True)
     controls = [(_IN_PATH[word], unquote(value, errors="surrogateescape")) for word, value in said]
     route, deployed = _as_at_openai(path)
-    for api in APIS.values():
+    for api in ROUTED:
         # Some SDKs expect the /v1 in their base URL, and others add it.
         for tried in (route, "/v1" + route):
             if (fields := api.fields_in(tried, query())) is not None:
@@ -121,8 +121,6 @@ def path_for(controls: Iterable[tuple[str, str]]) -> str:
 
 
 def no_such_route(method: str, path: str) -> str:
-    if path.endswith(":streamGenerateContent"):
-        return "resay streams Gemini's answers only as server-sent events. Add ?alt=sse"
     routes = ", ".join(api.route for api in APIS.values())
     return f"resay does not support {method} {path[:200]!r}. It supports POST to {routes}"
 
@@ -171,9 +169,13 @@ def to_message(target: Target, fields: Json, body: bytes, deadline: float) -> by
         written = _decode_fields(body)
     except jsontext.UNREADABLE as error:
         raise invalid(f"in its body, {jsontext.why_unreadable(error, body)}") from None
+    if not (api := target.api).takes(written):
+        raise Refused(Code.UNSUPPORTED, "On this route, resay speaks only Claude's Messages API")
+    if headers := api.headers_in(written):
+        fields = fields | {"headers": fields.get("headers", {}) | headers}
     spliced = {**written, **target.fields} if target.fields else msgspec.Raw(body)
     ends = datetime.fromtimestamp(deadline, UTC)
-    made = {"id": new_id(), "api": target.api.name, "deadline": ends}
+    made = {"id": new_id(), "api": api.alias or api.name, "deadline": ends}
     try:
         return jsontext.encode({**made, **fields, "body": spliced})
     except UnicodeError:
@@ -194,6 +196,12 @@ def outline_of(body: bytes | msgspec.Raw) -> Json | None:
     except jsontext.UNREADABLE:
         return None
     return jsontext.decode_reply(jsontext.encode(small))
+
+
+def check_droppable(headers: Mapping[str, str]) -> None:
+    """For a caller whose headers are not sent on. Raises Refused."""
+    if (name := "x-amzn-bedrock-guardrailidentifier") in headers:
+        raise invalid(f"its guardrail would not apply. Put {name} in providers.<name>.headers")
 
 
 def dropped_account(headers: Mapping[str, str], settings: Settings) -> str | None:

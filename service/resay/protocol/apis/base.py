@@ -1,8 +1,9 @@
 """All that resay knows of an API. Nothing outside this package asks which API it has."""
 
+import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec import Struct
@@ -11,6 +12,8 @@ from resay.core import jsontext
 from resay.core.errors import Refused, invalid
 from resay.core.jsontext import Json, as_object, as_text, objects
 from resay.core.settings import Provider
+from resay.core.settings.schema import Cloud
+from resay.protocol.apis import sse
 from resay.protocol.apis.canonical import keep_property_order
 from resay.protocol.apis.conversations import references_in
 from resay.protocol.apis.prefixes import Block, PromptCache
@@ -101,6 +104,8 @@ class Api(ABC):
     """One provider API. The defaults are OpenAI's ways, for an API without tools or streams."""
 
     name: ClassVar[str]
+    alias: ClassVar[str] = ""  # of another form of that API, such as a cloud's, in a message
+    cloud: ClassVar[Cloud | None] = None  # whose paths it has
     operation: ClassVar[str] = "chat"  # its name in traces
     route: ClassVar[str]  # at the gateway
     path: ClassVar[str]  # after the provider's base URL
@@ -112,6 +117,8 @@ class Api(ABC):
     echoed: ClassVar[tuple[str, ...]] = ()  # fields that an answer repeats from its request
     end_user_field: ClassVar[str | None] = None  # one of those, to which an answer may be bound
     renews_ids: ClassVar[bool] = False  # whether `renew_ids` does anything
+    longest_id: ClassVar[float] = math.inf  # of a call
+    stream_type: ClassVar[str] = "text/event-stream"
     end_of_stream: ClassVar[bytes] = b""
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
     auth_header: ClassVar[str] = "authorization"
@@ -132,6 +139,18 @@ class Api(ABC):
     def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
         """The fields of the body that a URL gives, or None if it is not this API's URL."""
         return {} if route == self.route else None
+
+    def takes(self, fields: Collection[str]) -> bool:
+        """Whether a body with these fields, at its URL, is in this API."""
+        return True
+
+    def headers_in(self, fields: dict[str, Any]) -> dict[str, str]:
+        """Take those fields out of a caller's body that are headers in a message."""
+        return {}
+
+    def fields_for(self, headers: Mapping[str, str]) -> Json:
+        """The reverse of `headers_in`."""
+        return {}
 
     def url(self, base_url: str, body: Json) -> str:
         return base_url + self.path
@@ -280,6 +299,16 @@ class Api(ABC):
 
     def streams(self, body: Json) -> bool:
         return False
+
+    def parser(self) -> sse.Parser:
+        return sse.Parser()
+
+    def write_events(self, events: Sequence[Json], *, first: bool) -> bytes:
+        return b"".join(map(sse.write, events))
+
+    def write_error(self, event: Json, *, first: bool) -> bytes:
+        """It ends a stream."""
+        return sse.write(event)
 
     def assembler(self, body: Json, *, asked_for_usage: bool = False) -> Assembler | None:
         """`asked_for_usage` says that the request is sent `with_usage`."""

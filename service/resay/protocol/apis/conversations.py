@@ -6,19 +6,23 @@ from typing import Any, NamedTuple
 
 from resay.core.jsontext import Json, as_object, as_text
 
-_WORDS = ("text", "content", "output", "parts", "functionResponse", "response", "result")
+_WORDS = (
+    *("text", "content", "output", "parts"),
+    *("functionResponse", "response", "result", "toolResult"),
+)
 
 # Fields whose text is an id that an account holds, or something that it has signed.
 _TEXTS = frozenset(
     """previous_response_id conversation container container_id file_id file_ids vector_store_ids
     signature thought_signature encrypted_content fallback_credit_token thoughtSignature
     cachedContent cached_content fileUri file_uri fileSearchStoreNames file_search_store_names
-    continuationToken continuation_token""".split()  # noqa: SIM905
+    continuationToken continuation_token redactedContent""".split()  # noqa: SIM905
 )
 _WITH_ID = frozenset({"conversation", "container", "prompt", "audio", "thread"})
 _SEALED_DATA = ("redacted_thinking", "reasoning.encrypted")  # Anthropic's, and OpenRouter's
 _CALLERS_OWN = frozenset(
     {"parameters", "input_schema", "schema", "metadata", "variables", "labels"}
+    | {"toolUse", "toolResult", "inputSchema"}
     | {"functionCall", "function_call", "functionResponse", "function_response"}
 )
 

@@ -9,7 +9,7 @@ from resay.core.jsontext import Json, as_object, as_text, objects
 # Fields that hold an image, a file or a recording: as text, or as an object with a `url`.
 _MEDIA = frozenset(
     {"image_url", "video_url", "audio_url", "file_url", "document_url", "input_audio"}
-    | {"file_data", "fileUri", "file_uri", "image"}
+    | {"file_data", "fileUri", "file_uri", "image", "s3Location"}
 )
 # A URL in these is only text to the model: schemas, arguments and a tool's own output.
 _NO_CONTENT = frozenset(
@@ -73,7 +73,9 @@ def _in_fields(holder: Json, is_media: bool) -> bool:
     is_call = as_text(holder.get("type")).endswith("tool_use")
     for name, value in holder.items():
         if type(value) is str:
-            if (name in _MEDIA or (is_media and name == "url")) and _names_url(value, True):
+            if (name in _MEDIA or (is_media and name in ("url", "uri"))) and _names_url(
+                value, True
+            ):
                 return True
         elif name in _NO_CONTENT or (is_call and name == "input"):
             continue

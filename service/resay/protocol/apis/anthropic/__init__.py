@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
@@ -67,7 +68,7 @@ class Messages(Api):
     request_id_header = "request-id"
     usage_fields = ("input_tokens", "output_tokens")
     flavors = ("anthropic", "default")
-    batch_format = "anthropic"
+    batch_format: ClassVar[str | None] = "anthropic"
 
     def canonical(self, body: Json) -> Json:
         return as_object(request.BODY(body))

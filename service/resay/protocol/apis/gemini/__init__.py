@@ -6,6 +6,7 @@ are the body's fields `model`, `api_version` and `stream`.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 from urllib.parse import quote, unquote
 
 from resay.core.errors import Refused, invalid
@@ -19,6 +20,7 @@ from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.tool_ids import IdRewriter
 
 _VERSIONS = ("v1beta", "v1", "v1alpha")  # the first is that of a message that names none
+_STREAM = "streamGenerateContent"
 _IN_URL = ("model", "api_version", "stream")
 _ROUTE = re.compile(rf"/({'|'.join(_VERSIONS)})/models/([^/:]+):(\w+)")
 # So that a provider that is set up for Google's OpenAI-compatible API serves this one too.
@@ -27,6 +29,7 @@ _FILTERED = (
     *("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR"),
     *("IMAGE_SAFETY", "IMAGE_PROHIBITED_CONTENT", "IMAGE_RECITATION"),
 )
+_RECENT = re.compile(r"(models/)?gemini-(2\.5|[3-9])")
 _BILLED_BY_PROMPT = re.compile(r"gemini-[12]\.")  # later models bill each search query
 _STATUSES = {
     401: "UNAUTHENTICATED",
@@ -98,17 +101,25 @@ class Gemini(Api):
     usage_field = "usageMetadata"
     usage_fields = ("promptTokenCount", "candidatesTokenCount")
     flavors = ("default",)
-    batch_format = "gemini"
+    has_events: ClassVar[bool] = True  # whether a caller gets a stream as server-sent events
+    batch_format: ClassVar[str | None] = "gemini"
     tier_field = "serviceTier"
-    flex_models = re.compile(r"(models/)?gemini-(2\.5|[3-9])")
+    flex_models: ClassVar[re.Pattern[str] | None] = _RECENT
 
     def fields_in(self, route: str, query: Mapping[str, str]) -> Json | None:
+        if (found := self._in_route(route)) is None:
+            return None
+        fields, method = found
+        fields["stream"] = method == _STREAM
+        is_framed = not fields["stream"] or (query.get("alt") == "sse") == self.has_events
+        return fields if is_framed and method == self._method(fields) else None
+
+    def _in_route(self, route: str) -> tuple[Json, str] | None:
+        """The fields, and the method."""
         if not (found := _ROUTE.fullmatch(route)):
             return None
-        streams = query.get("alt") == "sse"
-        fields = {"model": unquote(found[2]), "stream": streams}
-        fields |= {} if found[1] == _VERSIONS[0] else {"api_version": found[1]}
-        return fields if found[3] == self._method(fields) else None
+        version = {} if found[1] == _VERSIONS[0] else {"api_version": found[1]}
+        return {"model": unquote(found[2])} | version, found[3]
 
     def url(self, base_url: str, body: Json) -> str:
         model = quote(request.model_name(as_text(body.get("model"))), safe="")
@@ -117,7 +128,7 @@ class Gemini(Api):
         return url + "?alt=sse" * self.streams(body)
 
     def _method(self, body: Json) -> str:
-        return "streamGenerateContent" if self.streams(body) else self.route.rpartition(":")[2]
+        return _STREAM if self.streams(body) else self.route.rpartition(":")[2]
 
     def as_sent(self, body: Json, *, with_usage: bool) -> Json:
         return {name: value for name, value in body.items() if name not in _IN_URL}
@@ -153,7 +164,7 @@ class Gemini(Api):
 
     def prompt_cache(self, model: str) -> PromptCache | None:
         cache = PromptCache(2048, None, automatic=True, in_batches=True)
-        return cache if self.flex_models.match(model) else None
+        return cache if _RECENT.match(model) else None
 
     def prompt_blocks(self, body: Json) -> Iterable[Block]:
         opening = ("tools", "systemInstruction", "system_instruction")
