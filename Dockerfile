@@ -6,7 +6,7 @@ COPY service service
 ENV PIP_CONSTRAINT=/src/constraints.txt
 RUN python -m venv --without-pip /opt/resay \
  && python -m pip --python /opt/resay/bin/python install --no-cache-dir \
-    ".[bucket,otel]" dumb-init==1.2.5.post1
+    ".[aws,azure,bucket,google,otel]" dumb-init==1.2.5.post1
 
 FROM python:3.11.16-slim-trixie
 COPY --from=build /opt/resay /opt/resay

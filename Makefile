@@ -34,7 +34,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -q -c constraints.txt -e '.[local,bucket,tables,sdk,otel,langgraph,test,lint]'
+	$(BIN)/python -m pip install -q -c constraints.txt -e '.[local,bucket,tables,aws,google,azure,sdk,otel,langgraph,test,lint]'
 	@touch $@ .venv/.run
 
 # The suites that need more than Python packages each bring their own targets.

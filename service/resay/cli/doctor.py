@@ -12,6 +12,7 @@ import click
 from resay.backends import make_session_store, make_store, open_broker
 from resay.backends.broker.base import Broker, numbered
 from resay.backends.broker.queues import Queues
+from resay.backends.providers.sign_in import CloudSignIn, NotSignedIn, Outbound
 from resay.backends.store.base import Store
 from resay.cli import backlog
 from resay.cli.shell import print_json, run, settings_here
@@ -165,6 +166,12 @@ async def _endpoint(
         return Finding("fail", subject, f"{url} ends in /v1", "Leave that out: resay adds it.")
     if name == "openai" and not urlsplit(url).path:
         return Finding("warn", subject, f"{url} has no path", "Most servers need /v1 at the end.")
+    if provider.auth:
+        try:
+            await CloudSignIn(provider.auth).sign(Outbound("GET", provider.base_url, {}, b""))
+        except NotSignedIn as fix:
+            return Finding("fail", subject, "has no credentials here", f"To sign in, {fix}.")
+        return Finding("ok", subject, f"{url}, signed in with {provider.auth}")
     if provider.api_key_env and not has_key:
         fix = f"Set {provider.api_key_env}, unless the server needs no key."
         return Finding("warn", subject, f"{url} is called with no key", fix)

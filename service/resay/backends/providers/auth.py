@@ -1,8 +1,9 @@
-"""Whose key a call is made with: an endpoint's, or that of a program under `resay run`."""
+"""Whose key or identity a call is made with: an endpoint's, or a program's under `resay run`."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from resay.backends.providers.sign_in import CloudSignIn, SignIn
 from resay.core.errors import ConfigError
 from resay.core.settings import Endpoint, Secrets, missing_key
 from resay.core.telemetry.logs import Logger, Throttled
@@ -20,6 +21,7 @@ class Caller(NamedTuple):
     headers: dict[str, str]  # the rest
     query: str
     key_in_query: str  # `key=...`, as Google's API takes it
+    sign_in: SignIn | None = None  # if it has signed the request itself
 
     def lends_key(self, keyring: "Keyring") -> bool:
         """Whether it sent a key that is none of the provider's, and so cannot use their pool."""
@@ -61,6 +63,9 @@ class Keyring:
         }
         self.usable = [each for each in endpoints if each.name not in self.missing]
         self.secrets = {each.name: self._read(each) for each in self.usable}
+        self.sign_ins: dict[str, SignIn] = {
+            each.name: CloudSignIn(auth) for each in self.usable if (auth := each.settings.auth)
+        }
 
     def reload(self) -> None:
         """Read the key files again. One that is being written leaves its last key in use."""

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import aiohttp
 
 from resay.backends.providers import sockets
+from resay.backends.providers.sign_in import NotSignedIn, Outbound, SignIn
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider, Secrets
@@ -75,11 +76,13 @@ class BatchApi(ABC):
         session: aiohttp.ClientSession,
         provider: Provider,
         secrets: Secrets,
+        sign_in: SignIn | None,
         api: Api,
         model: str,
         headers: dict[str, str],
     ) -> None:
         self._session, self._provider, self._api, self._model = session, provider, api, model
+        self._sign_in = sign_in
         self._headers = sockets.merged_headers(provider.headers | secrets.headers, headers)
         self._headers |= sockets.key_header(provider, api, secrets.api_key)
 
@@ -170,6 +173,8 @@ class BatchApi(ABC):
         )
         sent = self._headers | (headers or {})
         try:
+            if self._sign_in:  # with a token, since no batch API here takes SigV4
+                sent = (await self._sign_in.sign(Outbound(method, url, sent, b""))).headers
             async with self._session.request(
                 method, url, data=data, headers=sent, timeout=_TIMEOUT, allow_redirects=False
             ) as reply:
@@ -178,7 +183,7 @@ class BatchApi(ABC):
                         reply.status, sent=reply.status in (408, 409) or reply.status >= 500
                     )
                 yield reply
-        except sockets.NOT_CONNECTED:
+        except (*sockets.NOT_CONNECTED, NotSignedIn):
             raise BatchError(None, sent=False) from None
         except (aiohttp.ClientError, TimeoutError):
             raise BatchError(None) from None

@@ -11,6 +11,7 @@ from typing import Any
 import genai_prices
 from genai_prices import Usage as Counts
 from genai_prices.types import PriceCalculation
+from msgspec.structs import replace
 
 from resay.backends.providers.guess import Guess
 from resay.core.jsontext import Json, as_count, as_object, as_text
@@ -41,15 +42,16 @@ def usage_of(
     """
     if api.free:
         return Usage(cost_usd=0.0)
-    context = api.price_context(answer)
+    context, provider = api.price_context(answer), _as_listed(provider)
     if tier != "batch" and "service_tier" in context:
         tier = "flex" if context["service_tier"] == "flex" else "standard"
     if not (charges := api.charges(answer)):
         return Usage(tier=tier)
     counts = [_counts(charge.usage, api, provider.base_url) for charge in charges]
     fees = _take_fees(counts, api.fees(answer))
-    # The name in the answer is the more exact, as it has the model's date.
-    models = [_models(each, as_text(answer.get(api.model_field)), asked) for each in charges]
+    # The name in the answer is the more exact, as it has the model's date. Bedrock's id has more.
+    answered = "" if provider.cloud == "bedrock" else as_text(answer.get(api.model_field))
+    models = [_models(each, answered, asked) for each in charges]
     tokens = [as_count(sum(int(getattr(each, name)) for each in counts)) for name in _BASIC[:2]]
     is_configured = all(_configured(provider, names) for names in models)
     if not is_configured and (stated := _stated(as_object(answer.get("usage")))) is not None:
@@ -72,6 +74,7 @@ def usage_of(
 
 def price_of(provider: Provider, model: str, guess: Guess) -> float | None:
     """What a call would cost, if that is known before it is made."""
+    provider = _as_listed(provider)
     counts = Counts(
         input_tokens=guess.input,
         output_tokens=guess.output,
@@ -80,6 +83,13 @@ def price_of(provider: Provider, model: str, guess: Guess) -> float | None:
     price = _price(provider, models := [model[:200]], counts, guess.context, guess.tier)
     fees = {"web_searches": guess.searches} if guess.searches else {}
     return None if price is None else price + _price_of_fees(fees, models, provider.base_url)
+
+
+def _as_listed(provider: Provider) -> Provider:
+    """Bedrock has its prices at a private address too."""
+    if provider.cloud != "bedrock":
+        return provider
+    return replace(provider, base_url="https://bedrock-runtime.us-east-1.amazonaws.com")
 
 
 def _price(

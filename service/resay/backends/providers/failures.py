@@ -44,6 +44,7 @@ _NO_ACCESS = re.compile(
     r"API_KEY_\w+|CONSUMER_(SUSPENDED|INVALID)|SERVICE_DISABLED|ACCOUNT_STATE_INVALID"
     r"|invalid_api_key|account_deactivated|access_terminated|organization_restricted"
     r"|unsupported_country_region_territory"
+    r"|(ExpiredToken|UnrecognizedClient|InvalidSignature|IncompleteSignature)Exception"
 )
 # Google, xAI and Anthropic report these with a 400, so only their words tell.
 _KEY_REFUSED = re.compile(
@@ -57,19 +58,20 @@ _MAYBE_BILLED = (504, 524)
 # The model never began.
 _TURNED_AWAY = (429, 503, 529)
 
-# An error inside a 200 has no status. These are the names by which OpenAI, Azure, Anthropic and
-# Google give one there, under the status that it has when it comes alone.
+# An error inside a 200 has no status. These are the names by which OpenAI, Azure, Anthropic,
+# Bedrock and Google give one there, under the status that it has when it comes alone.
 _NAMES = {
     400: "invalid_request_error invalid_prompt context_length_exceeded content_filter "
-    "invalid_argument",
+    "invalid_argument validationexception",
     401: "authentication_error invalid_api_key",
     402: "billing_error",
     403: "permission_error",
     404: "not_found_error model_not_found",
     429: "rate_limit_error rate_limit_exceeded too_many_requests ratelimitreached "
-    "resource_exhausted",
-    500: "api_error server_error internal_error",
-    503: "server_is_overloaded slow_down service_unavailable unavailable",
+    "resource_exhausted throttlingexception",
+    500: "api_error server_error internal_error internalserverexception",
+    503: "server_is_overloaded slow_down service_unavailable unavailable "
+    "serviceunavailableexception",
     504: "timeout_error",
     529: "overloaded_error",
 }
@@ -91,6 +93,7 @@ class FailedTry(Struct, frozen=True):
     relayed: bool = False  # whether some of its events have gone out
     account_fault: AccountFault | None = None
     one_model: bool = False  # whether that fault leaves the account's other models working
+    blameless: bool = False  # whether it is certain that the request is not the cause
     left_after_s: float = 0  # of silence, if it was given up for somewhere else
     allowances: dict[str, Allowance] = field(default_factory=dict)
 

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import aiohttp
 from msgspec.structs import replace
+from yarl import URL
 
 from resay.backends.providers import failures, sockets
 from resay.backends.providers.allowances import Allowance, stated_in
 from resay.backends.providers.batches import FORMATS, BatchApi
 from resay.backends.providers.failures import FailedTry, Retry
+from resay.backends.providers.sign_in import NotSignedIn, Outbound, SignIn
 from resay.backends.providers.streams import StreamListener, StreamReader
 from resay.core import jsontext
 from resay.core.clock import Clock
@@ -43,6 +45,7 @@ class Try(NamedTuple):
 
     api: Api
     secrets: Secrets
+    sign_in: SignIn | None
     headers: dict[str, str]
     query: str  # a program's own, under `resay run`
     body: bytes
@@ -85,16 +88,24 @@ class ProviderClient:
         await self._session.close()
 
     def batch_api(
-        self, secrets: Secrets, api: Api, model: str, headers: dict[str, str]
+        self,
+        secrets: Secrets,
+        sign_in: SignIn | None,
+        api: Api,
+        model: str,
+        headers: dict[str, str],
     ) -> BatchApi:
         return FORMATS[api.batch_format](
-            self._session, self._provider, secrets, api, model, headers
+            self._session, self._provider, secrets, sign_in, api, model, headers
         )
 
     async def call(self, attempt: Try, time_left_s: float) -> Reply | FailedTry:
         try:
             async with asyncio.timeout(time_left_s):
-                return await self._call(attempt)
+                return await (self._signed_in if attempt.sign_in else self._call)(attempt)
+        except NotSignedIn as fix:
+            failed = self._failed(Code.NO_API_KEY, f"has no credentials. To sign in, {fix}")
+            return replace(failed, account_fault="key_refused", blameless=True)
         except sockets.NOT_CONNECTED as error:
             why = sockets.why_unreachable(error, self._proxy)
             where = f"at {shown_url(self._provider.base_url)}: {why}"
@@ -107,13 +118,32 @@ class ProviderClient:
             what = f"dropped the connection ({type(error).__name__}); the call may have been billed"
             return self._failed(Code.PROVIDER_UNREACHABLE, what, "billed")
 
+    async def _signed_in(self, attempt: Try) -> Reply | FailedTry:
+        """A token can be revoked, or expire on its way, so one that is refused is fetched anew."""
+        assert attempt.sign_in
+        for _ in range(2):
+            reply = await self._call(attempt)
+            if not (isinstance(reply, FailedTry) and reply.account_fault == "key_refused"):
+                return reply
+            attempt.sign_in.renew()
+        assert isinstance(reply, FailedTry)
+        message = f"{reply.message.rstrip('.')}. To sign in, {attempt.sign_in.fix}"
+        return replace(reply, message=message, blameless=True)
+
     async def _call(self, attempt: Try) -> Reply | FailedTry:
         api, body, provider, secrets = attempt.api, attempt.body, self._provider, attempt.secrets
         headers = sockets.merged_headers(provider.headers | secrets.headers, attempt.headers)
         headers |= sockets.key_header(provider, api, secrets.api_key)
         idle_s = provider.idle_timeout_s if api.streams(attempt.parameters) else None
+        url = URL(
+            sockets.url_of(provider, lambda at: api.url(at, attempt.parameters), attempt.query)
+        )
+        if attempt.sign_in:
+            signed = await attempt.sign_in.sign(Outbound("POST", str(url), headers, body))
+            url, headers, body = URL(signed.url, encoded=True), signed.headers, signed.body
+            attempt = attempt._replace(secrets=_with_tokens(secrets, headers))
         async with self._session.post(
-            sockets.url_of(provider, lambda base: api.url(base, attempt.parameters), attempt.query),
+            url,
             data=_in_slices(body) if len(body) > _SLICE else body,
             headers=headers | {"content-length": str(len(body))},
             timeout=aiohttp.ClientTimeout(sock_connect=sockets.CONNECT_S, sock_read=idle_s),
@@ -133,7 +163,7 @@ class ProviderClient:
         attempt.listener.opened(request_id)
         start = await _first_bytes(response, attempt.listener)
         async with aclosing(self._blocks(response, start, attempt.listener)) as blocks:
-            if attempt.assembler and _is_stream(start, response.content_type):
+            if attempt.assembler and _is_stream(start, response.content_type, attempt.api):
                 return await self._stream(attempt, attempt.assembler, response, blocks)
             attempt.listener.answering()
             expected = min(response.content_length or 0, self._max_bytes)
@@ -192,6 +222,8 @@ class ProviderClient:
         )
         # Google puts its error in a list of one.
         body = jsontext.decode_reply(raw.strip().removeprefix(b"[").removesuffix(b"]"))
+        if body and (kind := response.headers.get("x-amzn-errortype")):  # as AWS's SDKs read it
+            body["__type"] = re.split("[^A-Za-z]", kind)[0]
         error = attempt.api.error_in(body or {}) or {}
         code, retry = failures.classify(status, response.headers, error)
         said = as_text(error.get("message")) or raw[:500].decode(errors="replace")
@@ -227,6 +259,12 @@ class ProviderClient:
         return FailedTry(code, f"The provider {self._name} {what}", retry)
 
 
+def _with_tokens(secrets: Secrets, signed: Mapping[str, str]) -> Secrets:
+    """An error may quote those too."""
+    names = signed.keys() & {"authorization", "x-amz-security-token"}
+    return secrets._replace(headers=secrets.headers | {name: signed[name] for name in names})
+
+
 def _request_id(headers: Mapping[str, str]) -> str | None:
     given = (headers.get(name, "") for name in _REQUEST_ID_HEADERS)
     return next(filter(_REQUEST_ID.fullmatch, given), None)
@@ -249,9 +287,9 @@ async def _first_bytes(response: aiohttp.ClientResponse, listener: StreamListene
     return start
 
 
-def _is_stream(start: bytes, content_type: str) -> bool:
+def _is_stream(start: bytes, content_type: str, api: Api) -> bool:
     """Servers mislabel their replies, so the first bytes count for more than the label."""
-    labelled = content_type == "text/event-stream"
+    labelled = content_type == api.stream_type
     return start.startswith(sse.FIELDS) or (labelled and not start.startswith(b"{"))
 
 

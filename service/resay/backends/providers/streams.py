@@ -53,7 +53,7 @@ class StreamReader:
 
     async def read(self, blocks: AsyncIterator[bytes]) -> Ending:
         """Read up to the stream's last event, and nothing after it."""
-        parser, loop = sse.Parser(), asyncio.get_running_loop()
+        parser, loop = self._api.parser(), asyncio.get_running_loop()
         try:
             async with asyncio.timeout(None) as detail:
                 async for block in blocks:
