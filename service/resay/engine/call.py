@@ -274,9 +274,8 @@ class ProviderCaller:
         prompt_cache.mark(plan, body := plan.upstream_body(), request.marks)
         if self._is_flex and not plan.api.tier_of(body):
             body[plan.api.tier_field] = "flex"
-        call.encoded = jsontext.encode(
-            plan.api.as_sent(body, with_usage=self._asks_for_usage(plan))
-        )
+        sent = plan.api.as_sent(body, with_usage=self._asks_for_usage(plan))
+        call.encoded = jsontext.encode(plan.api.fields_for(plan.headers) | sent)
         call.decoded = body if len(plan.raw) < _LARGE else None
 
     async def _try(self, call: _Call, ticket: Ticket) -> Entry | FailedTry:
@@ -315,12 +314,16 @@ class ProviderCaller:
         secrets, caller = self.keyring.secrets[endpoint], self._caller_of(request)
         self._services.secrets.learn(secrets.values)  # a key file may have changed
         secrets, query = caller.sent_to(self.keyring, endpoint) if caller else (secrets, "")
+        sign_in = self.keyring.sign_ins.get(endpoint)
+        if caller and caller.lends_key(self.keyring):
+            sign_in = caller.sign_in
         assembler = api.assembler(plan.parameters, asked_for_usage=self._asks_for_usage(plan))
         with tracer.span(f"{api.operation} {plan.model[:100]}", "CLIENT"):
             headers = (caller.headers if caller else {}) | plan.sent_headers | tracer.headers()
             attempt = Try(
                 api,
                 secrets,
+                sign_in,
                 headers,
                 query,
                 call.encoded,
@@ -406,7 +409,8 @@ class ProviderCaller:
         if to_fallback and request.terms.has_fallback:
             return Unavailable(hung=True)
         if wait_s is None:
-            if report.cause and not (feedback.among_first_few or failure.relayed):
+            may_be_at_fault = feedback.among_first_few and not failure.blameless
+            if report.cause and not (may_be_at_fault or failure.relayed):
                 return Unavailable(report.cause)
             return call.tries.given_up(call.begun_at)
         async with self._services.until_drain.wait(request.plan.deadline - self._now()):
@@ -421,7 +425,8 @@ class ProviderCaller:
         return next((name for name in self.keyring.secrets if name in allowed), None)
 
     def batch_api(self, endpoint: str, api: Api, model: str, headers: dict[str, str]) -> BatchApi:
-        return self._client(endpoint).batch_api(self.keyring.secrets[endpoint], api, model, headers)
+        secrets, sign_in = self.keyring.secrets[endpoint], self.keyring.sign_ins.get(endpoint)
+        return self._client(endpoint).batch_api(secrets, sign_in, api, model, headers)
 
     async def from_batch(self, request: PendingRequest, prepaid: Prepaid) -> Entry:
         """The entry for a line's answer, as if this request had just made the call."""

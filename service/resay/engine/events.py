@@ -154,7 +154,7 @@ class Counters:
     def add_provider(self, name: str) -> None:
         """Every series exists from the start, so that a rate sees its first increase."""
         m = self._metrics
-        for api, outcome in itertools.product((*apis.APIS, *apis.DIALECTS), _OUTCOMES):
+        for api, outcome in itertools.product((*apis.APIS, *apis.FORMS, *apis.DIALECTS), _OUTCOMES):
             self._requests[api, name, outcome] = m.requests.labels(api, name, outcome)
         for counter in (m.saved_by_waiting, m.saved_by_prompts, m.spent_on_prompts):
             counter.labels(name)

@@ -35,6 +35,7 @@ from resay.engine.results import Answered, Paid, ResultMaker
 from resay.engine.ways import OtherLease, Ways
 from resay.engine.workload import Workload
 from resay.engine.write_behind import LONGEST_OUTAGE_S, WriteBehind
+from resay.protocol.apis import APIS
 from resay.protocol.messages import Error, FallbackInfo
 
 Resolved = Answered | Requeue | MoveToLane | Parked | Released
@@ -440,6 +441,8 @@ def _can_stand_in(fallback: Fallback, plan: Plan, settings: Settings) -> bool:
         return False
     if fallback.provider == plan.provider:
         return not same_model
+    if cloud := APIS[plan.api.name].cloud:  # the API is that cloud's own
+        return settings.providers[fallback.provider].cloud == cloud
     # Google has an OpenAI-compatible API too, under a path of its own.
     compatible = settings.providers[fallback.provider].base_url.endswith("/openai")
     return compatible or fallback.provider not in BUILT_IN.keys() - {plan.api.default_provider}

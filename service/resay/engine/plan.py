@@ -44,7 +44,7 @@ class Plan(Struct, frozen=True):
     team: str
     metadata: Any
     keep_result_s: float | None
-    asked_api: str  # the name of `api`, or of its dialect
+    asked_api: str  # the name of `api`, or of its dialect or another form
     run: RunRef | None
     policy: CachePolicy
     deadline: float  # infinite if it has none
@@ -86,6 +86,11 @@ class Plan(Struct, frozen=True):
     def limited_as(self) -> str:
         """The name under which its provider's limits are learned."""
         return f"{self.model} ({self.api.operation})" if self.api.free else self.model
+
+    @property
+    def callers_api(self) -> Api:
+        """In the form in which it was asked, where `api` has the provider's."""
+        return apis.find(self.asked_api)[0]
 
     @property
     def streams(self) -> bool:
@@ -168,6 +173,7 @@ def make_keyed_plan(
     body = dialect.request(request.body) if dialect else request.body
     policy = request.cache
     provider = provider or _provider_name(request.provider, body, api, settings)
+    api = apis.as_served(api.name, settings.providers[provider].cloud)
     rules = settings.namespace(request.namespace)
     headers = api.keyed_headers(request.headers, settings.providers[provider])
     if rules.ignore_fields:
@@ -261,6 +267,11 @@ def end_user_in(fields: Json, api: Api) -> str:
 def _provider_name(asked: str | None, body: Json, api: Api, settings: Settings) -> str:
     if asked is None:
         model = as_text(body.get("model"))
+        if api.cloud:
+            if routed := settings.provider_at(api.cloud, model):
+                return routed
+            why = f'No provider with cloud = "{api.cloud}" takes the model {model[:100]!r}'
+            raise Refused(Code.UNKNOWN_MODEL, f"{why}. Add one to the settings")
         if routed := settings.provider_for(model, api.default_provider):
             return routed
         raise _unknown_model(model[:100], api.default_provider, settings)

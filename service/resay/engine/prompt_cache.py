@@ -54,7 +54,7 @@ def cache_for(plan: Plan) -> PromptCache | None:
 
 def has_own_markers(plan: Plan) -> bool:
     markers = (b'"cache_control"', b'"prompt_cache_breakpoint"', b'"prompt_cache_options"')
-    return any(each in plan.raw for each in markers)
+    return any(each in plan.raw for each in (*markers, b'"cachePoint"'))
 
 
 def prefixes_of(plan: Plan, body: Json, cache: PromptCache) -> list[Prefix]:
@@ -71,7 +71,7 @@ def prefixes_of(plan: Plan, body: Json, cache: PromptCache) -> list[Prefix]:
 
 def mark(plan: Plan, body: Json, blocks: Sequence[int], *, for_an_hour: bool = False) -> None:
     found = list(plan.api.prompt_blocks(body)) if blocks else []
-    for number in blocks:
+    for number in sorted(blocks, reverse=True):  # a marker may be a block of its own
         plan.api.mark_prefix(body, found[number], for_an_hour=for_an_hour)
 
 

@@ -221,7 +221,10 @@ class IdMaker:
         for index, call in enumerate(calls):
             given = call.provider_id
             path = None if given else await self._path(call, index if whole else call.position)
-            made.append(path or tagged_id(self.origin, call.choice, call.position, given))
+            tagged = tagged_id(self.origin, call.choice, call.position, given)
+            if len(tagged) > self._plan.api.longest_id:  # the provider will get a stand-in
+                tagged = tagged_id(self.origin, call.choice, call.position, "")
+            made.append(path or tagged)
             call.holder[call.field] = made[-1]
         return made
 

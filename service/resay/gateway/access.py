@@ -72,6 +72,8 @@ class Access:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [headers.get(name, "") for name in KEY_HEADERS if name != "authorization"]
         offered.append(bearer if scheme.lower() == "bearer" else "")
+        if scheme.startswith("AWS4-"):  # as the id of an access key
+            offered.append(bearer.partition("Credential=")[2].partition(",")[0].rsplit("/", 4)[0])
         found = None
         # Hashes have one length and every key is compared, so the time taken reveals nothing.
         for hashed in [_hash_of(each.strip()) for each in offered if each]:

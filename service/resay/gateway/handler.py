@@ -96,7 +96,9 @@ class GatewayHandler:
             flag: CancelFlag = b"calling" if plan.bypass else b"waiting"
             context.cleanup.push_async_callback(cancel_if_unanswered, flag)
         small = http.small_fields(plan.raw) if plan.streams else {}
-        sent = await http_reply.send(self._channel, plan.api, small, submission, context.cleanup)
+        sent = await http_reply.send(
+            self._channel, plan.callers_api, small, submission, context.cleanup
+        )
         return sent
 
     def _free_sample_unless_answered(
@@ -120,6 +122,6 @@ def reply_with(answered: Answered, engine: Engine) -> HttpReply:
     plan, event = answered.plan, Settled.of(answered, engine.clock.now())
     assert plan is not None
     events = answered.events() if plan.streams and not answered.result.error else None
-    reply = http_reply.result_reply(plan.api, answered.result, answered.verbatim, events)
+    reply = http_reply.result_reply(plan.callers_api, answered.result, answered.verbatim, events)
     engine.emit(event)
     return reply

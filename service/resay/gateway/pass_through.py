@@ -8,11 +8,12 @@ from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 import aiohttp
-from aiohttp import web
+from aiohttp import StreamReader, web
 from yarl import URL
 
 from resay.backends.providers import sockets
 from resay.backends.providers.auth import Keyring
+from resay.backends.providers.sign_in import NotSignedIn, Outbound
 from resay.backends.store.base import Store
 from resay.backends.store.pins import Pins
 from resay.core import jsontext
@@ -37,6 +38,7 @@ _NOT_PASSED_ON = frozenset(
     {"host", "connection", "keep-alive", "expect", "upgrade", "transfer-encoding"}
     | {"accept-encoding", "content-encoding", "proxy-authorization"}
 )
+_OF_A_SIGNATURE = ("x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
 
 
 class Passed(NamedTuple):
@@ -57,7 +59,8 @@ class PassThrough:
             for name, provider in settings.providers.items()
             if provider.pass_through
         }
-        self._pins = Pins(store.values)
+        self._pins, self._most_bytes = Pins(store.values), settings.max_request_bytes
+        self._clouds = {name: each.cloud for name, each in settings.providers.items()}
         self._sessions: dict[str, aiohttp.ClientSession] = {}
 
     async def __aenter__(self) -> Self:
@@ -70,6 +73,8 @@ class PassThrough:
     def provider_for(self, api: Api, asked: str | None) -> str | None:
         """The one that is asked for, or else that of the caller's SDK, or else a compatible one."""
         compatible = [name for name in self._keyrings if name not in BUILT_IN]
+        if api.cloud and not asked:
+            return next((name for name in compatible if self._clouds[name] == api.cloud), None)
         others = compatible if api.default_provider == "openai" else []
         wanted = [asked] if asked else [api.default_provider, *others]
         return next((name for name in wanted if name in self._keyrings), None)
@@ -90,13 +95,21 @@ class PassThrough:
         timeout = aiohttp.ClientTimeout(
             sock_connect=sockets.CONNECT_S, sock_read=settings.idle_timeout_s
         )
+        headers |= sockets.key_header(settings, api, secrets.api_key)
+        data: StreamReader | bytes | None = request.content if request.body_exists else None
         try:
+            if sign_in := keyring.sign_ins.get(endpoint.name):
+                if settings.auth == "aws":  # which signs the body
+                    data = await request.clone(client_max_size=self._most_bytes).read()
+                body = data if isinstance(data, bytes) else b""
+                headers = {name: v for name, v in headers.items() if name not in _OF_A_SIGNATURE}
+                headers = (await sign_in.sign(Outbound(request.method, url, headers, body))).headers
             session = self._session(settings.base_url)
             sending = session.request(
                 request.method,
                 URL(url, encoded=True),
-                data=request.content if request.body_exists else None,
-                headers=headers | sockets.key_header(settings, api, secrets.api_key),
+                data=data,
+                headers=headers,
                 timeout=timeout,
                 allow_redirects=False,  # the key must not follow one
             )
@@ -105,6 +118,9 @@ class PassThrough:
                 # An SDK that followed it would take its gateway key along.
                 reply = await cleanup.enter_async_context(session.get(elsewhere, timeout=timeout))
             return await _reply(reply, passed, secrets)
+        except NotSignedIn as fix:
+            why = f"The gateway has no credentials for {provider}. To sign in, {fix}"
+            raise Refused(Code.NO_API_KEY, why) from None
         except aiohttp.ClientError as error:
             where = f"at {shown_url(settings.base_url)} ({type(error).__name__})"
             why = f"The provider {provider} failed {where}"

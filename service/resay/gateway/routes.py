@@ -122,6 +122,7 @@ class Routes:
             api = target.api or api_of_caller(request.headers, target.route)
             passed = Passed(request, target, api, fields["namespace"])
             return await self._other_route(passed, fields, context)
+        http.check_droppable(request.headers)
         priority = take_priority(fields, self._settings)
         with self.responder.room_for_body() as for_body:
             body = await self.responder.bodies.read(request, for_body)

@@ -8,10 +8,12 @@ from msgspec import Raw
 from resay.core import jsontext
 from resay.core.errors import Code, invalid
 from resay.core.jsontext import Json, as_object, as_text
+from resay.core.settings.schema import maker_of
 from resay.protocol import apis
 from resay.protocol.messages import Error, Request, Result, decode_request
 
 _MESSAGES, _GEMINI = apis.APIS["anthropic.messages"], apis.APIS["google.generate_content"]
+_INVOKE, _IN_HEADERS = apis.FORMS["aws.invoke_model"], {"anthropic_version", "anthropic_beta"}
 _API_AT = {
     url: api.name
     for api in apis.APIS.values()
@@ -103,7 +105,6 @@ def _provider_line(format: Format, fields: dict[str, Raw], id: str, model: str |
         api = _api_of(body, model, by_maker=format == "bedrock")
     request = _request(id, api, body)
     if format == "bedrock":
-        request.body.pop("anthropic_version", None)
         echo[body_field] = body
     return Parsed(request, format, jsontext.encode(echo) if echo else b"")
 
@@ -113,7 +114,10 @@ def _api_of(given: Raw, model: str | None, *, by_maker: bool) -> str:
     if "contents" in body:
         return _GEMINI.name
     if "messages" in body:
-        is_claude = "anthropic_version" in body or as_text(body["model"]).startswith("claude-")
+        maker, is_versioned = maker_of(as_text(body["model"])), "anthropic_version" in body
+        if by_maker and maker == "bedrock":
+            return "aws.invoke_model" if is_versioned else "aws.converse"
+        is_claude = is_versioned or maker == "anthropic"
         return _MESSAGES.name if by_maker and is_claude else "openai.chat"
     if "prompt" in body:
         return "openai.completions"
@@ -134,6 +138,11 @@ def _request(custom_id: str, api: str, body: Raw) -> Request:
     # A custom_id may be longer than a message's id, so it goes in after the checks.
     request = decode_request(jsontext.encode({"id": "-", "api": api, "body": body}))
     request.id = custom_id
+    if api in (_MESSAGES.name, _INVOKE.alias):
+        given = {
+            name: jsontext.encode(request.body.pop(name)) for name in _IN_HEADERS & {*request.body}
+        }
+        request.headers = _INVOKE.headers_in(given)
     return request
 
 

@@ -16,8 +16,8 @@ from resay.protocol.apis import APIS
 
 _ROW = "row"  # for a column whose name is no identifier
 _ASKS = {"openai": "openai.chat", "anthropic": "anthropic.messages"}
-_ASKS["gemini"] = "google.generate_content"
-_EMBEDS = {"openai": "openai.embeddings"}
+_ASKS |= {"gemini": "google.generate_content", "bedrock": "aws.converse"}
+_EMBEDS = {"openai": "openai.embeddings", "gemini": "google.embed_content"}
 
 _jinja = ImmutableSandboxedEnvironment(
     undefined=jinja2.StrictUndefined, finalize=lambda value: "" if value is None else value

@@ -14,19 +14,19 @@ from resay.core.settings import Settings
 from resay.core.telemetry.logs import Throttled
 from resay.engine.channel.base import Channel, Submission
 from resay.engine.channel.replies import ChunkReader, Replies
-from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api
 from resay.protocol.http import dropped_account
 from resay.protocol.messages import Chunk, Error, RequestFailed, Result, StreamBroken
 
 _JSON = {"content-type": "application/json"}
-_SSE = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_STREAM = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 _FINAL = {"x-should-retry": "false"}  # dispatch has already tried as often as is wise
 _BROKER_GRACE_S = 2
 _KEEP_ALIVE_S = 1
 # A stream that no provider has begun by then gets its 200, so that no proxy takes it for dead.
 _LONGEST_WAIT_FOR_STATUS_S = 15
 _NO_RESULT = (BrokerDown, ResultTimeout, Refused)
+_BREAKS = {StreamBroken: Code.STREAM_CUT, BrokerDown: Code.NO_BROKER, ResultTimeout: Code.TIMEOUT}
 
 
 class HttpReply(NamedTuple):
@@ -74,8 +74,14 @@ def result_reply(
         status, said = error_of(api, result)
         return HttpReply(status, _JSON | _FINAL | headers, said)
     if events is not None:
-        return HttpReply(200, _SSE | headers, b"".join(map(sse.write, events)) + api.end_of_stream)
+        return _stream_reply(api, headers, api.write_events(events, first=True) + api.end_of_stream)
     return HttpReply(200, _JSON | headers, verbatim or jsontext.encode(result.body))
+
+
+def _stream_reply(
+    api: Api, headers: dict[str, str], body: bytes | AsyncIterator[bytes]
+) -> HttpReply:
+    return HttpReply(200, {"content-type": api.stream_type} | _STREAM | headers, body)
 
 
 def error_of(api: Api, result: Result) -> tuple[int, bytes]:
@@ -118,7 +124,7 @@ async def reply_to(sent: Sent) -> HttpReply:
         events = api.replay(body, first.body or {}) if streams and not first.error else None
         return result_reply(api, first, events=events)
     batches = ChunkReader(api, body, replies).batches(first, _KEEP_ALIVE_S)
-    return HttpReply(200, _SSE | (_headers_of(api, first) if first else {}), _events(api, batches))
+    return _stream_reply(api, _headers_of(api, first) if first else {}, _events(api, batches))
 
 
 def _no_result(api: Api, error: BrokerDown | ResultTimeout | Refused) -> HttpReply:
@@ -130,25 +136,23 @@ def _no_result(api: Api, error: BrokerDown | ResultTimeout | Refused) -> HttpRep
 
 
 async def _events(api: Api, batches: AsyncIterator[list[Json]]) -> AsyncIterator[bytes]:
+    first = True
     try:
         async for events in batches:
-            yield b"".join(map(sse.write, events)) or api.keep_alive
+            if written := api.write_events(events, first=first) if events else api.keep_alive:
+                yield written
+            first = first and not events
     except RequestFailed as failed:
         error, theirs = failed.error, api.passed_on(failed.result.body or {})
-        yield sse.write(theirs or api.error_event(_status(error), error.code, error.message))
-    except StreamBroken as broken:
-        yield _error_event(api, Code.STREAM_CUT, broken)
-    except BrokerDown as down:
-        yield _error_event(api, Code.NO_BROKER, down)
-    except ResultTimeout as late:
-        yield _error_event(api, Code.TIMEOUT, late)
+        event = theirs or api.error_event(_status(error), error.code, error.message)
+    except (StreamBroken, BrokerDown, ResultTimeout) as cause:
+        code = next(code for kind, code in _BREAKS.items() if isinstance(cause, kind))
+        event = api.error_event(code.http_status, code, str(cause))
     else:
         if api.end_of_stream:
             yield api.end_of_stream
-
-
-def _error_event(api: Api, code: Code, cause: Exception) -> bytes:
-    return sse.write(api.error_event(code.http_status, code, str(cause)))
+        return
+    yield api.write_error(event, first=first)
 
 
 def _status(error: Error) -> int:
