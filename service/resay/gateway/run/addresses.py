@@ -40,6 +40,10 @@ class Addresses:
     def provider_for(self, route: CachedRoute, model: str) -> str | None:
         """The API's default provider comes first, since it routes by the model's name itself."""
         found = [name for name, url in self._listed if route.is_at(url)]
+        if route.api.cloud:
+            found = [
+                name for name in found if self.settings.providers[name].cloud == route.api.cloud
+            ]
         if route.api.default_provider in found:
             return route.api.default_provider
         listing = (name for name in found if matches(model, self.settings.providers[name].models))
@@ -53,13 +57,15 @@ class Addresses:
 
     def at_gateway(self, url: URL, api: Api) -> str:
         """The gateway's route for a URL. It is empty unless that is at its API's usual address."""
+        if api.cloud:  # the gateway takes a cloud's paths as they are
+            return url.raw_path
         provider = api.default_provider
         rest = _after(self._usual[provider], url) or _after(_MAKERS[provider], url)
         return "/v1" * (provider == "openai") + rest if rest else ""
 
     def names_of(self, route: CachedRoute) -> list[str]:
         """What a recording may call an address. The usual one has no name, so that it can move."""
-        is_usual = route.is_at(self._usual[route.api.default_provider])
+        is_usual = not route.api.cloud and route.is_at(self._usual[route.api.default_provider])
         return [""] * is_usual + [route.base_url]
 
     def recorded_url(self, url: URL, provider: str) -> str:

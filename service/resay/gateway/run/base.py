@@ -88,9 +88,14 @@ class Run(ABC):
         async with self._opened():
             proxy.watch = self._watch
             try:
-                yield environment.for_program(self._environ, proxy, self._watch, self._stand_ins())
+                needs = (self._stand_ins(), self._recorded())
+                yield environment.for_program(self._environ, proxy, self._watch, *needs)
             finally:
                 proxy.watch = outer
+
+    def _recorded(self) -> Iterable[str]:
+        """The addresses and the APIs that a replay answers for."""
+        return ()
 
     @abstractmethod
     def _opened(self) -> AbstractAsyncContextManager[None]:

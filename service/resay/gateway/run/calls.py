@@ -14,7 +14,7 @@ from resay.backends.providers.auth import Caller
 from resay.core.jsontext import Json
 from resay.core.settings import Provider
 from resay.gateway.run.hosts import LISTS_MODELS, MODEL_PATH, ONLY_A_MODELS
-from resay.protocol.apis import APIS
+from resay.protocol.apis import ROUTED
 from resay.protocol.apis.base import Api
 from resay.protocol.http import ACCOUNT_HEADERS, KEY_HEADERS
 from resay.protocol.messages import ANSWER_HEADERS
@@ -29,6 +29,7 @@ NOT_IN_KEY = {
     r"|x-litellm-version": "they name the client",
     r"traceparent|tracestate|baggage|b3|x-b3-.*|sentry-trace|x-datadog-.*|x-amzn-trace-id"
     r"|langsmith-trace|x-irid|idempotency-key|(.*-)?(request|correlation)-id": "they trace a call",
+    "x-amz-(date|content-sha256)|amz-sdk-.*": "they belong to a signature, or count its tries",
     "x-server-timeout": "it says how long the caller waits",
     "|".join(ACCOUNT_HEADERS): "they say who pays",
     "beta": "Anthropic's SDK adds it to the query, and `anthropic-beta` says what it turns on",
@@ -70,7 +71,7 @@ def _route(address: str, alt: str) -> CachedRoute | None:
     """Find an API and a base URL with which resay would call this very address."""
     for slash in list(re.finditer("/", address))[2:][-8:]:
         base, path = address[: slash.start()], address[slash.start() :]
-        for api in APIS.values():
+        for api in ROUTED:
             tried = (api.fields_in(each, {"alt": alt}) for each in (path, f"/v1{path}"))
             if (fields := next((each for each in tried if each is not None), None)) is None:
                 continue
@@ -91,7 +92,12 @@ def is_model_call(method: str, url: URL, route: CachedRoute | None, outline: Jso
         return True
     if outline is None or (route and route.api.history_field not in outline):
         return False
-    return type(outline.get("model")) is str or url.raw_path.endswith("/v1/chat/completions")
+    is_claude = "anthropic_version" in outline
+    return (
+        is_claude
+        or type(outline.get("model")) is str
+        or url.raw_path.endswith("/v1/chat/completions")
+    )
 
 
 def is_telemetry(url: URL) -> bool:
@@ -135,7 +141,11 @@ def digest(value: object) -> str:
 
 def secrets_in(headers: Mapping[str, str], query: str) -> list[str]:
     named = _named_values(headers, query)
-    return [value for _, name, value in named if _SECRET.fullmatch(name.lower())]
+    return [
+        value
+        for _, name, value in named
+        if _SECRET.fullmatch(name.lower()) and value[:5] != "AWS4-"
+    ]
 
 
 def _named_values(headers: Mapping[str, str], query: str) -> Iterator[tuple[str, str, str]]:

@@ -15,6 +15,7 @@ from resay.core.errors import ConfigError, InputError
 from resay.core.files import open_text, write_errors
 from resay.core.network import RUN_VARIABLE, TRUST_VARIABLES, Network
 from resay.core.settings import check_url
+from resay.gateway.run import clouds
 from resay.gateway.run.calls import STAND_IN, plain
 from resay.gateway.run.hosts import MODEL_PATH, host_of
 from resay.gateway.run.proxy import Proxy, Watch
@@ -27,8 +28,9 @@ BASE_URLS = {
     "gemini": ("GOOGLE_GEMINI_BASE_URL",),
 }
 _NAMES_A_PROVIDER = re.compile(
-    r"AZURE_API_BASE|\w*(OPENAI|ANTHROPIC|GEMINI|GROQ|MISTRAL|OPENROUTER|TOGETHER|DEEPSEEK|XAI"
-    r"|OLLAMA|LLM)\w*_(BASE_URL|API_BASE|API_URL|ENDPOINT)"
+    r"AZURE_API_BASE|AWS_ENDPOINT_URL_BEDROCK_RUNTIME|"
+    r"\w*(OPENAI|ANTHROPIC|GEMINI|GROQ|MISTRAL|OPENROUTER|TOGETHER|DEEPSEEK|XAI"
+    r"|OLLAMA|LLM|BEDROCK|VERTEX)\w*_(BASE_URL|API_BASE|API_URL|ENDPOINT)"
 )
 _ASSIGNMENT = re.compile(r"""^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*["']?([^\s"']*)""", re.M)
 _HOOKS = Path(__file__).with_name("hooks")
@@ -78,7 +80,11 @@ def check_proxies(network: Network) -> None:
 
 
 def for_program(
-    environ: Mapping[str, str], proxy: Proxy, watch: Watch, keys: Iterable[str]
+    environ: Mapping[str, str],
+    proxy: Proxy,
+    watch: Watch,
+    keys: Iterable[str],
+    recorded: Iterable[str],
 ) -> dict[str, str]:
     """The variables to set. Each of `keys` that the program lacks is given a stand-in."""
     changes = dict.fromkeys(("http_proxy", "https_proxy"), proxy.url) | {"no_proxy": ""}
@@ -93,6 +99,8 @@ def for_program(
     held = {name for name, value in (dotenv() | dict(environ)).items() if value}
     held |= {"GEMINI_API_KEY"} if "GOOGLE_API_KEY" in held else set()  # its SDK warns of two
     changes |= dict.fromkeys(set(keys) - held, STAND_IN)
+    token_url = _through(proxy, clouds.TOKEN_URL)
+    changes |= clouds.stand_ins(recorded, held, token_url, proxy.folder)
     preload = f"--require {jsontext.encode(str(_HOOKS / 'preload.cjs')).decode()}"
     changes["NODE_OPTIONS"] = f"{preload} {environ.get('NODE_OPTIONS', '')}".strip()
     changes["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_HOOKS), environ.get("PYTHONPATH"))))

@@ -42,7 +42,22 @@ KNOWN = {
     "openrouter.ai": "OPENROUTER_API_KEY",
     "router.huggingface.co": "",
 }
-# Providers whose APIs resay does not speak. Their connections are not opened.
+# An authority can be constrained only to whole names, so the regions are listed.
+_AWS_REGIONS = """us-east-1 us-east-2 us-west-1 us-west-2 us-gov-east-1 us-gov-west-1 ca-central-1
+    ca-west-1 mx-central-1 sa-east-1 eu-central-1 eu-central-2 eu-north-1 eu-south-1 eu-south-2
+    eu-west-1 eu-west-2 eu-west-3 il-central-1 me-central-1 me-south-1 af-south-1 ap-east-2
+    ap-northeast-1 ap-northeast-2 ap-northeast-3 ap-south-1 ap-south-2 ap-southeast-1 ap-southeast-2
+    ap-southeast-3 ap-southeast-4 ap-southeast-5 ap-southeast-7"""
+_GOOGLE_REGIONS = """us-central1 us-east1 us-east4 us-east5 us-south1 us-west1 us-west4
+    northamerica-northeast1 southamerica-east1 europe-central2 europe-north1 europe-southwest1
+    europe-west1 europe-west2 europe-west3 europe-west4 europe-west6 europe-west8 europe-west9
+    asia-east1 asia-east2 asia-northeast1 asia-northeast3 asia-south1 asia-southeast1
+    australia-southeast1 me-central1 me-central2 me-west1"""
+KNOWN |= {f"bedrock-runtime.{each}.amazonaws.com": "" for each in _AWS_REGIONS.split()}
+KNOWN |= {f"bedrock-mantle.{each}.api.aws": "" for each in _AWS_REGIONS.split()}
+KNOWN |= {f"{each}-aiplatform.googleapis.com": "" for each in _GOOGLE_REGIONS.split()}
+KNOWN |= {f"aiplatform.{each}googleapis.com": "" for each in ("", "us.rep.", "eu.rep.")}
+# The clouds' other hosts, whose connections are not opened.
 _OTHER_PROVIDERS = (
     r"bedrock(-agent)?-(runtime|mantle)[\w.-]*\.(amazonaws\.com|api\.aws):\d+",
     r"([\w-]+-)?aiplatform\.([\w.]+\.)?googleapis\.com:\d+",
@@ -50,11 +65,12 @@ _OTHER_PROVIDERS = (
 # The hooks use these patterns too, so they must mean the same in JavaScript.
 ONLY_A_MODELS = (
     r"/v1/(images|audio)/\w+|:((streamG|g)enerateContent|countTokens|\w*[Ee]mbedContents?)"
+    r"|:(streamR|r)awPredict|/model/[^/]+/(converse(-stream)?|invoke-with-response-stream)"
 )
 LISTS_MODELS = r"/v1/models|/api/tags"
 MODEL_PATH = re.compile(
     r"(/completions|/v1/messages(/count_tokens)?|/responses(/compact|/input_tokens)?"
-    r"|/embeddings|/moderations|/rerank|/api/(chat|generate|embed|show)"
+    r"|/embeddings|/moderations|/rerank|/api/(chat|generate|embed|show)|/model/[^/]+/invoke"
     f"|{ONLY_A_MODELS}|{LISTS_MODELS})$"
 )
 _NAME = re.compile(r"(\*\.)?([\w-]+\.)*[\w-]+|[0-9a-f:.]+", re.ASCII)

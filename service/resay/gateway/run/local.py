@@ -3,7 +3,7 @@
 import io
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from urllib.parse import urlsplit
 
@@ -12,6 +12,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from resay.backends import open_store
+from resay.backends.providers.sign_in import CloudSignIn, Outbound
 from resay.backends.store import journal, packing
 from resay.core import jsontext
 from resay.core.clock import SYSTEM_CLOCK
@@ -32,7 +33,7 @@ from resay.engine.explain.runs import RunReader
 from resay.gateway import routes
 from resay.gateway.access import HttpError
 from resay.gateway.handler import GatewayHandler, HttpContext, Incoming
-from resay.gateway.run import calls, recording
+from resay.gateway.run import calls, clouds, recording
 from resay.gateway.run.addresses import name_for
 from resay.gateway.run.base import BUILT_IN_KEYS, Ending, Run, RunOptions, as_response
 from resay.gateway.run.calls import CachedRoute
@@ -125,10 +126,17 @@ class LocalRun(Run):
             if self._engine.providers[name].keyring.secrets[FIRST_ENDPOINT].api_key
         ]
 
+    def _recorded(self) -> Iterable[str]:
+        if not self.replay:
+            return ()
+        return {*self._recording.urls(), *(each.recorded.api for each in self._recording.steps)}
+
     # One call
 
     async def _serve(self, call: Outgoing) -> web.StreamResponse:
         request, url, posts = call.request, call.url, call.request.method == "POST"
+        if self.replay and str(url.with_query(None)) == clouds.TOKEN_URL:
+            return web.json_response(clouds.TOKEN)
         is_named = is_providers(self._watch.hosts, url)
         route = calls.cached_route(url) if posts else None
         target = Target(
@@ -143,7 +151,7 @@ class LocalRun(Run):
             if not (is_named or calls.is_model_call(request.method, url, route, outline)):
                 return await self._proxy.forwarder.send(call)
             self._engine.secrets.learn(calls.secrets_in(call.headers, url.raw_query_string))
-            if route is None or outline is None or _is_unsupported(route.api, outline):
+            if route is None or outline is None or _is_unsupported(route.api, outline, call):
                 return await self._others.serve(call, target, is_named=is_named)
             message = self._message(call, route, target, body, outline | route.fields)
         except (Refused, HttpError, NoRoom) as error:
@@ -163,6 +171,9 @@ class LocalRun(Run):
         caller = calls.caller_of(name, self._settings.providers[name], call.headers, call.url)
         if route.fields:  # Gemini's, whose `alt=sse` is in the message
             caller = caller._replace(query=calls.without_params(caller.query, {"alt"}))
+        if clouds.key_id_in(call.headers):
+            caller = caller._replace(sign_in=self._signature_of(call, route.api, body))
+            fields["fallbacks"] = False  # the signature is for this very request
         fields["headers"] = fields.get("headers", {}) | calls.digests_of(call.headers, caller.query)
         if self.options.test and route.api.samples(outline):
             fields["headers"][SALT] = calls.digest(self.options.test)
@@ -171,12 +182,27 @@ class LocalRun(Run):
         incoming = Incoming(message, "id" not in fields, priority, caller)
         return RunMessage(incoming, name, named, self._addresses.names_of(route))
 
+    def _signature_of(self, call: Outgoing, api: Api, body: bytes) -> clouds.ProgramsSignature:
+        headers = {name.lower(): value for name, value in call.headers.items()}
+        has_reasoning = api.references(jsontext.decode_reply(body) or {})
+        asked = Outbound("POST", str(call.url), headers, call.body or b"")
+        return clouds.ProgramsSignature(asked, self._aws if has_reasoning else None)
+
+    @cached_property
+    def _aws(self) -> CloudSignIn:
+        return CloudSignIn("aws")
+
     def _provider_at(self, route: CachedRoute, model: str) -> str:
         if name := self._addresses.provider_for(route, model):
             return name
-        if (name := name_for(route.base_url)) not in self._settings.providers:
+        name, cloud = name_for(route.base_url), route.api.cloud
+        if (other := self._settings.providers.get(name)) and other.cloud != cloud:
+            name = name_for(f"{route.base_url} ({route.api.maker})")
+        if name not in self._settings.providers:
             # Not every server takes the field that asks for a stream's usage.
-            self._engine.add_provider(name, Unlisted(route.base_url, stream_usage=False))
+            self._engine.add_provider(
+                name, Unlisted(route.base_url, stream_usage=False, cloud=cloud)
+            )
         return name
 
     async def _answer(self, message: RunMessage, context: HttpContext) -> HttpReply | Sent:
@@ -275,8 +301,10 @@ def _with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ..
     return replace(settings, namespaces=namespaces)
 
 
-def _is_unsupported(api: Api, outline: Json) -> bool:
+def _is_unsupported(api: Api, outline: Json, call: Outgoing) -> bool:
     """Such a request goes to the provider as it is, like a body that is no JSON."""
+    if not api.takes(outline) or (api.splitter and clouds.key_id_in(call.headers)):
+        return True
     refusal = api.refusal(outline, cached=False)
     return refusal is not None and refusal.code == Code.UNSUPPORTED
 

@@ -67,7 +67,7 @@ class RemoteRun(Run):
                 why = "the gateway is used only for each API's usual address"
                 self._note_unread(call.url.host_port_subcomponent or "", why)
             return await self._proxy.forwarder.send(call)
-        for name in ("host", *http.KEY_HEADERS, *http.ACCOUNT_HEADERS):
+        for name in ("host", *http.KEY_HEADERS, *http.ACCOUNT_HEADERS, "x-amz-security-token"):
             call.headers.popall(name, None)
         call.headers.update(self._login)
         path = http.path_for(self._controls) + rest
