@@ -58,7 +58,7 @@ class Billing:
         digest, total, read, marked, hour = hashlib.sha256(model.encode()), 0, 0, 0, False
         prefixes = []
         for text, marker in _blocks(body):
-            digest.update(text.encode() + b"\0")
+            digest.update(text.encode() + b"\0" * bool(text))
             if (total := total + len(text) // 4) >= LEAST_CACHED and usable:
                 read = total if self._cached.get(digest.digest(), 0) > now else read
                 if marker or not explicit:
@@ -92,6 +92,9 @@ def _blocks(body: Json) -> Iterator[tuple[str, Json]]:
     parts += [each.get("content") or each.get("parts") for each in turns] if turns else [history]
     for part in filter(None, parts):
         for block in part if isinstance(part, list) else [part]:
+            if "cachePoint" in as_object(block):
+                yield "", {"type": "default"}
+                continue
             fields = dict(as_object(block))
             marker: Json = next(filter(None, [fields.pop(name, None) for name in _MARKERS]), {})
             text = as_text(block) or as_text(fields.get("text"))
@@ -101,7 +104,10 @@ def _blocks(body: Json) -> Iterator[tuple[str, Json]]:
 def _write_usage(answer: Json, tokens: Tokens, output: int) -> None:
     total, read, written = tokens[:3]
     details = {"cached_tokens": read, "cache_write_tokens": written}
-    if "usageMetadata" in answer:
+    if "stopReason" in answer:
+        answer["usage"] = {"inputTokens": total - read - written, "outputTokens": output}
+        answer["usage"] |= {"cacheReadInputTokens": read, "cacheWriteInputTokens": written}
+    elif "usageMetadata" in answer:
         counts = {"promptTokenCount": total, "candidatesTokenCount": output}
         counts |= {"totalTokenCount": total + output, "cachedContentTokenCount": read}
         answer["usageMetadata"] = counts

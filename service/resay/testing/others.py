@@ -29,6 +29,17 @@ def embeddings(asked: Asked) -> _Write:
     return lambda _: {"object": "list", "model": body.get("model"), "data": data, "usage": usage}
 
 
+def gemini_embeddings(asked: Asked) -> _Write:
+    def embedding(request: Json) -> Json:
+        size = {"dimensions": request.get("outputDimensionality")}
+        return {"values": _vector(request["content"]["parts"], size)}
+
+    usage = {"usageMetadata": {"promptTokenCount": INPUT_TOKENS}}
+    if "requests" in asked.body:
+        return lambda _: {"embeddings": list(map(embedding, asked.body["requests"]))} | usage
+    return lambda _: {"embedding": embedding(asked.body)} | usage
+
+
 def _vector(text: object, body: Json) -> list[float] | str:
     noise = hashlib.shake_128(jsontext.encode(text)).digest(body.get("dimensions") or 8)
     vector = [byte / 256 - 0.5 for byte in noise]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import itertools
 from collections import Counter, deque
 from collections.abc import AsyncIterable, Callable, Mapping
 from contextlib import suppress
@@ -13,9 +14,9 @@ from aiohttp import web
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.core.telemetry import health
-from resay.protocol.apis import APIS, sse
+from resay.protocol.apis import ROUTED
 from resay.protocol.apis.base import Api
-from resay.testing import others
+from resay.testing import bedrock, others
 from resay.testing.batches import ScriptedBatches
 from resay.testing.billing import Billing
 from resay.testing.gemini import GeminiModel
@@ -57,6 +58,7 @@ class ScriptedProvider:
         self.make_id = make_id
         self.calls = 0
         self.calls_by_tier = Counter[str]()  # a batch has one call for each line that was run
+        self.aws_secrets: dict[str, str] = {}  # by access key id. With any, SigV4 is checked
         self.bill = Billing()
         self.batches = ScriptedBatches(self._run_line)
         self.requests: deque[Asked] = deque(maxlen=remember)  # the latest ones
@@ -114,6 +116,9 @@ class ScriptedProvider:
             "google.count_tokens": functools.partial(others.count, "totalTokens"),
             "openai.compact": others.compaction,
             "openai.moderations": others.moderations,
+            "aws.converse": functools.partial(bedrock.converse, make_id),
+            "google.embed_content": others.gemini_embeddings,
+            "google.batch_embed_contents": others.gemini_embeddings,
             "vllm.rerank": others.rerank,
             "cohere.rerank": others.rerank,
         }
@@ -125,15 +130,24 @@ class ScriptedProvider:
         route, query = request.rel_url.raw_path, request.query
         api = _api_at(route, query)
         headers = {name.lower(): value for name, value in request.headers.items()}
-        body = jsontext.decode(await request.read()) | api.fields_in(route, query)
+        raw = await request.read()
+        checks = self.aws_secrets and api.cloud == "bedrock"
+        if checks and (kind := bedrock.why_refused(request, raw, self.aws_secrets)):
+            refusal = Http(
+                {"message": "Its signature is of no use"}, 403, {"x-amzn-errortype": kind}
+            )
+            return await _send(request, api, refusal)
+        if not api.takes(given := jsontext.decode(raw)) or (api.cloud and "model" in given):
+            return await _send(request, api, Http(api.error_body(400, "", "malformed input"), 400))
+        body = given | api.fields_in(route, query)
         is_flex = "flex" in (body.get("service_tier"), body.get("serviceTier"))
         asked = Asked(request.path, headers, body, tier="flex" if is_flex else "standard")
         if not isinstance(reply := await self._answer(api, asked), dict):
-            return await _send(request, reply)
+            return await _send(request, api, reply)
         if not api.streams(asked.body):
-            return await _send(request, Http(reply))
+            return await _send(request, api, Http(reply))
         events = api.replay(asked.body, reply, _in_pieces)
-        return await _send(request, Events([*events, api.end_of_stream]))
+        return await _send(request, api, Events([*events, api.end_of_stream]))
 
     async def _run_line(self, route: str, headers: dict[str, str], body: Json) -> tuple[int, Json]:
         api = _api_at(route, {})
@@ -165,7 +179,7 @@ class ScriptedProvider:
 
 
 def _api_at(route: str, query: Mapping[str, str]) -> Api:
-    for api in APIS.values():
+    for api in ROUTED:
         if api.fields_in(route, query) is not None:
             return api
     raise web.HTTPNotFound
@@ -176,26 +190,30 @@ def _in_pieces(text: str) -> list[str]:
     return [text[start : start + size] for start in range(0, len(text), size)]
 
 
-async def _send(request: web.Request, reply: Http | Events | Drop) -> web.StreamResponse:
+async def _send(request: web.Request, api: Api, reply: Http | Events | Drop) -> web.StreamResponse:
     if isinstance(reply, Http):
         body = reply.body if isinstance(reply.body, bytes) else jsontext.encode(reply.body)
         headers = {"content-type": "application/json", **reply.headers}
         return web.Response(status=reply.status, body=body, headers=headers)
-    response = web.StreamResponse(headers={"content-type": "text/event-stream"})
+    response = web.StreamResponse(headers={"content-type": api.stream_type})
     if isinstance(reply, Drop):
         if request.transport:
             request.transport.abort()
         return response
+    numbers = itertools.count()
+
+    async def write(event: Json | bytes) -> None:
+        first = not next(numbers)
+        await response.write(
+            event if isinstance(event, bytes) else api.write_events([event], first=first)
+        )
+
     with suppress(ConnectionError):
         await response.prepare(request)
         if isinstance(reply.events, AsyncIterable):
             async for event in reply.events:
-                await response.write(_as_bytes(event))
+                await write(event)
         else:
             for event in reply.events:
-                await response.write(_as_bytes(event))
+                await write(event)
     return response
-
-
-def _as_bytes(event: Json | bytes) -> bytes:
-    return event if isinstance(event, bytes) else sse.write(event)

@@ -73,6 +73,8 @@ def _asked_schema(body: Json) -> Json:
     holders += [as_object(body.get(name)).get("format") for name in ("text", "output_config")]
     found = [as_object(each).get("schema") for each in holders]
     found.append(as_object(body.get("generationConfig")).get("responseJsonSchema"))
+    form = as_object(as_object(body.get("outputConfig")).get("textFormat")).get("structure")
+    found.append(form and json.loads(form["jsonSchema"]["schema"]))
     return as_object(next(filter(None, found), None))
 
 
