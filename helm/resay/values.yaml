@@ -46,6 +46,10 @@ worker:
     limits: {memory: 1Gi}
   extraEnv: []
   envFrom: []
+  serviceAccount: # for the workers alone, in place of serviceAccountName
+    create: false
+    annotations: {} # such as eks.amazonaws.com/role-arn
+  extraContainers: []
   extraVolumes: []
   extraVolumeMounts: []
   podSecurityContext: {} # merged over the chart's own, as is the container's
@@ -76,6 +80,7 @@ gateway:
     limits: {memory: 1Gi}
   extraEnv: []
   envFrom: []
+  extraContainers: []
   extraVolumes: []
   extraVolumeMounts: []
   podSecurityContext: {} # merged over the chart's own, as is the container's

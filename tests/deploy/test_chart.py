@@ -329,7 +329,7 @@ async def test_the_other_side_of_each_switch_installs(release):
 def test_the_ingress_does_not_expose_metrics(full):
     (rule,) = full.of_kind("Ingress")[0]["spec"]["rules"]
     paths = [each["path"] for each in rule["http"]["paths"]]
-    apis = ["/v1", "/v1alpha", "/v1beta", "/v2", "/openai", "/upload"]
+    apis = ["/v1", "/v1alpha", "/v1beta", "/v1beta1", "/v2", "/model", "/openai", "/upload"]
     assert paths == [*apis, "/ns", "/mode", "/fallbacks", "/run", "/sample", "/within"]
 
 
@@ -390,3 +390,19 @@ def test_the_schema_knows_every_setting():
 def test_the_chart_has_the_package_s_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version
+
+
+async def test_only_the_workers_get_a_clouds_identity(release):
+    role = {"eks.amazonaws.com/role-arn": "arn:aws:iam::123456789012:role/resay"}
+    locked = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    worker = {"serviceAccount": {"create": True, "annotations": role}}
+    worker["extraContainers"] = [{"name": "proxy", "image": "proxy:1", "securityContext": locked}]
+    await release.apply(
+        *(f"--set-json=worker.{name}={json.dumps(v)}" for name, v in worker.items())
+    )
+    [account] = release.of_kind("ServiceAccount")
+    workers, gateways = [(await release.pod(each))["spec"] for each in COMPONENTS]
+    assert role.items() <= account["metadata"]["annotations"].items()
+    assert workers["serviceAccountName"] == account["metadata"]["name"]
+    assert "serviceAccountName" not in gateways
+    assert [each["name"] for each in workers["containers"]] == ["worker", "proxy"]

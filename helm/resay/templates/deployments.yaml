@@ -29,7 +29,8 @@ spec:
       # A Service called resay-gateway would set RESAY_GATEWAY_PORT to tcp://...
       enableServiceLinks: false
       automountServiceAccountToken: false
-      {{- with $.Values.serviceAccountName }}
+      {{- $account := and $isWorker $.Values.worker.serviceAccount.create | ternary (print (include "resay.name" $) "-worker") "" }}
+      {{- with $account | default $.Values.serviceAccountName }}
       serviceAccountName: {{ quote . }}
       {{- end }}
       terminationGracePeriodSeconds: {{ ceil $.Values.settings.drain_s | add 30 }}
@@ -95,6 +96,7 @@ spec:
             - {name: keys, mountPath: /etc/resay-keys, readOnly: true}
             {{- end }}
             {{- with concat $.Values.extraVolumeMounts $values.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- with $values.extraContainers }}{{ toYaml . | nindent 8 }}{{ end }}
       volumes:
         - name: settings
           configMap: {name: {{ include "resay.name" $ }}}

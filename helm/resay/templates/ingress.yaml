@@ -18,7 +18,7 @@ spec:
       http:
         # Not /, because /metrics is on the same port and needs no key.
         paths:
-          {{- range list "/v1" "/v1alpha" "/v1beta" "/v2" "/openai" "/upload" "/ns" "/mode" "/fallbacks" "/run" "/sample" "/within" }}
+          {{- range list "/v1" "/v1alpha" "/v1beta" "/v1beta1" "/v2" "/model" "/openai" "/upload" "/ns" "/mode" "/fallbacks" "/run" "/sample" "/within" }}
           - path: {{ . }}
             pathType: Prefix
             backend:
