@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -33,11 +34,18 @@ settings.load_profile("seeded")
 
 # No test may pick up a real key, collector or setting.
 for _name in list(os.environ):
-    if _name.startswith(("RESAY_", "OPENAI_", "ANTHROPIC_", "GEMINI_", "GOOGLE_", "OTEL_", "AWS_")):
+    if re.match("(RESAY|OPENAI|ANTHROPIC|GEMINI|GOOGLE|OTEL|AWS|AZURE|IDENTITY|MSI)_", _name):
         del os.environ[_name]
 os.environ["RESAY_CONFIG"] = os.devnull
 # A bucket's URL that lacks them must lead to no cloud, and to no lookup of credentials.
 os.environ |= dict.fromkeys(("AWS_ENDPOINT", "AWS_METADATA_ENDPOINT"), "http://127.0.0.1:1")
+# Nor may a cloud's library ask a metadata service, or read the credentials of whoever runs this.
+os.environ |= dict.fromkeys(("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK"), "true")
+os.environ |= dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:1")
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+os.environ["CLOUDSDK_CONFIG"] = os.devnull
+os.environ["AZURE_POD_IDENTITY_AUTHORITY_HOST"] = "http://127.0.0.1:1"
+os.environ["AZURE_TOKEN_CREDENTIALS"] = "ManagedIdentityCredential"
 
 # A shell's background job ignores SIGINT, and so would the programs to which tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)

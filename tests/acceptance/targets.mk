@@ -5,5 +5,5 @@ acceptance: .venv-acceptance/.done  ## Real agent frameworks, through the gatewa
 
 .venv-acceptance/.done: pyproject.toml tests/acceptance/requirements.txt
 	$(PYTHON) -m venv .venv-acceptance
-	.venv-acceptance/bin/python -m pip install -q -e '.[local,sdk,test]' -r tests/acceptance/requirements.txt
+	.venv-acceptance/bin/python -m pip install -q -e '.[local,aws,google,azure,sdk,test]' -r tests/acceptance/requirements.txt
 	@touch $@

@@ -125,7 +125,7 @@ UNSEEN = {
         "POST http://gpu.test/api/chat",
     ),
     "Bedrock": (
-        "fetch('https://bedrock-runtime.eu-west-1.amazonaws.com/')",
+        "fetch('https://bedrock-agent-runtime.eu-west-1.amazonaws.com/')",
         "does not speak its API",
     ),
     "an unknown host": (

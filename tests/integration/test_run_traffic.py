@@ -53,7 +53,7 @@ async def test_only_providers_connections_are_opened_and_the_unread_ones_are_nam
 ):
     code = """
 print(issuer("example.test"), issuer("api.openai.com"))
-print(issuer("bedrock-runtime.us-east-1.amazonaws.com"))
+print(issuer("bedrock-agent-runtime.us-east-1.amazonaws.com"))
 print(issuer("generativelanguage.googleapis.com", agent="grpc-httpcli/0.0"))
 pinned = ssl.create_default_context(cafile=os.environ["ROOTS"])
 try:
@@ -66,7 +66,7 @@ except ssl.SSLError:
     assert ran.out.split() == ["trustme", "resay", "trustme", "trustme", "trustme"], ran.err
     named = [line.split()[2] for line in ran.err.splitlines() if "went by uncached" in line]
     assert named == [
-        *("bedrock-runtime.us-east-1.amazonaws.com", "generativelanguage.googleapis.com"),
+        *("bedrock-agent-runtime.us-east-1.amazonaws.com", "generativelanguage.googleapis.com"),
         "api.x.ai",
     ]
 

@@ -11,7 +11,9 @@ from resay.testing import Say
 
 CHAT, RESPONSES, MESSAGES = "openai.chat", "openai.responses", "anthropic.messages"
 EMBEDDINGS, COMPLETIONS = "openai.embeddings", "openai.completions"
-GEMINI = "google.generate_content"
+GEMINI, CONVERSE = "google.generate_content", "aws.converse"
+GEMINI_EMBED, GEMINI_EMBEDS = "google.embed_content", "google.batch_embed_contents"
+AT_BEDROCK = "us.anthropic.claude-sonnet-4-5-20250929-v1:0"
 CONVERSATIONAL = [CHAT, RESPONSES, MESSAGES]
 _ASKED_AS = {
     "anthropic.count_tokens": MESSAGES,
@@ -37,6 +39,15 @@ def ask(text="ping", api=CHAT, **more):
         EMBEDDINGS: {"model": "text-embedding-3-small", "input": text},
         GEMINI: {"model": "gemini-2.5-flash", "contents": [said_to_gemini(text)]},
         COMPLETIONS: {"model": "gpt-3.5-turbo-instruct", "prompt": text},
+        CONVERSE: {
+            "model": AT_BEDROCK,
+            "messages": [{"role": "user", "content": [{"text": text}]}],
+        },
+        GEMINI_EMBED: {"model": "gemini-embedding-001", "content": said_to_gemini(text)},
+        GEMINI_EMBEDS: {
+            "model": "gemini-embedding-001",
+            "requests": [{"content": said_to_gemini(text)}],
+        },
         "openai.moderations": {"input": text},
         "vllm.rerank": {"model": "reranker", "query": text, "documents": ["ebb", "flood"]},
     }[_ASKED_AS.get(api, api)]
@@ -54,7 +65,8 @@ def route_of(api, body=None):
 
 
 def with_tool(text="ping", api=CHAT, **more):
-    return ask(text, api, tools=[tool(api=api)], **more)
+    tools = {"tools": [tool(api=api)]}
+    return ask(text, api, **({"toolConfig": tools} if api == CONVERSE else tools), **more)
 
 
 def completion(message, finish_reason="stop", **more):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import aiohttp
 import trustme
 from aiohttp import web
+from yarl import URL
 
 from resay.core.network import TRUST_VARIABLES
 from resay.core.telemetry import health
@@ -17,6 +18,7 @@ from resay.core.telemetry import health
 _ROUTES = re.compile(
     r"/v1\w*/models/.*:.*|/v1/messages$|(/chat/completions|/embeddings|/responses)$"
 )
+_AT_A_CLOUD = re.compile(r"^/model/.*/(converse|invoke)|/publishers/")
 
 
 class Seen(NamedTuple):
@@ -93,11 +95,20 @@ class Internet:
         headers = {name.lower(): value for name, value in request.headers.items()}
         body = await request.content.read() if "upgrade" not in headers else b""
         self.seen.append(Seen(headers["host"], request.rel_url.raw_path_qs, headers, body))
+        if _AT_A_CLOUD.search(request.path):  # whose signature covers all of it
+            url = URL(self._provider.url + request.raw_path, encoded=True)
+            return await self._relay(self._session.post(url, data=body, headers=headers))
         if not (found := _ROUTES.search(request.path)) or request.method != "POST":
             return await self.other(request, len(self.seen))
         url = self._provider.url + ("/v1" + found[1] if found[1] else found[0])
         asked = {"model": "deployed"} | json.loads(body)
-        async with self._session.post(url, params=request.query, json=asked) as reply:
+        sent = {name: headers[name] for name in headers.keys() & {"authorization"}}
+        return await self._relay(
+            self._session.post(url, params=request.query, json=asked, headers=sent)
+        )
+
+    async def _relay(self, asking):
+        async with asking as reply:
             kind = {"content-type": reply.content_type}
             return web.Response(status=reply.status, body=await reply.read(), headers=kind)
 
