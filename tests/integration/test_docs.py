@@ -35,13 +35,17 @@ def blocks(page, language):
         ("docs/jobs.md", ["{'ticket': 42} You said: ping\n"]),
         ("docs/sessions.md", ["'book the ferry']}\n"]),
         ("docs/gateway.md", ["You said: ping\n"]),
+        ("docs/tables.md", ["[True, True]\n"]),
     ],
 )
 async def test_python_examples_run(lab, worker, page, printed):
     env = os.environ | lab.env | {"OPENAI_BASE_URL": lab.provider.openai_url}
     for code, ending in zip(blocks(page, "python"), printed, strict=True):
         ran = await run_program(sys.executable, "-c", code, env=env)
-        assert (ran.code, ran.err) == (0, "")
+        assert (ran.code, re.sub(r"\r.* rows/s.*\n?", "", ran.err)) == (
+            0,
+            "",
+        )  # less a progress bar
         assert ran.out.endswith(ending)
 
 
@@ -113,7 +117,8 @@ async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
 
 
 @pytest.mark.parametrize(
-    ("page", "count"), [("settings", 1), ("gateway", 1), ("teams", 1), ("data", 1), ("limits", 2)]
+    ("page", "count"),
+    [("settings", 1), ("gateway", 1), ("teams", 1), ("data", 1), ("limits", 2), ("clouds", 3)],
 )
 def test_the_example_settings_load(lab, page, count):
     examples, plain = blocks(f"docs/{page}.md", "toml"), lab.settings()

@@ -169,8 +169,8 @@ async def _endpoint(
     if provider.auth:
         try:
             await CloudSignIn(provider.auth).sign(Outbound("GET", provider.base_url, {}, b""))
-        except NotSignedIn as fix:
-            return Finding("fail", subject, "has no credentials here", f"To sign in, {fix}.")
+        except NotSignedIn as way:
+            return Finding("fail", subject, "has no credentials here", f"To sign in, {way}.")
         return Finding("ok", subject, f"{url}, signed in with {provider.auth}")
     if provider.api_key_env and not has_key:
         fix = f"Set {provider.api_key_env}, unless the server needs no key."
