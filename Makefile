@@ -22,8 +22,8 @@ lint: .venv/.dev  ## Style, types, and the direction of imports
 	$(BIN)/mypy --strict service
 	$(BIN)/lint-imports
 
-schema: .venv/.run  ## Write docs/messages.schema.json from the structs
-	$(BIN)/python -c 'import json, resay.protocol.messages as m; print(json.dumps(m.json_schema(), indent=2))' > docs/messages.schema.json
+schema: .venv/.run  ## Write docs/reference/messages.schema.json from the structs
+	$(BIN)/python -c 'import json, resay.protocol.messages as m; print(json.dumps(m.json_schema(), indent=2))' > docs/reference/messages.schema.json
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "resay needs Python 3.11+: make PYTHON=python3.12 ...")'

@@ -1,4 +1,4 @@
-# resay on one machine. See docs/deploying.md.
+# resay on one machine. See docs/how-to/deploying.md.
 #
 #   docker compose up -d --build --wait --scale worker=3
 #   docker compose --profile monitoring up -d --scale worker=3     adds Prometheus and Grafana

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, or those named, and prints the tables of docs/performance.md."""
+"""Runs the benchmarks, or those named, and prints the tables of docs/explanation/performance.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-// Runs each published tool call once, however many runners get it. docs/tools.md has the recipe.
+// Runs each published tool call once, however many runners get it. docs/how-to/tools.md has the recipe.
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 

@@ -1,4 +1,4 @@
-# See docs/deploying.md. RabbitMQ and Redis are your own, named by URL in a Secret.
+# See docs/how-to/deploying.md. RabbitMQ and Redis are your own, named by URL in a Secret.
 
 nameOverride: "" # in place of "resay" in names and in the label app.kubernetes.io/name
 fullnameOverride: "" # the start of every resource's name
@@ -27,7 +27,7 @@ secrets:
   # A Secret that only workers mount, at /etc/resay-keys, for api_key_file. A change needs no restart.
   keyFiles: ""
 
-# The contents of resay.toml (docs/settings.md), without URLs of servers or addresses to listen on.
+# The contents of resay.toml (docs/reference/settings.md), without URLs of servers or addresses to listen on.
 settings:
   prefix: resay
   drain_s: 900 # the pods' grace period follows it

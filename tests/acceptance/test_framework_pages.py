@@ -1,4 +1,4 @@
-"""The examples in docs/frameworks run as written, twice, and the second run makes no call."""
+"""The examples for frameworks run as written, twice, and the second run makes no call."""
 
 import ast
 import os
@@ -14,7 +14,7 @@ from resay.testing import default_script
 from tests.support.lab import run_program
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = sorted(DOCS.glob("frameworks/*.md"))
+PAGES = sorted(DOCS.glob("how-to/frameworks/*.md"))
 DEFAULT_GATEWAY = "http://127.0.0.1:8080"
 BASE_URLS = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL")
 KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GEMINI_API_KEY")
@@ -68,7 +68,7 @@ async def test_a_page_starts_with_resay_run(project, internet, node_env, agent_p
 
 
 async def test_the_llamaindex_adapters_example_runs(client):
-    source = blocks((DOCS / "adapters.md").read_text(), "python")
+    source = blocks((DOCS / "reference/adapters.md").read_text(), "python")
     names = {"client": client, "tools": [FunctionTool.from_defaults(lambda port: "", "get_tide")]}
     await eval(compile(source, "adapters.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
     assert [call.name for call in names["result"].tool_calls.values()] == ["get_tide"]

@@ -32,7 +32,9 @@ async def example(node_env, tmp_path_factory):
 async def test_a_publisher_gets_its_answer(lab, example, node_env, language):
     lab.configure('namespaces.default.amqp_users = ["guest"]')
     await lab.worker()
-    code = re.search(f"```{language}\n(.*?)```", (ROOT / "docs/messages.md").read_text(), re.S)[1]
+    code = re.search(
+        f"```{language}\n(.*?)```", (ROOT / "docs/reference/messages.md").read_text(), re.S
+    )[1]
     program = (
         (sys.executable, "-c") if language == "python" else ("node", "--input-type=module", "-e")
     )

@@ -90,7 +90,9 @@ async def test_keys_reach_only_the_service_that_needs_them(lab, image, servers):
 
 
 async def test_the_bucket_profile_keeps_answers_under_the_manual_s_url(lab, image, servers):
-    [url] = re.findall(r"^RESAY_BUCKET_URL=(.*)", (ROOT / "docs/deploying.md").read_text(), re.M)
+    [url] = re.findall(
+        r"^RESAY_BUCKET_URL=(.*)", (ROOT / "docs/how-to/deploying.md").read_text(), re.M
+    )
     port, minio = free_port(), await install("minio", "minio-server") / "bin"
     here = url.replace("minio:9000", f"127.0.0.1:{port}")
     services = await read_services("--profile", "bucket", RESAY_BUCKET_URL=here)

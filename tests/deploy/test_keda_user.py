@@ -15,7 +15,7 @@ async def test_the_manual_s_user_reads_the_depth_of_queues(servers, tmp_path):
     options = [f"management.tcp.port = {port}", "management.tcp.ip = 127.0.0.1"]
     broker = RabbitMQ(programs, tmp_path / "rabbitmq", options=options)
     (tmp_path / "rabbitmq/enabled_plugins").write_text("[rabbitmq_management].\n")
-    manual = (ROOT / "docs/deploying.md").read_text()
+    manual = (ROOT / "docs/how-to/deploying.md").read_text()
     await broker.start()
     try:
         for line in re.findall(r"^rabbitmqctl (\w+ keda .*)", manual, re.M):

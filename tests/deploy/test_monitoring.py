@@ -154,4 +154,4 @@ async def test_promtool_passes_the_unit_tests_of_the_rules(promtool):
 def test_each_alert_says_what_to_do_and_is_tested_and_documented(rule):
     assert rule["annotations"]["action"]
     assert f'ALERTS{{alertname="{rule["alert"]}"' in ALERT_TESTS.read_text()
-    assert f"`{rule['alert']}`" in (ROOT / "docs/operating.md").read_text()
+    assert f"`{rule['alert']}`" in (ROOT / "docs/how-to/operating.md").read_text()

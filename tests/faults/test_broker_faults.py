@@ -19,7 +19,7 @@ from resay.testing import Http
 from tests.support.bodies import ask, outcomes, with_tool
 from tests.support.lab import Lab, eventually, run_program
 
-DEPLOYING = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+DEPLOYING = (Path(__file__).parents[2] / "docs/how-to/deploying.md").read_text()
 ALARMS = {
     "memory": ("set_vm_memory_high_watermark", "0.000001", "0.9"),
     "disk": ("set_disk_free_limit", "100000GB", "50MB"),
@@ -198,7 +198,7 @@ async def test_a_worker_refuses_rabbitmq_3(lab):
 @pytest.fixture
 async def guarded(lab, broker):
     """The namespace `search` lists the user `narrow`, who has the manual's rights."""
-    teams = (Path(__file__).parents[2] / "docs/teams.md").read_text()
+    teams = (Path(__file__).parents[2] / "docs/how-to/teams.md").read_text()
     rights = shlex.split(re.search("set_permissions search-service (.*)", teams)[1])
     await broker.control(
         "set_permissions", "narrow", *(r.replace("resay", lab.prefix) for r in rights)

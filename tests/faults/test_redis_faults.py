@@ -20,7 +20,7 @@ from tests.support.bodies import all_ids, ask, outcomes, with_tool
 from tests.support.lab import eventually
 from tests.support.proxy import Proxy
 
-DEPLOYING = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+DEPLOYING = (Path(__file__).parents[2] / "docs/how-to/deploying.md").read_text()
 
 
 async def test_a_frozen_redis_is_a_bounded_wait_and_then_recovers(lab, redis, provider):

@@ -71,7 +71,7 @@ async def test_the_tutorial_for_tables_runs_from_a_wheel(project):
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     run(scripts / "pip", "wheel", "--no-deps", ROOT, cwd=folder)
     run(scripts / "pip", "install", f"{next(folder.glob('resay-*.whl'))}[tables]", cwd=folder)
-    page = (ROOT / "docs/tables.md").read_text()
+    page = (ROOT / "docs/tutorial/tables.md").read_text()
     blocks = {
         kind: dedent(code) for kind, code in re.findall(r"   ```(\w+)\n(.*?)   ```", page, re.S)
     }

@@ -282,7 +282,7 @@ async def test_a_cut_or_foreign_file_is_refused_with_its_line(lab, worker, clien
 
 
 async def test_the_documented_user_works_on_a_cluster(lab, cluster_url):
-    page = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/deploying.md").read_text()
     patterns = ("ACL SETUSER resay on >PASSWORD (.*)", "Cluster, add `(.*?)`")
     rules = " ".join(re.search(each, page)[1] for each in patterns).replace("resay", lab.prefix)
     async with redis.asyncio.RedisCluster.from_url(cluster_url.replace("+cluster", "")) as admin:

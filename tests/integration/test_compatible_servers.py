@@ -14,7 +14,7 @@ from resay.testing import Http
 from tests.support.bodies import CHAT, MESSAGES, ask, completion
 from tests.support.keys import key_of
 
-PAGE = (Path(__file__).parents[2] / "docs/providers.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/how-to/providers.md").read_text()
 DOCUMENTED = dict(re.findall(r"^## (.+)\n(?:(?!##).*\n)*?```toml\n([^`]+)```", PAGE, re.M))
 
 

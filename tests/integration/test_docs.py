@@ -23,6 +23,11 @@ ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
+def named(name):
+    [page] = ROOT.glob(f"docs/*/{name}.md")
+    return page
+
+
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
@@ -31,11 +36,11 @@ def blocks(page, language):
     ("page", "printed"),
     [
         ("README.md", ["miss You said: ping\nhit You said: ping\n"]),
-        ("docs/client.md", ["hit\n1\n", "You said: ping\n", "503\n200\n"]),
-        ("docs/jobs.md", ["{'ticket': 42} You said: ping\n"]),
-        ("docs/sessions.md", ["'book the ferry']}\n"]),
-        ("docs/gateway.md", ["You said: ping\n"]),
-        ("docs/tables.md", ["[True, True]\n"]),
+        ("docs/reference/client.md", ["hit\n1\n", "You said: ping\n", "503\n200\n"]),
+        ("docs/how-to/jobs.md", ["{'ticket': 42} You said: ping\n"]),
+        ("docs/how-to/sessions.md", ["'book the ferry']}\n"]),
+        ("docs/reference/gateway.md", ["You said: ping\n"]),
+        ("docs/tutorial/tables.md", ["[True, True]\n"]),
     ],
 )
 async def test_python_examples_run(lab, worker, page, printed):
@@ -65,13 +70,13 @@ async def test_the_readme_s_program_is_paid_for_once(tmp_path, provider):
 
 
 async def test_the_notebook_s_cell_is_paid_for_once(project):
-    [cell] = blocks("docs/run.md", "python")
+    [cell] = blocks("docs/how-to/run.md", "python")
     ran = await project.program(sys.executable, "-c", cell * 2, OPENAI_API_KEY="-")
     assert (ran.out, project.provider.calls) == ("answer 0\n" * 2, 1), ran.err
 
 
 async def test_the_example_messages_are_valid_and_the_request_is_answered(lab, worker):
-    request, result, chunk = map(json.loads, blocks("docs/messages.md", "json"))
+    request, result, chunk = map(json.loads, blocks("docs/reference/messages.md", "json"))
     await lab.publish(request)
     answered = await lab.result()
     assert (answered["status"], answered.keys()) == ("ok", result.keys())
@@ -97,7 +102,7 @@ asyncio.run(main())
 
 
 async def test_the_examples_on_tools_run(lab, worker):
-    agent, invalidate, runner = blocks("docs/tools.md", "python")
+    agent, invalidate, runner = blocks("docs/how-to/tools.md", "python")
     runner = runner.replace("resay.tool_calls", lab.name("tool_calls"))
     invalidate = "async def invalidate():\n" + textwrap.indent(invalidate, "    ")
     code = "\n".join(["import asyncio, os, aio_pika, resay", agent, invalidate, runner])
@@ -107,11 +112,11 @@ async def test_the_examples_on_tools_run(lab, worker):
 
 
 async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
-    await lab.publish(*map(json.loads, blocks("docs/adapters.md", "json")))
+    await lab.publish(*map(json.loads, blocks("docs/reference/adapters.md", "json")))
     assert [call["name"] for call in (await lab.result())["tool_calls"].values()] == ["get_tide"]
-    await lab.publish(*map(json.loads, blocks("docs/apis.md", "json")))
+    await lab.publish(*map(json.loads, blocks("docs/reference/apis.md", "json")))
     assert (await lab.result())["provider"] == "gemini"
-    (lab.folder / "evals.jsonl").write_text(*blocks("docs/evals.md", "json"))
+    (lab.folder / "evals.jsonl").write_text(*blocks("docs/how-to/evals.md", "json"))
     assert (await lab.cli("batch", "evals.jsonl", "-o", "results.jsonl")).code == 0
     assert "You said: 2+2?" in (lab.folder / "results.jsonl").read_text()
 
@@ -121,7 +126,7 @@ async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
     [("settings", 1), ("gateway", 1), ("teams", 1), ("data", 1), ("limits", 2), ("clouds", 3)],
 )
 def test_the_example_settings_load(lab, page, count):
-    examples, plain = blocks(f"docs/{page}.md", "toml"), lab.settings()
+    examples, plain = blocks(named(page), "toml"), lab.settings()
     assert len(examples) == count
     for toml in examples:
         lab.configure(toml)
@@ -149,7 +154,7 @@ LEFT_OUT = [path.rpartition(".")[2] for api in APIS.values() for path in api.not
     ],
 )
 def test_a_reference_page_names_everything(page, names):
-    text = (ROOT / f"docs/{page}.md").read_text()
+    text = named(page).read_text()
     assert [name for name in names if not re.search(f'[`"]{name}', text)] == []
 
 
@@ -165,7 +170,7 @@ def test_links_lead_somewhere(page):
             ]
 
 
-@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*/*.md")), ids=lambda page: page.name)
 def test_the_readme_puts_each_page_in_one_group(page):
     table = (ROOT / "README.md").read_text().partition("\n## The manual\n")[2]
-    assert table.count(f"(docs/{page.name})") == 1
+    assert table.count(f"({page.relative_to(ROOT)})") == 1

@@ -304,7 +304,7 @@ def teardown_module():
 
 
 async def test_the_manual_s_example_is_recorded_and_replayed(project):
-    page = (Path(__file__).parents[2] / "docs/replay-in-ci.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/replay-in-ci.md").read_text()
     (project.folder / "test_ping.py").write_text(page.split("```python")[1].split("```")[0])
     assert "1 passed" in (await run_pytest(project, "--resay-record", OPENAI_API_KEY="-")).out
     assert "1 passed" in (await run_pytest(project, **NO_PROVIDER)).out

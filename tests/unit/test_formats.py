@@ -40,7 +40,7 @@ def test_a_damaged_entry_is_never_read_as_an_answer(entry, data):
 
 
 def test_the_committed_schema_is_that_of_the_structs():
-    schema = json.loads((ROOT / "docs/messages.schema.json").read_text())
+    schema = json.loads((ROOT / "docs/reference/messages.schema.json").read_text())
     assert schema == messages.json_schema(), "run `make schema`"
     jsonschema.validate({"id": "1", "body": ask(), "cache": {"mode": "off"}}, schema)
     with pytest.raises(jsonschema.ValidationError):

@@ -1,4 +1,4 @@
-"""Session state: fields by namespace and thread. See docs/sessions.md.
+"""Session state: fields by namespace and thread. See docs/how-to/sessions.md.
 
 Format 1 of a value: the bytes of `packing.pack`, around JSON.
 """

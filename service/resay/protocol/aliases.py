@@ -1,4 +1,4 @@
-"""Ids of ours that a request's text quotes, and the aliases that stand for them. See docs/ids.md.
+"""Aliases for the ids of ours that a request's text quotes. See docs/explanation/ids.md.
 
 A tool result may quote its call's id, and the answer may quote it back. Each run has ids of its
 own, so the provider is sent an alias that is the same in every run, and each caller gets its own

@@ -1,4 +1,4 @@
-"""The cache key: a hash of everything that can change an answer. See docs/keys.md."""
+"""The cache key: a hash of everything that can change an answer. See docs/reference/keys.md."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""The messages on the queues. docs/messages.md describes them."""
+"""The messages on the queues. docs/reference/messages.md describes them."""
 
 import gzip
 import io
@@ -377,7 +377,7 @@ def decode_reply(raw: bytes) -> Result | Chunk:
 
 
 def json_schema() -> Json:
-    """The JSON Schema of the messages, as committed in docs/messages.schema.json."""
+    """The JSON Schema of the messages, as committed in docs/reference/messages.schema.json."""
     shapes, definitions = msgspec.json.schema_components(
         (Request, Result, Chunk, PublishedToolCall, Cancel, Fetch, ListBatches)
     )

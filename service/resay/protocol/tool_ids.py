@@ -1,4 +1,4 @@
-"""Tool call ids that never collide, and the way back to the provider's. See docs/ids.md."""
+"""Tool call ids that never collide, and how they are restored. See docs/explanation/ids.md."""
 
 import base64
 import binascii

@@ -1,4 +1,4 @@
-"""The one outcome of each tool call, and the turn to run it. docs/tools.md has the format."""
+"""Each tool call's one outcome, and the claim to run it. docs/how-to/tools.md has the format."""
 
 import asyncio
 import secrets

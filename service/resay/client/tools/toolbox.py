@@ -1,4 +1,4 @@
-"""Python functions as a model's tools. See docs/tools.md."""
+"""Python functions as a model's tools. See docs/how-to/tools.md."""
 
 import asyncio
 import functools

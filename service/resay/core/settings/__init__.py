@@ -1,4 +1,4 @@
-"""The settings. docs/settings.md describes them."""
+"""The settings. docs/reference/settings.md describes them."""
 
 from resay.core.settings.checks import REDIS_SCHEMES, check_url, shown_url
 from resay.core.settings.loading import (

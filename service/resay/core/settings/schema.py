@@ -1,4 +1,7 @@
-"""Every setting, with its type, its range and its default. docs/settings.md describes them."""
+"""Every setting, with its type, its range and its default.
+
+`make docs` writes the manual's reference from the comments that start with `#:`.
+"""
 
 import re
 from fnmatch import fnmatchcase

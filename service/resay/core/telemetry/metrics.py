@@ -18,7 +18,7 @@ _WAIT_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 60, 120, 300, 900, 360
 
 
 class Metrics:
-    """The metrics of one worker or gateway. docs/metrics.md lists them."""
+    """The metrics of one worker or gateway. docs/reference/metrics.md lists them."""
 
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
