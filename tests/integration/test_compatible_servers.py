@@ -162,15 +162,17 @@ async def test_batch_lines_need_no_url_and_may_share_one_model(lab, worker, prov
         {"model": "mistral-embed", "input": "a"},
         {"model": "gpt-4o-mini", "input": "a"},
         {"model": "m", "prompt": "a"},
+        {"model": "m", "question": "a"},
     ]
     lines = [json.dumps({"custom_id": str(n), "body": body}) for n, body in enumerate(bodies)]
     (lab.folder / "in.jsonl").write_text("\n".join(lines))
     ran = await lab.cli("batch", "in.jsonl", "-o", "out.jsonl", "--model", "mistral-small")
-    assert "line 4: The request is not valid: it has no url" in ran.err
+    assert "line 5: The request is not valid: it has no url" in ran.err
     assert {(asked.path, asked.body["model"]) for asked in provider.requests} == {
         ("/v1/chat/completions", "mistral-small"),
         ("/v1/embeddings", "mistral-embed"),
         ("/v1/responses", "gpt-4o-mini"),
+        ("/v1/completions", "m"),
     }
 
 
