@@ -5,7 +5,7 @@ PYTEST := $(BIN)/python -m pytest
 # The tests start resay hundreds of times, and each start would compile it anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo up test lint schema
+.PHONY: demo up test lint docs
 
 demo: .venv/.run  ## Show misses, hits, twins and a batch on temporary servers
 	@$(BIN)/resay demo $(ARGS)
@@ -22,8 +22,8 @@ lint: .venv/.dev  ## Style, types, and the direction of imports
 	$(BIN)/mypy --strict service
 	$(BIN)/lint-imports
 
-schema: .venv/.run  ## Write docs/reference/messages.schema.json from the structs
-	$(BIN)/python -c 'import json, resay.protocol.messages as m; print(json.dumps(m.json_schema(), indent=2))' > docs/reference/messages.schema.json
+docs: .venv/.dev  ## Write the reference of commands, settings and messages from the code
+	$(BIN)/python docs/generate.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "resay needs Python 3.11+: make PYTHON=python3.12 ...")'

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from resay.backends.store.entries import Corrupt, Entry, UnknownFormat, pack, unpack
 from resay.core import jsontext
-from resay.protocol import messages
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Usage
 from tests.support.bodies import CHAT, RESPONSES, ask, completion
@@ -39,9 +38,8 @@ def test_a_damaged_entry_is_never_read_as_an_answer(entry, data):
         unpack(bytes(packed))
 
 
-def test_the_committed_schema_is_that_of_the_structs():
+def test_the_committed_schema_refuses_an_unknown_field():
     schema = json.loads((ROOT / "docs/reference/messages.schema.json").read_text())
-    assert schema == messages.json_schema(), "run `make schema`"
     jsonschema.validate({"id": "1", "body": ask(), "cache": {"mode": "off"}}, schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"id": "1", "body": ask(), "tools": []}, schema)

@@ -70,7 +70,7 @@ def run_words(facts: Json, output: Path) -> Iterator[str]:
     type=click.Path(dir_okay=False, path_type=Path),
     help="The file of results. The job's record is kept beside it, in OUT.resay-job.",
 )
-@click.option("--model", callback=checked_name, help="For the lines that name none.")
+@click.option("--model", callback=checked_name, help="The model for lines that name none.")
 @jobs.job_options
 def batch(file: str, output: Path | None, model: str | None, **given: Any) -> None:
     """Answer a file of requests, at low priority.
@@ -78,7 +78,7 @@ def batch(file: str, output: Path | None, model: str | None, **given: Any) -> No
     IN holds a provider's batch lines, bare bodies or resay's own messages; - is standard input.
     OUT gets one result a line in the matching format, in the order in which they come. After
     Ctrl-C, a kill or failures, run the same command again: it goes on where it was. Samples are
-    named <id>#0, <id>#1 and so on.
+    named ID#0, ID#1 and so on.
 
     The exit code is 1 if a line was bad, a request failed, or the job stopped early.
 

@@ -106,7 +106,7 @@ def show(letter_id: str, as_json: bool) -> None:
 
 
 def _choosing(command: Callable[..., None]) -> Callable[..., None]:
-    everything = click.option("--all", "everything", is_flag=True, help="Every letter.")
+    everything = click.option("--all", "everything", is_flag=True, help="Take every letter.")
     return click.argument("ids", metavar="[LETTER]...", nargs=-1)(_reason(everything(command)))
 
 

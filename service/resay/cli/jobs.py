@@ -210,9 +210,13 @@ _OPTIONS = [
         callback=_finite,
         help="Stop once the job, over all its runs, has spent this much.",
     ),
-    click.option("--namespace", "-n", callback=checked_name, help="For every line."),
-    click.option("--provider", callback=checked_name, help="For every line."),
-    click.option("--cache", "mode", type=click.Choice(get_args(Mode)), help="For every line."),
+    click.option(
+        "--namespace", "-n", callback=checked_name, help="Put every line in this namespace."
+    ),
+    click.option("--provider", callback=checked_name, help="Send every line to this provider."),
+    click.option(
+        "--cache", "mode", type=click.Choice(get_args(Mode)), help="The cache mode of every line."
+    ),
     fallbacks_option,
     within_option,
     click.option(

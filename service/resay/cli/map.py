@@ -72,7 +72,7 @@ def _fields(_ctx: click.Context, _option: click.Parameter, given: tuple[str, ...
 )
 @click.option("--model", "-m", required=True, callback=checked_name)
 @click.option("--prompt", "-p", callback=_template, help="A Jinja template, or @FILE.")
-@click.option("--system", callback=_template, help="The same, for the system prompt.")
+@click.option("--system", callback=_template, help="The system prompt, as a template or @FILE.")
 @click.option("--schema", metavar="FILE", callback=_schema, help="A JSON Schema for the answer.")
 @click.option("--embed", metavar="COLUMN", help="Get this column's vectors, in place of answers.")
 @click.option(

@@ -104,7 +104,12 @@ class Purge:
 
 
 @click.command()
-@click.option("--namespace", "-n", callback=checked_name, help="Alone: all of this namespace.")
+@click.option(
+    "--namespace",
+    "-n",
+    callback=checked_name,
+    help="Look only here. With no other option, remove all of it.",
+)
 @click.option("--key", "keys", multiple=True, help="The answer with this key. Can be repeated.")
 @click.option("--model", callback=checked_name, help="Answers to requests for this model.")
 @click.option("--user", callback=checked_name, help="What was stored for this end user.")

@@ -55,7 +55,9 @@ def key(file: str) -> None:
 @click.command()
 @click.argument("file", required=False)
 @click.option("--prompt", "-p", help="Send this as a chat request, in place of FILE.")
-@click.option("--model", "-m", default="gpt-4o-mini", show_default=True, help="For --prompt.")
+@click.option(
+    "--model", "-m", default="gpt-4o-mini", show_default=True, help="The model for --prompt."
+)
 @click.option("--timeout", type=click.FloatRange(0, min_open=True), default=120, show_default=True)
 @within_option
 def send(
@@ -167,7 +169,13 @@ def result(request_id: str, namespace: str, wait: float) -> None:
 
 @click.command()
 @click.argument("request_id", metavar="[ID]", required=False, callback=checked_name)
-@click.option("--run", "run_id", metavar="RUN", callback=checked_name, help="In place of ID.")
+@click.option(
+    "--run",
+    "run_id",
+    metavar="RUN",
+    callback=checked_name,
+    help="Cancel this run, in place of one ID.",
+)
 @_namespace
 def cancel(request_id: str | None, run_id: str | None, namespace: str) -> None:
     """Cancel a request, or all requests of a run.
