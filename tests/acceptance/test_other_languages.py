@@ -32,9 +32,11 @@ async def example(node_env, tmp_path_factory):
 async def test_a_publisher_gets_its_answer(lab, example, node_env, language):
     lab.configure('namespaces.default.amqp_users = ["guest"]')
     await lab.worker()
-    code = re.search(
-        f"```{language}\n(.*?)```", (ROOT / "docs/reference/messages.md").read_text(), re.S
-    )[1]
+    page = (ROOT / "docs/reference/messages.md").read_text()
+    code = {
+        "python": re.search("```python\n(.*?)```", page, re.S)[1],
+        "js": (ROOT / "examples/publish.mjs").read_text(),
+    }[language]
     program = (
         (sys.executable, "-c") if language == "python" else ("node", "--input-type=module", "-e")
     )
