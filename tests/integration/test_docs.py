@@ -11,8 +11,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from docs import generate
 from resay.core.errors import RESULT_CODES
-from resay.core.settings import Namespace, Provider, Settings
 from resay.core.telemetry.metrics import Metrics
 from resay.protocol import messages
 from resay.protocol.apis import APIS
@@ -36,7 +36,7 @@ def blocks(page, language):
     ("page", "printed"),
     [
         ("README.md", ["miss You said: ping\nhit You said: ping\n"]),
-        ("docs/reference/client.md", ["hit\n1\n", "You said: ping\n", "503\n200\n"]),
+        ("docs/reference/client.md", ["hit\n1\n", "503\n200\n"]),
         ("docs/how-to/jobs.md", ["{'ticket': 42} You said: ping\n"]),
         ("docs/how-to/sessions.md", ["'book the ferry']}\n"]),
         ("docs/reference/gateway.md", ["You said: ping\n"]),
@@ -45,7 +45,9 @@ def blocks(page, language):
 )
 async def test_python_examples_run(lab, worker, page, printed):
     env = os.environ | lab.env | {"OPENAI_BASE_URL": lab.provider.openai_url}
-    for code, ending in zip(blocks(page, "python"), printed, strict=True):
+    # The one that needs LangGraph runs with the acceptance tests.
+    examples = [code for code in blocks(page, "python") if "langgraph" not in code]
+    for code, ending in zip(examples, printed, strict=True):
         ran = await run_program(sys.executable, "-c", code, env=env)
         assert (ran.code, re.sub(r"\r.* rows/s.*\n?", "", ran.err)) == (
             0,
@@ -67,6 +69,18 @@ async def test_the_readme_s_program_is_paid_for_once(tmp_path, provider):
     assert second.out == first.out
     assert provider.calls == 1
     assert "1 request, 1 hit" in shown.out
+
+
+async def test_the_first_tutorial_runs(project):
+    page = named("first-steps").read_text()
+    _, program, *steps = map(textwrap.dedent, re.findall(r"   ```\w+\n(.*?)   ```", page, re.S))
+    (project.folder / "ask.py").write_text(program)
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OPENAI_API_KEY": "-"}
+    twice, changed, replayed = [await project.program("sh", "-ec", each, **env) for each in steps]
+    assert twice.out == "answer 0\n" * 2, twice.err
+    assert "was: High tide on Monday?" in changed.out
+    assert replayed.out == twice.out, replayed.err
+    assert project.provider.calls == 2
 
 
 async def test_the_notebook_s_cell_is_paid_for_once(project):
@@ -123,7 +137,7 @@ async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
 
 @pytest.mark.parametrize(
     ("page", "count"),
-    [("settings", 1), ("gateway", 1), ("teams", 1), ("data", 1), ("limits", 2), ("clouds", 3)],
+    [("settings", 1), ("gateway", 1), ("teams", 1), ("limits", 2), ("clouds", 3)],
 )
 def test_the_example_settings_load(lab, page, count):
     examples, plain = blocks(named(page), "toml"), lab.settings()
@@ -131,6 +145,11 @@ def test_the_example_settings_load(lab, page, count):
     for toml in examples:
         lab.configure(toml)
         assert lab.settings() != plain
+
+
+def test_the_generated_reference_is_that_of_the_code():
+    for file, content in generate.files().items():
+        assert file.read_text() == content, "run `make docs`"
 
 
 METRICS = [
@@ -142,8 +161,6 @@ LEFT_OUT = [path.rpartition(".")[2] for api in APIS.values() for path in api.not
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("settings", [*Settings.__struct_fields__, *Provider.__struct_fields__]),
-        ("settings", Namespace.__struct_fields__),
         (
             "messages",
             [*RESULT_CODES, *messages.Request.__struct_fields__, *messages.ANSWER_HEADERS],
@@ -171,6 +188,6 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", sorted(ROOT.glob("docs/*/*.md")), ids=lambda page: page.name)
-def test_the_readme_puts_each_page_in_one_group(page):
-    table = (ROOT / "README.md").read_text().partition("\n## The manual\n")[2]
-    assert table.count(f"({page.relative_to(ROOT)})") == 1
+def test_the_index_lists_each_page_once(page):
+    index = (ROOT / "docs/README.md").read_text()
+    assert index.count(f"({page.relative_to(ROOT / 'docs')})") == 1
