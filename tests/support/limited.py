@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import random
 import time
 from collections import deque
 
@@ -76,7 +77,8 @@ class LimitedScript:
     `says` is "requests" or "tokens" for OpenAI's headers, and None for bare 429s.
     """
 
-    def __init__(self, limiter, says=None, answer_s=0):
+    def __init__(self, limiter, says=None, answer_s=0, *, whole_seconds=False, chance=0):
+        self._whole_seconds, self._chance, self._luck = whole_seconds, chance, random.Random(1)
         self.limiter, self.refused_at, self.taken_at = limiter, [], []
         self._says, self._answer_s = says, answer_s
 
@@ -90,12 +92,15 @@ class LimitedScript:
         return sum(at > self.taken_at[0] + 1 for at in self.refused_at)
 
     async def __call__(self, asked):
+        if self._luck.random() < self._chance:  # which is not counted as refused
+            return Http({"error": {"message": "Resource exhausted"}}, 429)
         now, tokens = time.monotonic(), len(asked.prompt) // 4 + 10
         wait_s = self.limiter.take(now, tokens if self._says == "tokens" else 1)
         headers = openai_headers(self.limiter, now, self._says) if self._says else {}
         if wait_s:
             self.refused_at.append(now)
             hint = {"retry-after-ms": str(math.ceil(wait_s * 1000))} if self._says else {}
+            hint |= {"retry-after": str(math.ceil(wait_s))} if self._whole_seconds else {}
             return Http({"error": {"message": "Rate limit reached"}}, 429, headers | hint)
         self.taken_at.append(now)
         await asyncio.sleep(self._answer_s)

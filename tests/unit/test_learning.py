@@ -1,5 +1,6 @@
 """Two workers learn a limit that they are not told. Time is simulated, so this is no benchmark."""
 
+import math
 import random
 
 import pytest
@@ -75,3 +76,34 @@ def test_429s_that_come_at_any_rate_do_not_stop_all():
     chance = random.Random(1)
     done = Simulation(lambda _: Reply(chance.random() < 0.2)).run(REQUESTS)
     assert REQUESTS / done.taken_at[-1] > 25
+
+
+def bare(true, seconds=lambda _: 0, chance=0, seed=1):
+    """A provider, and a list of the 429s that its limit has caused."""
+    luck, needless = random.Random(seed), []
+
+    def provider(now):
+        if luck.random() < chance:
+            return Reply(True)
+        needless.extend([now] * ((wait_s := true.take(now)) > 0))
+        return Reply(wait_s > 0, {}, seconds(wait_s))
+
+    return provider, needless
+
+
+@pytest.mark.parametrize(
+    ("true", "requests", "how"),
+    [
+        (FixedWindow(80, 5), 6000, {}),
+        (FixedWindow(10, 60), 3000, {}),
+        (TokenBucket(80, 0.2), 3000, {"seconds": math.ceil}),
+        *((TokenBucket(80), 6000, {"chance": chance}) for chance in (0.1, 0.2, 0.3)),
+        (TokenBucket(1), 600, {}),
+    ],
+    ids=["5 s windows", "minutes", "whole seconds", "10%", "20%", "30%", "one a second"],
+)
+def test_limits_as_real_providers_have_them_are_found(true, requests, how):
+    provider, needless = bare(true, **how)
+    done = Simulation(provider).run(requests)
+    assert requests / (true.per_second * done.taken_at[-1]) > 0.9
+    assert len(needless) < 0.15 * requests

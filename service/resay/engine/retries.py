@@ -10,7 +10,7 @@ from resay.backends.providers.failures import FailedTry
 from resay.backends.store.entries import FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code
-from resay.engine.limits.learning import TryFeedback, TryReport, Verdict
+from resay.engine.limits.learning import SHORTEST_WHOLE_WAIT_S, TryFeedback, TryReport, Verdict
 from resay.engine.limits.state import AccountError
 from resay.engine.limits.tickets import Estimate, Tokens, reserved
 from resay.protocol.messages import Error, Usage
@@ -85,6 +85,8 @@ class RetryState:
                 return None
             in_a_row = 0 if any_up(others - self.failed) else len(self._counted)
         asked_s = 0 if too_long else failure.retry_after_s or 0
+        if limited and asked_s == SHORTEST_WHOLE_WAIT_S:
+            return failures.wait_s(failure, 1, jitter)
         if in_a_row <= 0 or asked_s > (0 if limited else _KEEPS_SLOT_S):  # admission has that wait
             return 0
         return wait_s if (wait_s := failures.wait_s(failure, in_a_row, jitter)) < left_s else None

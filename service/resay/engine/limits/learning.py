@@ -20,6 +20,9 @@ from resay.engine.limits.state import (
 from resay.engine.limits.tickets import Ticket, Tokens
 
 OUTAGE_FROM = 8  # failures in a row
+# `Retry-After` has whole seconds, so this may stand for a millisecond. Once calls are paced, only
+# the request that was told to wait so long does.
+SHORTEST_WHOLE_WAIT_S = 1
 FIRST_FEW = 3  # requests that are given a refused account's error, before the rest wait
 
 # `rejected` is about the request alone, `limited` is a 429, and `refused` is about the account.
@@ -29,6 +32,7 @@ Verdict = Literal["answered", "rejected", "limited", "refused", "failing", "unre
 _SLICE_S = 0.1
 _FIRST_SLICE = 8
 _PEAK_KEPT_S = 60
+_LEAST_GUESS = 20  # calls a second. One that is too high is corrected after a few 429s
 _MOST_MODELS = 256
 _TAKEN_AFTER_S = 1  # a 429 comes sooner than this
 
@@ -123,9 +127,10 @@ def _learn(
     was_news = [_note_stated(pace, kind, now, ticket, report) for kind in report.allowances]
     if report.verdict != "limited":
         return
-    pace.paused_until = max(pace.paused_until, now + report.pause_s)
+    is_rounded = pace.found is not None and report.pause_s == SHORTEST_WHOLE_WAIT_S
+    pace.paused_until = max(pace.paused_until, now + (0 if is_rounded else report.pause_s))
     if pace.found:
-        pace.found.refuse(now, ticket.at, report.pause_s)
+        pace.found.refuse(now, ticket.at)
     elif not any(was_news):
         pace.found = _first_guess(pace, now, ticket, lately)
 
@@ -159,7 +164,7 @@ def _first_guess(pace: Pace, now: float, ticket: Ticket, lately: RecentTraffic) 
     ]
     if rates:
         return ProbedRate.starting(now, min(rates), guessed=False)
-    return ProbedRate.starting(now, max(lately.calls_per_second, 2), guessed=True)
+    return ProbedRate.starting(now, max(lately.calls_per_second, _LEAST_GUESS), guessed=True)
 
 
 class Ramp:

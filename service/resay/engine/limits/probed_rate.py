@@ -1,31 +1,47 @@
 """Finds a provider's rate from its 429s alone, and keeps probing for more.
 
-Time is cut into rounds of about a second of calling. While a provider refuses calls, those that it
-takes show its limit, so the next round goes a little faster than those did. Each round with no 429
-speeds up by more than the last. A call counts as taken until it is refused, so slow answers do not
-slow the search.
+At a 429 the provider's allowance is empty. So the calls that it took between two 429s, over the
+time between them, are its rate, whether it has a bucket or windows. The next span goes a little
+faster than that, and each second with no 429 speeds up by more than the last. A call counts as
+taken until it is refused, so slow answers do not slow the search.
 
-A provider that is short of capacity refuses a share of calls at any rate, and slowing down would
-then never end. So when less is taken round after round, the rate climbs for as long as more is.
+A window that is used up refuses every call, which says nothing of the rate. Single calls then
+probe for its end. A provider that is short of capacity refuses a share of calls at any rate. That
+share is measured in spans that ask for no more than was just taken, and is allowed for.
 """
 
 from typing import Self
 
 from msgspec import Struct
 
-_ROUND_S = 1
-_ENOUGH_REFUSED, _SHORTEST_ROUND_S = 8, 0.2  # to end a round early
-_IDLE_GAP_S = 0.1  # of a longer gap between calls, only this counts as calling
-_ABOVE = 1.02
-_STEP = 0.5  # calls a second
-_FIRST_GROWTH = 0.02
-_CLIMB, _WORTH_CLIMBING = 1.6, 1.25
-_FALLS_BEFORE_CLIMB = 3
-_REAL_WAIT_S = 0.2  # a 429 that asks for more is about a limit, and is not chance
-_SLOWEST = 0.5
+# Speeding up. A round is a stretch with no 429, which has at least this time and these calls.
+_ROUND_S, _ROUND_CALLS = 1, 7
+_FIRST_GROWTH = 0.017  # after one round, and twice as much after each further one
+_ABOVE = 1.005  # a new span's rate, over the rate that was taken in the last
+_TRUSTED_ROUNDS = 30  # after so many, a limit that a header has stated may be passed
+# Climbing from a first guess, which has short rounds and large steps.
+_CLIMBING_S, _CLIMBING_CALLS = 0.2, 8
+_CLIMB = 1.7
+_WORTH_CLIMBING = 1.1  # it goes on while the rate that is taken rises by this factor
+_FAR = 0.3  # a share of 429s that ends a span early
+# A wall is a window that is used up. So many 429s, and so large a share of a span, mean one.
+_WALL_CALLS, _WALL_SHARE = 7, 0.75
+_AFTER_WALL = 1.15  # the rate for the next window, over the best that was taken
+_FIRST_PROBE_S, _LAST_PROBE_S = 0.1, 1
+# Refusals by chance. Two spans with this much more than the known share start a test.
+_SUSPECT = 0.04
+_MOST_CHANCE = 0.45  # a larger share is taken for a limit
+_UNSURE = 0.1  # by which a measured share may be too low
+_LUCK = 1.5  # the standard deviations by which 429s may exceed that share
+_TESTING = 0.85  # a test's rate, over the rate that was just taken
+_PLENTY = 16  # enough calls to judge by
+_SETTLING_S = 0.25  # the start of a test, in which the allowance may still be empty
+_SPARED = 3  # further suspect spans that are needed after a test has found nothing
+# Pacing.
+_SLOWEST = 0.1  # calls a second
 _BURST_S = 0.05
-_TRUSTED_ROUNDS = 30
-_KEPT_S = 60
+_IDLE_GAP_S = 0.1  # of a longer gap between calls, only this counts as calling
+_KEPT_S = 60  # a rate that has held no call back for so long is forgotten
 
 
 class ProbedRate(Struct, omit_defaults=True):
@@ -34,17 +50,21 @@ class ProbedRate(Struct, omit_defaults=True):
     per_second: float
     due: float  # GCRA's theoretical arrival time
     needed_at: float  # when it last held a call back, or one was refused
-    cut_at: float  # the 429s of calls from before this have been acted on
+    cut_at: float  # when the present span began
     sent_at: float
     climbing: bool
     clean_rounds: int = 0
-    falls: int = 0  # rounds in a row in which less was taken
     last_taken: float = 0  # calls a second
-    best_taken: float = 0  # lately. A window that is used up refuses all, and then takes this again
-    # The present round.
+    best_taken: float = 0  # lately
+    chance: float = 0  # the share of calls that is refused at any rate
+    suspect: int = 0  # spans in a row with more than that
+    testing: bool = False  # whether this span measures `chance`
+    probe_s: float = 0  # between single calls, while all are refused
+    # The present span.
     sent: int = 0
     refused: int = 0
     busy_s: float = 0
+    quiet_s: float = 0  # of calling, since the last 429 or step up
 
     @classmethod
     def starting(cls, now: float, per_second: float, *, guessed: bool) -> Self:
@@ -56,56 +76,103 @@ class ProbedRate(Struct, omit_defaults=True):
         return now - self.needed_at > _KEPT_S
 
     def wait_s(self, now: float) -> float:
-        return max(self.due - _BURST_S - now, 0)
+        return max(self.due - min(_BURST_S, 0.005 * self.per_second) - now, 0)
 
     def take(self, now: float, stated_per_second: float) -> None:
         """`stated_per_second` is passed only after a long time without a 429."""
-        self.busy_s += min(max(now - self.sent_at, 0), 1 / self.per_second + _IDLE_GAP_S)
-        if self.busy_s >= _ROUND_S:
-            self._end_round(now)
+        gap_s, turn_s = max(now - self.sent_at, 0), 1 / self.per_second
+        self.busy_s += min(gap_s, max(turn_s, self.probe_s) + _IDLE_GAP_S)
+        self.quiet_s += min(gap_s, turn_s) * (gap_s < 2 * turn_s + _IDLE_GAP_S)
+        if self.probe_s and self.needed_at < self.sent_at:  # the last probe was not refused
+            self.busy_s, self.probe_s = max(self.busy_s - self.probe_s, turn_s), 0
+        if self.testing and self.busy_s >= max(_ROUND_S, _PLENTY * turn_s) + _SETTLING_S:
+            self._end_test()
+        elif not self.testing and self.quiet_s >= self._round_s():
+            self._speed_up(now)
         if self.clean_rounds < _TRUSTED_ROUNDS:
             self.per_second = min(self.per_second, stated_per_second)
-        if self.due > now:
+        late_s = _IDLE_GAP_S if turn_s > _IDLE_GAP_S else 0  # a slow rate has no burst to wake in
+        if self.due > now - late_s and not self.probe_s:
             self.needed_at = now
-        self.due = max(self.due, now) + 1 / self.per_second
+        self.due = max(self.due, now) + max(1 / self.per_second, self.probe_s)
         self.sent, self.sent_at = self.sent + 1, now
 
-    def refuse(self, now: float, admitted_at: float, asked_s: float) -> None:
+    def refuse(self, now: float, admitted_at: float) -> None:
         self.needed_at = now
-        if admitted_at < self.cut_at:
+        if admitted_at < self.cut_at + _SETTLING_S * self.testing:
             return
         self.refused += 1
-        if asked_s > _REAL_WAIT_S:
-            self.climbing, self.falls = False, 0
-        if self.refused >= _ENOUGH_REFUSED and self.busy_s >= _SHORTEST_ROUND_S:
-            self._end_round(now)
+        by_chance = self.chance * self.sent
+        is_limit = self.refused > by_chance + _LUCK * by_chance**0.5 and not self.testing
+        self.quiet_s *= not is_limit
+        if self.probe_s:
+            self.probe_s = min(self.probe_s * 2, _LAST_PROBE_S)
+        elif is_limit and self._span_tells():
+            self._end_span(now)
+            self.due = min(self.due, now + 0.15 / self.per_second)  # that call took no turn
+        elif self.refused >= max(min(_WALL_CALLS, self.per_second + 1), _WALL_SHARE * self.sent):
+            self._meet_wall(now)
 
-    def _end_round(self, now: float) -> None:
-        before, taken = self.per_second, max(self.sent - self.refused, 0) / self.busy_s
-        wanted = self._after_refusals(taken) if self.refused else self._after_none()
-        self.per_second, self.last_taken = max(wanted, _SLOWEST), taken
-        if self.refused < self.sent * 0.4:
-            self.best_taken = max(min(taken, before), self.best_taken * 0.8)
-        if self.per_second < 0.8 * before:
-            self.cut_at = now
-        self.sent, self.refused, self.busy_s = 0, 0, 0
+    def _meet_wall(self, now: float) -> None:
+        if self.refused > _PLENTY:  # that is no window's end, but a rate that is far too high
+            self.per_second = max(self.per_second / 2, _SLOWEST)
+        elif self.best_taken > _ROUND_CALLS:  # what the next window is not asked for is lost
+            self.per_second = max(self.per_second, _AFTER_WALL * self.best_taken)
+        self.probe_s, self.climbing, self.testing = _FIRST_PROBE_S, False, False
+        self.due = now + self.probe_s
 
-    def _after_none(self) -> float:
-        rate, rounds = self.per_second, self.clean_rounds
-        self.clean_rounds, self.falls = rounds + 1, 0
-        if self.sent / self.busy_s < rate / 2:  # something else holds calls back
-            return rate
-        growth = 1 if self.climbing else min(_FIRST_GROWTH * 2.0 ** min(rounds, 10), 1)
-        return max(rate * (1 + growth) + min(_STEP, rate / 4), min(self.best_taken, 4 * rate))
+    def _span_tells(self) -> bool:
+        least_s = self._round_s() if self.climbing else _ROUND_S
+        is_far_over = self.refused >= max(_PLENTY / 2, (self.chance + _FAR) * self.sent)
+        is_far_over &= self.per_second > (1 + _FAR) * self.best_taken or self.refused > 2 * _PLENTY
+        return self.sent > self.refused and self.busy_s >= (_CLIMBING_S if is_far_over else least_s)
 
-    def _after_refusals(self, taken: float) -> float:
-        rate, many_taken = self.per_second, self.sent - self.refused >= max(self.sent * 0.4, 3)
-        fell = taken < 0.97 * self.last_taken
-        rose = taken > _WORTH_CLIMBING * self.last_taken
-        self.clean_rounds, self.falls = 0, self.falls + 1 if fell else 0
-        wanted = rose if self.climbing else self.falls >= _FALLS_BEFORE_CLIMB
-        self.climbing = wanted and many_taken
+    def _round_s(self) -> float:
         if self.climbing:
-            self.falls = 0
-            return _CLIMB * min(rate, self.sent / self.busy_s)
-        return max(min(taken, rate) * _ABOVE + min(_STEP, rate / 4), rate / 2)
+            return max(_CLIMBING_S, _CLIMBING_CALLS / self.per_second)
+        return max(_ROUND_S, _ROUND_CALLS / self.per_second)
+
+    def _speed_up(self, now: float) -> None:
+        growth = _FIRST_GROWTH * 2.0 ** min(self.clean_rounds, 10)
+        self.per_second *= _CLIMB if self.climbing else min(1 + growth, 2)
+        self.clean_rounds, self.quiet_s = self.clean_rounds + 1, 0
+        if self.climbing or self.chance:
+            self._begin_span(now)
+
+    def _end_span(self, now: float) -> None:
+        taken, share = max(self.sent - self.refused, 0) / self.busy_s, self.refused / self.sent
+        rose = taken > _WORTH_CLIMBING * self.last_taken
+        is_suspect = self.chance + _SUSPECT < share < _WALL_SHARE and self.busy_s < 2 * _ROUND_S
+        self.climbing &= self.refused < _WALL_CALLS or (rose and share < _MOST_CHANCE)
+        was_modest = self.sent / self.busy_s * (1 - self.chance) < (1 + _FAR) * self.last_taken
+        is_suspect &= was_modest and not (self.climbing or rose)
+        self.suspect = self.suspect + 1 if is_suspect else min(self.suspect, 0)
+        allowed = taken / (1 - self.chance)
+        if self.climbing:
+            self.per_second = _CLIMB * min(self.per_second, self.sent / self.busy_s)
+        elif self.suspect >= 2:
+            self.per_second, self.testing, self.suspect = taken * _TESTING, True, 0
+        elif self.chance > _SUSPECT and share < self.chance + _UNSURE:
+            self.per_second = max(allowed, 0.98 * self.per_second)
+        else:
+            self.per_second = allowed * (_ABOVE if allowed > _ROUND_CALLS else 1)
+        self.per_second, self.last_taken = max(self.per_second, _SLOWEST), taken
+        is_steady = share < _MOST_CHANCE and not self.climbing
+        self.best_taken = max(taken if is_steady else 0, self.best_taken * 0.95)
+        self.clean_rounds, self.chance = 0, self.chance * 0.99 * (self.chance > 0.01)
+        self._begin_span(now)
+
+    def _end_test(self) -> None:
+        """The span goes on, so that it includes what the provider has saved up meanwhile."""
+        share = self.refused / (self.sent * (1 - _SETTLING_S / self.busy_s))
+        if share < _MOST_CHANCE:
+            agrees = share > self.chance / 2 > 0  # or else the last test may have met the limit
+            self.chance = (self.chance + share) / 2 if agrees else share
+        self.suspect = 0 if share > _SUSPECT else -_SPARED
+        taken = min(max(self.best_taken, self.last_taken), self.last_taken / (1 - self.chance))
+        self.per_second = max(taken / (1 - self.chance) * _ABOVE, _SLOWEST)
+        self.testing, self.quiet_s, self.clean_rounds = False, 0, 1
+
+    def _begin_span(self, now: float) -> None:
+        self.cut_at, self.sent, self.refused = now, 0, 0
+        self.busy_s = self.quiet_s = 0
