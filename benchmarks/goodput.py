@@ -5,6 +5,8 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from benchmarks.table import Row
 from resay.testing import Drop
 from tests.support.bodies import ask
 from tests.support.lab import Lab, run_program
-from tests.support.limited import LimitedScript, TokenBucket
+from tests.support.limited import FixedWindow, LimitedScript, TokenBucket
 
 REQUESTS, PER_SECOND, ANSWER_S = 3000, 80, 0.2
 _TOKENS = 160  # the mean of a request's
@@ -28,6 +30,10 @@ class Scenario(NamedTuple):
     least_share: float
     most_429s: float | None
     change: str | None = None
+    limiter: Callable[[float], object] = TokenBucket
+    quirks: Mapping[str, float] = {}
+    per_second: float = PER_SECOND
+    requests: int | None = None
 
 
 SCENARIOS = [
@@ -36,6 +42,19 @@ SCENARIOS = [
     Scenario("Bare 429s", None, 0.85, 0.15),
     Scenario("Bare 429s; the limit halves, and comes back", None, 0.85, 0.15, "halve"),
     Scenario("Two endpoints with headers; one is lost", "requests", 0.9, None, "lose"),
+    Scenario(
+        "Bare 429s, in windows of 5 s", None, 0.9, 0.15, limiter=partial(FixedWindow, window_s=5)
+    ),
+    Scenario(
+        "`Retry-After` in whole seconds",
+        None,
+        0.9,
+        0.15,
+        limiter=partial(TokenBucket, burst_s=0.2),
+        quirks={"whole_seconds": True},
+    ),
+    Scenario("Bare 429s, and a fifth more at random", None, 0.9, 0.15, quirks={"chance": 0.2}),
+    Scenario("Bare 429s, at one request a second", None, 0.9, 0.15, per_second=1, requests=400),
 ]
 
 
@@ -54,7 +73,8 @@ class _Endpoint:
     def __init__(self, scenario: Scenario, per_second: float, change: str | None) -> None:
         self._unit = _TOKENS if scenario.says == "tokens" else 1
         self._per_second, self._change = per_second, change
-        self.script = LimitedScript(TokenBucket(per_second * self._unit), scenario.says, ANSWER_S)
+        limiter = scenario.limiter(per_second * self._unit)
+        self.script = LimitedScript(limiter, scenario.says, ANSWER_S, **scenario.quirks)
 
     async def __call__(self, asked):
         if taken_at := self.script.taken_at:
@@ -77,9 +97,10 @@ class _Endpoint:
 
 async def goodput(lab: Bench) -> list[Row]:
     # From 50 to 250 tokens, and 10 for the answer.
-    bodies = [ask(f"{n:04}" * (50 + n * 37 % 201)) for n in range(REQUESTS)]
+    every = [ask(f"{n:04}" * (50 + n * 37 % 201)) for n in range(REQUESTS)]
     rows = []
     for scenario in SCENARIOS:
+        bodies = every[: scenario.requests]
         ours = await _measure(lab, scenario, _through_resay, bodies)
         peers = [
             "" if name in lab.without else str(await _measure(lab, scenario, send, bodies))
@@ -98,14 +119,16 @@ async def _measure(outer: Lab, scenario: Scenario, send, bodies: list[dict]) -> 
         servers, changes = [lab.provider], [scenario.change]
         if scenario.change == "lose":
             servers, changes = [*servers, await lab.another_provider()], [*changes, None]
-        endpoints = [_Endpoint(scenario, PER_SECOND / len(servers), each) for each in changes]
+        endpoints = [
+            _Endpoint(scenario, scenario.per_second / len(servers), each) for each in changes
+        ]
         for server, endpoint in zip(servers, endpoints, strict=True):
             server.script = endpoint
         errors = await send(lab, [server.openai_url for server in servers], bodies)
     taken_at = [at for endpoint in endpoints for at in endpoint.script.taken_at]
     capacity = sum(endpoint.capacity(max(taken_at) - min(taken_at)) for endpoint in endpoints)
     refused = sum(endpoint.script.refused for endpoint in endpoints)
-    return Goodput(errors, len(taken_at) / capacity, refused / REQUESTS)
+    return Goodput(errors, len(taken_at) / capacity, refused / len(bodies))
 
 
 async def _through_resay(lab: Lab, urls: list[str], bodies: list[dict]) -> int:
