@@ -118,6 +118,7 @@ class Api(ABC):
     end_user_field: ClassVar[str | None] = None  # one of those, to which an answer may be bound
     renews_ids: ClassVar[bool] = False  # whether `renew_ids` does anything
     longest_id: ClassVar[float] = math.inf  # of a call
+    can_stream: ClassVar[bool] = False
     stream_type: ClassVar[str] = "text/event-stream"
     end_of_stream: ClassVar[bytes] = b""
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
@@ -298,7 +299,7 @@ class Api(ABC):
     # Streams
 
     def streams(self, body: Json) -> bool:
-        return False
+        return self.can_stream and body.get("stream") is True
 
     def parser(self) -> sse.Parser:
         return sse.Parser()

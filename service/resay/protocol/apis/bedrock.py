@@ -36,6 +36,7 @@ class AtBedrock(Api):
     cloud: ClassVar[Cloud | None] = "bedrock"
     methods: ClassVar[tuple[str, str]]  # the plain one, and the one that streams
     longest_id = 64
+    can_stream = True
     stream_type = "application/vnd.amazon.eventstream"
     keep_alive = b""  # an SDK would give any event to its caller
     auth_header = "authorization"
@@ -58,9 +59,6 @@ class AtBedrock(Api):
         if not as_text(body.get("model")).strip("."):
             return invalid("its body names no `model`")
         return super().refusal(body, cached=cached)
-
-    def streams(self, body: Json) -> bool:
-        return body.get("stream") is True
 
     def error_in(self, reply: Json) -> Json | None:
         if type(said := reply.get("message", reply.get("Message"))) is str:

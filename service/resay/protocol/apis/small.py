@@ -61,6 +61,7 @@ class _Counting(Api):
     operation = "count_tokens"
     numbers_ids = False  # a longer id is more tokens
     generates = renews_ids = False
+    can_stream = False
     free = True
     count_field: ClassVar[str] = "input_tokens"
 
@@ -74,9 +75,6 @@ class _Counting(Api):
 
     def calls(self, answer: Json) -> list[Call]:
         return []
-
-    def streams(self, body: Json) -> bool:
-        return False
 
 
 class MessagesCount(_Counting, Messages):
@@ -112,6 +110,7 @@ class Compaction(Responses):
     operation = "compact"
     route = "/v1/responses/compact"
     path = "/responses/compact"
+    can_stream = False
     batch_format = flex_models = None
 
     def bypass(self, body: Json) -> Bypass | None:
@@ -130,6 +129,3 @@ class Compaction(Responses):
     def calls(self, answer: Json) -> list[Call]:
         """A call that the shorter history keeps has been run already."""
         return []
-
-    def streams(self, body: Json) -> bool:
-        return False

@@ -64,6 +64,7 @@ class Messages(Api):
     not_in_key = request.NOT_IN_KEY
     history_field = "messages"
     numbers_ids = False  # thinking is signed over the history before it, ids included
+    can_stream = True
     auth_header = "x-api-key"
     request_id_header = "request-id"
     usage_fields = ("input_tokens", "output_tokens")
@@ -192,9 +193,6 @@ class Messages(Api):
         models = [self.model_info(*each) for each in owners.items()]
         ends = {"first_id": next(iter(owners), None), "last_id": next(reversed(list(owners)), None)}
         return {"data": models, "has_more": False, **ends}
-
-    def streams(self, body: Json) -> bool:
-        return body.get("stream") is True
 
     def assembler(self, body: Json, *, asked_for_usage: bool = False) -> Assembler:
         return stream.MessagesAssembler()

@@ -116,6 +116,7 @@ class Chat(Api):
     batch_format: ClassVar[str | None] = "openai"
     flex_models: ClassVar[re.Pattern[str] | None] = prefixes.OPENAI_FLEX
     echoed: ClassVar[tuple[str, ...]] = ("metadata", "user", "safety_identifier")
+    can_stream = True
     end_of_stream = b"data: [DONE]\n\n"
     flavors = ("chat", "default")
 
@@ -210,9 +211,6 @@ class Chat(Api):
 
     def text(self, answer: Json) -> str:
         return _text(_first_message(answer))
-
-    def streams(self, body: Json) -> bool:
-        return body.get("stream") is True
 
     def as_sent(self, body: Json, *, with_usage: bool) -> Json:
         options = {**as_object(body.get("stream_options")), "include_usage": True}

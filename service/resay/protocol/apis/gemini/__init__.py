@@ -95,6 +95,7 @@ class Gemini(Api):
     maker = "google"
     not_in_key = request.NOT_IN_KEY
     history_field = "contents"
+    can_stream = True
     keep_alive = b"\n"  # its SDK takes a comment for JSON
     auth_header = "x-goog-api-key"
     model_field = "modelVersion"
@@ -216,9 +217,6 @@ class Gemini(Api):
 
     def model_list(self, owners: Mapping[str, str]) -> Json:
         return {"models": [self.model_info(*each) for each in owners.items()]}
-
-    def streams(self, body: Json) -> bool:
-        return body.get("stream") is True
 
     def assembler(self, body: Json, *, asked_for_usage: bool = False) -> Assembler | None:
         return stream.GeminiAssembler(self._count(body))

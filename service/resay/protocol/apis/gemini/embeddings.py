@@ -72,15 +72,13 @@ class EmbedContent(Gemini):
     history_field = "content"
     not_in_key: ClassVar[Json] = {"stream": request.NOT_IN_KEY["stream"]}
     generates = False
+    can_stream = False
     batch_format = None
     flex_models = None
 
     def canonical(self, body: Json) -> Json:
         rest = {name: value for name, value in body.items() if name != "stream"}
         return rest | {"model": request.model_name(body.get("model"))}
-
-    def streams(self, body: Json) -> bool:
-        return False
 
     def prompt_cache(self, model: str) -> PromptCache | None:
         return None

@@ -81,6 +81,7 @@ class Responses(Api):
     )
     end_user_field = "safety_identifier"
     renews_ids = True
+    can_stream = True
     usage_fields = ("input_tokens", "output_tokens")
     flavors = ("responses",)
 
@@ -186,9 +187,6 @@ class Responses(Api):
     def passed_on(self, reply: Json) -> Json | None:
         error = super().passed_on(reply)
         return error and {"type": "error", "sequence_number": 0, **error}
-
-    def streams(self, body: Json) -> bool:
-        return body.get("stream") is True
 
     def assembler(self, body: Json, *, asked_for_usage: bool = False) -> Assembler:
         return stream.ResponsesAssembler()
