@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from msgspec import Raw
-
 from resay.core import jsontext
-from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_count, as_object, objects
 from resay.protocol.apis import splitting
 from resay.protocol.apis.base import Api
@@ -82,14 +79,11 @@ class _ByInput(Splitter):
     def join(
         self, parameters: Json, parts: Sequence[Part], charged: Sequence[Part], most_bytes: int
     ) -> bytes:
-        values = dict.fromkeys(part.value for part in parts)
-        as_base64 = _asks_base64(parameters) and not any(map(splitting.ignored_base64, values))
-        written = {value: splitting.as_json(value, as_base64=as_base64) for value in values}
-        if sum(len(written[part.value]) for part in parts) > most_bytes:
-            why = f"The embeddings are over {most_bytes:,} bytes (max_result_bytes). Send fewer"
-            raise Refused(Code.RESULT_TOO_LARGE, why)
+        got_floats = any(splitting.ignored_base64(part.value) for part in parts)
+        as_base64 = _asks_base64(parameters) and not got_floats
+        vectors = splitting.json_of_each(parts, as_base64=as_base64, most_bytes=most_bytes)
         data = [
-            part.rest["data"] | {"embedding": Raw(written[part.value]), "index": index}
+            part.rest["data"] | {"embedding": vectors[index], "index": index}
             for index, part in enumerate(parts)
         ]
         answer = (charged or parts)[0].rest | {"data": data}

@@ -14,7 +14,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from msgspec import Raw
+
 from resay.core import jsontext
+from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 
 _WIDTHS = {"f": 4, "d": 8}
@@ -117,7 +120,16 @@ def ignored_base64(packed: bytes) -> bool:
     return packed[:1].isupper()
 
 
-def as_json(packed: bytes, *, as_base64: bool) -> bytes:
+def json_of_each(parts: Sequence[Part], *, as_base64: bool, most_bytes: int) -> list[Raw]:
+    """The JSON of each part's vector. Raises Refused if together they are over `most_bytes`."""
+    written = {value: _as_json(value, as_base64=as_base64) for value in {p.value for p in parts}}
+    if sum(len(written[part.value]) for part in parts) > most_bytes:
+        why = f"The embeddings are over {most_bytes:,} bytes (max_result_bytes). Send fewer"
+        raise Refused(Code.RESULT_TOO_LARGE, why)
+    return [Raw(written[part.value]) for part in parts]
+
+
+def _as_json(packed: bytes, *, as_base64: bool) -> bytes:
     kind, raw = packed[:1].decode().lower(), packed[1:]
     if kind not in _WIDTHS:
         return raw

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from msgspec import Raw
-
 from resay.core import jsontext
-from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json, as_object, objects
 from resay.protocol.apis import splitting
 from resay.protocol.apis.gemini import Gemini, request
@@ -52,11 +49,8 @@ class _ByRequest(Splitter):
     def join(
         self, parameters: Json, parts: Sequence[Part], charged: Sequence[Part], most_bytes: int
     ) -> bytes:
-        written = {e.value: splitting.as_json(e.value, as_base64=False) for e in parts}
-        if sum(len(written[each.value]) for each in parts) > most_bytes:
-            why = f"The embeddings are over {most_bytes:,} bytes (max_result_bytes). Send fewer"
-            raise Refused(Code.RESULT_TOO_LARGE, why)
-        items = [each.rest["embeddings"] | {"values": Raw(written[each.value])} for each in parts]
+        vectors = splitting.json_of_each(parts, as_base64=False, most_bytes=most_bytes)
+        items = [part.rest["embeddings"] | {"values": vectors[at]} for at, part in enumerate(parts)]
         answer = (charged or parts)[0].rest | {"embeddings": items}
         if _USAGE in answer:
             answer[_USAGE] = added_up([each.rest.get(_USAGE) for each in charged], answer[_USAGE])
