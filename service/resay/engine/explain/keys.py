@@ -12,7 +12,7 @@ from resay.core.jsontext import Json
 from resay.engine.cache import AnswerCache
 from resay.engine.decide import Hit, Miss, decide
 from resay.engine.explain.nearest import nearest_entry
-from resay.engine.explain.runs import Place, RunReader, latest_first
+from resay.engine.explain.runs import RunReader, StepInRun, latest_first
 from resay.engine.explain.steps import StepView, missed, views
 from resay.engine.plan import Plan
 from resay.protocol import checksums
@@ -85,7 +85,7 @@ async def explain_key(store: Store, clock: Clock, key: str, namespace: str | Non
     return facts
 
 
-async def _place_of(journal: Journal, key: str, namespace: str | None) -> Place | None:
+async def _place_of(journal: Journal, key: str, namespace: str | None) -> StepInRun | None:
     asked = None
     for address in await latest_first(journal, namespace):
         for place in (await RunReader.open(journal, address)).places:

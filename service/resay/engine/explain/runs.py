@@ -29,7 +29,7 @@ class RunSummary(Struct):
     counts: Counts
 
 
-class Place(NamedTuple):
+class StepInRun(NamedTuple):
     """One step of one run."""
 
     run: "RunReader"
@@ -51,8 +51,8 @@ class RunReader:
         return cls(source, address, await journal.steps_of(source, address))
 
     @property
-    def places(self) -> list[Place]:
-        return [Place(self, number, step) for number, step in enumerate(self.steps, 1)]
+    def places(self) -> list[StepInRun]:
+        return [StepInRun(self, number, step) for number, step in enumerate(self.steps, 1)]
 
     async def summary(self) -> RunSummary:
         counts = Counts()

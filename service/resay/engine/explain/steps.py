@@ -17,7 +17,7 @@ from resay.core.jsontext import Json
 from resay.engine.explain.causes import MissCause, cause_of
 from resay.engine.explain.differences import changed_parts
 from resay.engine.explain.nearest import Neighbours, most_alike
-from resay.engine.explain.runs import Place, RunReader, latest_first
+from resay.engine.explain.runs import RunReader, StepInRun, latest_first
 from resay.protocol import apis
 from resay.protocol.messages import Usage
 
@@ -78,7 +78,7 @@ def missed(step: JournalStep) -> bool:
 async def views(
     source: Journal, run: RunReader, wanted: Callable[[JournalStep], bool] = lambda _: True
 ) -> AsyncGenerator[StepView]:
-    earlier, shown = _Earlier(), set[tuple[str, str]]()
+    earlier, shown = _EarlierSteps(), set[tuple[str, str]]()
     if needs_earlier := any(missed(step) and wanted(step) for step in run.steps):
         await earlier.add_runs_before(source, run)
     await run.read_outlines()
@@ -91,23 +91,23 @@ async def views(
             earlier.add(place, its_parts)
 
 
-class _Earlier:
+class _EarlierSteps:
     """The answered steps that a run's misses are compared with."""
 
     def __init__(self) -> None:
-        self._places: list[Place] = []
+        self._places: list[StepInRun] = []
         self._neighbours = Neighbours()
         # A prompt that was edited is among those that this run no longer asks.
         self._not_asked_again: list[int] = []
 
-    def add(self, place: Place, its_parts: dict[str, str]) -> None:
+    def add(self, place: StepInRun, its_parts: dict[str, str]) -> None:
         if its_parts and not place.step.error:
             self._neighbours.add(its_parts)
             self._places.append(place)
 
     async def add_runs_before(self, source: Journal, run: RunReader) -> None:
         """The namespace's latest, as far as they had come when this one began."""
-        places: list[Place] = []
+        places: list[StepInRun] = []
         others = await latest_first(source, run.address.namespace)
         read = 0
         for address in (each for each in others if each != run.address):
@@ -123,7 +123,7 @@ class _Earlier:
         left = [index for index, each in enumerate(self._places) if each.step.key not in asked]
         self._not_asked_again = sorted(left, key=self._number_of)
 
-    async def nearest(self, place: Place, its_parts: dict[str, str]) -> Place | None:
+    async def nearest(self, place: StepInRun, its_parts: dict[str, str]) -> StepInRun | None:
         at = bisect.bisect(self._not_asked_again, place.number, key=self._number_of)
         likely = self._not_asked_again[max(at - _AROUND, 0) : at + _AROUND]
         tied = [self._places[index] for index in self._neighbours.nearest(its_parts, likely)]
@@ -145,7 +145,7 @@ class _Earlier:
         return self._places[index].number
 
 
-async def _why(place: Place, its_parts: dict[str, str], earlier: _Earlier) -> Why:
+async def _why(place: StepInRun, its_parts: dict[str, str], earlier: _EarlierSteps) -> Why:
     if not its_parts:
         return Why("no_text")
     if (near := await earlier.nearest(place, its_parts)) is None:
@@ -202,7 +202,7 @@ def _texts_in(turn: Any) -> Iterator[str]:
 
 
 async def _view(
-    place: Place, its_parts: dict[str, str], to_show: dict[str, str], why: Why | None
+    place: StepInRun, its_parts: dict[str, str], to_show: dict[str, str], why: Why | None
 ) -> StepView:
     run, number, step = place
     host, last_message = await _host_and_last_message(run, its_parts)

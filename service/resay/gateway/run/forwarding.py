@@ -37,7 +37,7 @@ class Outgoing(NamedTuple):
 
 
 @dataclass
-class Heard:
+class ObservedReply:
     """A reply, as far as it has come."""
 
     keeps_body: bool = False
@@ -83,16 +83,18 @@ class Forwarder:
     async def close(self) -> None:
         await self._session.close()
 
-    async def send(self, call: Outgoing, heard: Heard | None = None) -> web.StreamResponse:
+    async def send(
+        self, call: Outgoing, observed: ObservedReply | None = None
+    ) -> web.StreamResponse:
         """Write the reply to its caller. Raises Unreachable."""
-        (request, url, headers, body), heard = call, heard or Heard()
+        (request, url, headers, body), observed = call, observed or ObservedReply()
         if "upgrade" in headers and "upgrade" in request.headers.get("connection", "").lower():
             if headers["upgrade"] != "h2c":
                 return await self._upgrade(call)
             del headers["upgrade"]  # an offer, which a proxy may decline
         if body is None:
             await ask_for_body(request)
-        if heard.keeps_body:  # so that it can be read, and holds no key
+        if observed.keeps_body:  # so that it can be read, and holds no key
             headers["accept-encoding"] = "identity"
         proxy = self.network.proxy_for(str(url))
         try:
@@ -111,11 +113,11 @@ class Forwarder:
         except aiohttp.ClientError as error:
             raise Unreachable(url, f"it dropped the connection ({type(error).__name__})") from None
         async with reply:
-            heard.status, heard.headers = reply.status, reply.headers
+            observed.status, observed.headers = reply.status, reply.headers
             response = web.StreamResponse(
                 status=reply.status, reason=reply.reason, headers=_reply_headers(call, reply)
             )
-            return await write_blocks(request, response, _tapped(reply, heard), None)
+            return await write_blocks(request, response, _tapped(reply, observed), None)
 
     async def connect(self, url: URL) -> Streams:
         """A bare connection to a URL's host. Raises Unreachable."""
@@ -162,10 +164,10 @@ def _reply_headers(call: Outgoing, reply: aiohttp.ClientResponse) -> CIMultiDict
     return headers
 
 
-async def _tapped(reply: aiohttp.ClientResponse, heard: Heard) -> AsyncIterator[bytes]:
+async def _tapped(reply: aiohttp.ClientResponse, observed: ObservedReply) -> AsyncIterator[bytes]:
     async for block in blocks_of(reply):
-        if heard.keeps_body:
-            heard.body += block
+        if observed.keeps_body:
+            observed.body += block
         yield block
 
 

@@ -39,7 +39,7 @@ class RunMessage(NamedTuple):
     addresses: list[str]  # the names that a recording may have for its address, the best first
 
 
-class Asked(NamedTuple):
+class KeyedRequest(NamedTuple):
     """A request as a recording knows it: with no credentials, and whichever provider has it."""
 
     plan: Plan
@@ -86,7 +86,7 @@ class Matcher:
         in_order = sorted(enumerate(recording.steps, 1), key=lambda each: each[1][0].repeat or 0)
         for number, step in in_order:
             try:
-                identity = Asked(self.plan_of(step), []).identity
+                identity = KeyedRequest(self.plan_of(step), []).identity
             except Refused as refusal:
                 raise InputError(f"Step {number} cannot be replayed: {refusal}") from None
             answers = self._steps[identity].setdefault(step.recorded.base_url, Answers())
@@ -103,15 +103,15 @@ class Matcher:
         asked = {"id": "-", "cache": {"sample": said.sample}, "body": step.body()}
         return self._redacted(jsontext.encode(scope | asked), said.provider, self._known.tokens)
 
-    def asked(self, message: RunMessage) -> Asked:
+    def asked(self, message: RunMessage) -> KeyedRequest:
         """Where the recorded program quoted its key, this one may quote a short stand-in.
 
         Raises Refused.
         """
 
-        def without(secrets: list[bytes]) -> Asked:
+        def without(secrets: list[bytes]) -> KeyedRequest:
             plan = self._redacted(message.incoming.message, message.named_provider, secrets)
-            return Asked(plan, secrets)
+            return KeyedRequest(plan, secrets)
 
         asked = without(self._known.tokens)
         if self._steps and not self.addresses_of(asked):
@@ -120,7 +120,7 @@ class Matcher:
                     return other
         return asked
 
-    def addresses_of(self, asked: Asked) -> dict[str, Answers[Step]]:
+    def addresses_of(self, asked: KeyedRequest) -> dict[str, Answers[Step]]:
         """Wherever the recording has this request."""
         if self._has_addresses:
             return self._steps.get(asked.identity, {})
@@ -130,7 +130,7 @@ class Matcher:
             as_then = asked._replace(plan=self.plan(jsontext.encode(message)))
         return self._steps.get(as_then.identity, {})
 
-    def steps_for(self, asked: Asked, addresses: list[str]) -> Answers[Step] | None:
+    def steps_for(self, asked: KeyedRequest, addresses: list[str]) -> Answers[Step] | None:
         return self._at(self.addresses_of(asked), addresses if self._has_addresses else [""])
 
     def plan(self, message: bytes) -> Plan:

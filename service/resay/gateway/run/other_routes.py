@@ -16,7 +16,7 @@ from resay.gateway.pass_through import holder_of, with_original_ids
 from resay.gateway.run import calls
 from resay.gateway.run.addresses import Addresses
 from resay.gateway.run.base import RunOptions, as_response
-from resay.gateway.run.forwarding import Forwarder, Heard, Outgoing
+from resay.gateway.run.forwarding import Forwarder, ObservedReply, Outgoing
 from resay.gateway.run.recorder import Recorder, as_recorded
 from resay.gateway.run.replay import Replay
 from resay.protocol import http
@@ -50,7 +50,9 @@ class OtherRoutes:
         if calls.is_telemetry(call.url):
             is_sealed = isinstance(recording, Replay)
             return (
-                web.Response(status=204) if is_sealed else await self._pass_on(call, api, Heard())
+                web.Response(status=204)
+                if is_sealed
+                else await self._pass_on(call, api, ObservedReply())
             )
         self.served += 1
         route = self._addresses.at_gateway(call.url, api) if request.method == "GET" else ""
@@ -79,21 +81,23 @@ class OtherRoutes:
         if self._mode == "only":
             why = http.no_such_route(request.method, call.url.path) + routes.ONLY_CACHED
             return as_response(described or http_reply.error_reply(api, Code.UNSUPPORTED, why, 404))
-        heard = Heard(keeps_body=recording is not None)
+        observed = ObservedReply(keeps_body=recording is not None)
         try:
-            return await self._pass_on(call, api, heard)
+            return await self._pass_on(call, api, observed)
         finally:
-            if heard.status or "upgrade" in call.headers:
+            if observed.status or "upgrade" in call.headers:
                 self.counts[call.url.host_port_subcomponent or ""] += 1
             if recording:
-                recording.note_call(asked, heard)
+                recording.note_call(asked, observed)
 
-    async def _pass_on(self, call: Outgoing, api: Api, heard: Heard) -> web.StreamResponse:
+    async def _pass_on(
+        self, call: Outgoing, api: Api, observed: ObservedReply
+    ) -> web.StreamResponse:
         path = with_original_ids(call.url.raw_path)
         call = call._replace(url=call.url.with_path(path, encoded=True, keep_query=True))
         if found := self._addresses.provider_of_other_route(call.url, api.default_provider):
             call = await self._as_settings_have_it(call, api, *found)
-        return await self._forwarder.send(call, heard)
+        return await self._forwarder.send(call, observed)
 
     async def _as_settings_have_it(
         self, call: Outgoing, api: Api, name: str, rest: str

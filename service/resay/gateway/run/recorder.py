@@ -20,8 +20,8 @@ from resay.engine.events import Settled
 from resay.engine.plan import Plan, make_plan
 from resay.gateway.handler import HttpContext
 from resay.gateway.run import calls
-from resay.gateway.run.forwarding import Heard, Outgoing
-from resay.gateway.run.matching import Asked, RunMessage
+from resay.gateway.run.forwarding import ObservedReply, Outgoing
+from resay.gateway.run.matching import KeyedRequest, RunMessage
 from resay.gateway.run.recording import (
     HeldRequest,
     RecordedCall,
@@ -97,7 +97,7 @@ class Recorder:
         context.cleanup.push(abandon_if_hung_up)
         return None
 
-    def _earlier_answer(self, asked: Asked, message: RunMessage) -> tuple[int, Step] | None:
+    def _earlier_answer(self, asked: KeyedRequest, message: RunMessage) -> tuple[int, Step] | None:
         """What got an error is asked anew."""
         plan, answers = asked.plan, self._matcher.steps_for(asked, message.addresses)
         if answers is None or plan.policy.mode in ("refresh", "off"):
@@ -129,18 +129,18 @@ class Recorder:
     def _keep_call(self, call: RecordedCall) -> None:
         self._calls[self._matcher.identity_of(call), call.url].append(call)
 
-    def note_call(self, call: RecordedCall, heard: Heard) -> None:
-        if not heard.status or heard.status in _ABOUT_THE_KEY:
+    def note_call(self, call: RecordedCall, observed: ObservedReply) -> None:
+        if not observed.status or observed.status in _ABOUT_THE_KEY:
             return
-        sent = {name.lower(): value for name, value in heard.headers.items()}
-        call.status = heard.status
+        sent = {name.lower(): value for name, value in observed.headers.items()}
+        call.status = observed.status
         call.reply_headers = {
             name: sent[name] for name in sorted(filter(_REPLY_HEADERS.fullmatch, sent))
         }
         try:
-            call.text = heard.body.decode()
+            call.text = observed.body.decode()
         except UnicodeError:
-            call.binary = bytes(heard.body)
+            call.binary = bytes(observed.body)
         self._keep_call(call)
 
     def write(self, path: Path) -> list[str]:

@@ -15,7 +15,7 @@ from resay.engine.explain import wording
 from resay.gateway.access import ONE_KEY
 from resay.gateway.run import calls
 from resay.gateway.run.base import BUILT_IN_KEYS, Run, RunOptions, as_response
-from resay.gateway.run.forwarding import Heard, Outgoing, Unreachable
+from resay.gateway.run.forwarding import ObservedReply, Outgoing, Unreachable
 from resay.gateway.run.proxy import Proxy, is_providers
 from resay.protocol import http
 from resay.protocol.apis import api_of_caller
@@ -60,7 +60,7 @@ class RemoteRun(Run):
         yield
 
     async def _serve(self, call: Outgoing) -> web.StreamResponse:
-        route, heard = calls.cached_route(call.url), Heard()
+        route, observed = calls.cached_route(call.url), ObservedReply()
         api = route.api if route else api_of_caller(call.headers, call.url.path)
         if not (rest := self._addresses.at_gateway(call.url, api)):
             if is_providers(self._watch.hosts, call.url) or route:
@@ -74,15 +74,15 @@ class RemoteRun(Run):
         query = call.url.without_query_params("key").raw_query_string
         url = URL(f"{self._url}{path}?{query}".removesuffix("?"), encoded=True)
         try:
-            return await self._proxy.forwarder.send(call._replace(url=url), heard)
+            return await self._proxy.forwarder.send(call._replace(url=url), observed)
         except Unreachable as error:
             why = f"The gateway at {error}"
             return as_response(http_reply.error_reply(api, Code.NO_BROKER, why, retry=True))
         finally:
             if call.request.method == "POST":
-                self._count(heard, url)
+                self._count(observed, url)
 
-    def _count(self, reply: Heard, url: URL) -> None:
+    def _count(self, reply: ObservedReply, url: URL) -> None:
         outcome, cost = reply.headers.get("x-resay-cache"), reply.headers.get("x-resay-cost")
         failed, usage = reply.status != 200, Usage(cost_usd=float(cost) if cost else None)
         paid = not failed and outcome not in ("hit", "shared")

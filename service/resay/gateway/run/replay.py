@@ -22,7 +22,7 @@ from resay.engine.journal import scope_of
 from resay.engine.plan import Plan
 from resay.gateway.handler import reply_with
 from resay.gateway.run.base import Ending
-from resay.gateway.run.matching import Answers, Asked, Matcher, RunMessage
+from resay.gateway.run.matching import Answers, KeyedRequest, Matcher, RunMessage
 from resay.gateway.run.recording import RecordedCall, RecordedStep, Recording, Step
 from resay.protocol import apis
 from resay.protocol.messages import Error, Outcome
@@ -73,7 +73,7 @@ class Replay:
         return await self._reply(replace(asked.plan, provider=message.provider), failure)
 
     async def give(
-        self, number: int, step: Step, asked: Asked, message: RunMessage, repeat: int
+        self, number: int, step: Step, asked: KeyedRequest, message: RunMessage, repeat: int
     ) -> HttpReply:
         self._used.add(number)
         sample = repeat if asked.plan.needs_sample else None
@@ -133,7 +133,7 @@ class Replay:
         answered = await self._engine.maker.give(plan, given, outcome, self._engine.clock.now())
         return reply_with(answered, self._engine)
 
-    def _why_not(self, asked: Asked, message: RunMessage) -> Unrecorded:
+    def _why_not(self, asked: KeyedRequest, message: RunMessage) -> Unrecorded:
         if elsewhere := self.matcher.addresses_of(asked):
             there = " and ".join(each or "the API's usual address" for each in elsewhere)
             return Unrecorded(f"It goes to {message.addresses[-1]}, and was recorded for {there}.")

@@ -76,8 +76,8 @@ class Completions(Chat):
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         choices = objects(answer.get("choices"))
-        if flaw := self.flaw_of_endings(body, answer):
-            return flaw
+        if reason := self.judge_endings(body, answer):
+            return reason
         # A base model may write a stop sequence at once, and an eval may want only logprobs.
         said = any(each.get("text") or each.get("logprobs") for each in choices)
         return None if said or body.get("stop") or body.get("prompt_logprobs") else "empty"

@@ -35,7 +35,7 @@ class Expected(NamedTuple):
         return not self.strict or fits(value, self.schema)
 
 
-def flaw_of(
+def why_uncacheable(
     texts: Sequence[str],
     calls: Sequence[Call],
     tools: Mapping[str, Expected] | None,
@@ -45,18 +45,18 @@ def flaw_of(
 ) -> str | None:
     """`tools` is None if the request does not list them, and `output` if it asks for plain text."""
     for call in calls:
-        if flaw := _flaw_of_call(call, tools):
-            return flaw
+        if reason := _judge_call(call, tools):
+            return reason
     if cut and (calls or output):
         return "truncated"
     if calls:
         return None
     if not any(text.strip() for text in texts):
         return "empty"
-    return _flaw_of_json(texts, output) if output else None
+    return _judge_json(texts, output) if output else None
 
 
-def _flaw_of_call(call: Call, tools: Mapping[str, Expected] | None) -> str | None:
+def _judge_call(call: Call, tools: Mapping[str, Expected] | None) -> str | None:
     expected = (tools or {}).get(call.name, Expected({}, strict=False))
     # Many servers write no arguments at all for a tool that needs none.
     none_needed = call.arguments in ("", None) and not expected.schema.get("required")
@@ -73,7 +73,7 @@ def json_in(text: str) -> Any:
     return jsontext.decode(fenced[1] if fenced else text)
 
 
-def _flaw_of_json(texts: Sequence[str], output: Expected) -> str | None:
+def _judge_json(texts: Sequence[str], output: Expected) -> str | None:
     """A model that uses the provider's tools may remark on its work before its last text."""
     for text in dict.fromkeys(("".join(texts).strip(), texts[-1].strip())):
         try:

@@ -10,7 +10,7 @@ from resay.core.settings import Provider
 from resay.protocol.apis import base, schemas
 from resay.protocol.apis.anthropic import request, stream
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
-from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.judging import Expected, why_uncacheable
 from resay.protocol.apis.outside import searches
 from resay.protocol.apis.prefixes import Block, PromptCache, blocks_in
 from resay.protocol.tool_ids import IdRewriter
@@ -130,7 +130,7 @@ class Messages(Api):
             for tool in request.all_tools(body)
         }
         form = as_object(body.get("output_config")).get("format") or body.get("output_format")
-        return flaw_of(
+        return why_uncacheable(
             _texts(answer),
             self.calls(answer),
             None if "" in tools else tools,  # a toolset does not name its tools

@@ -12,7 +12,7 @@ from resay.protocol.apis import base, prefixes, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Charge, Cut, ToolOutput
 from resay.protocol.apis.canonical import tool_name
 from resay.protocol.apis.chat import request, stream
-from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.judging import Expected, why_uncacheable
 from resay.protocol.apis.outside import searches
 from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.tool_ids import IdRewriter
@@ -60,13 +60,13 @@ def _reason(choice: Json) -> str:
     return as_text(choice.get("finish_reason")).lower()
 
 
-def _flaw_of_ending(choice: Json) -> str | None:
+def _judge_ending(choice: Json) -> str | None:
     if _reason(choice) == "content_filter" or as_object(choice.get("message")).get("refusal"):
         return "filtered"
     return None if _reason(choice) in ("", *_FINISHED, *_CUT_SHORT) else "incomplete"
 
 
-def _choice_flaw(body: Json, choice: Json) -> str | None:
+def _judge_choice(body: Json, choice: Json) -> str | None:
     message, reason = as_object(choice.get("message")), _reason(choice)
     calls = _calls(message, 0)
     # Snowflake sends every field that a message can have, with empty text in each.
@@ -74,7 +74,9 @@ def _choice_flaw(body: Json, choice: Json) -> str | None:
         calls.append(_call({"function": legacy}, 0, 0))
     if not calls and (any(as_object(message.get("audio")).values()) or message.get("images")):
         return None
-    return flaw_of([_text(message)], calls, _tools(body), _output(body), cut=reason in _CUT_SHORT)
+    return why_uncacheable(
+        [_text(message)], calls, _tools(body), _output(body), cut=reason in _CUT_SHORT
+    )
 
 
 def _tools(body: Json) -> dict[str, Expected]:
@@ -159,17 +161,17 @@ class Chat(Api):
         return rest | {"max_completion_tokens": 16}
 
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
-        flaws = (_choice_flaw(body, choice) for choice in objects(answer.get("choices")))
-        return self.flaw_of_endings(body, answer) or next(filter(None, flaws), None)
+        reasons = (_judge_choice(body, choice) for choice in objects(answer.get("choices")))
+        return self.judge_endings(body, answer) or next(filter(None, reasons), None)
 
-    def flaw_of_endings(self, body: Json, answer: Json) -> str | None:
+    def judge_endings(self, body: Json, answer: Json) -> str | None:
         choices = objects(answer.get("choices"))
         # Snowflake gives no finish reason. A proxy that cuts a stream and adds `[DONE]` gives none
         # either, but then no usage comes.
         unfinished = not all(choice.get("finish_reason") for choice in choices)
         if unfinished and self.streams(body) and not answer.get("usage"):
             return "incomplete"
-        return next(filter(None, map(_flaw_of_ending, choices)), None) if choices else "empty"
+        return next(filter(None, map(_judge_ending, choices)), None) if choices else "empty"
 
     def used_provider_tools(self, answer: Json) -> bool:
         messages = [as_object(each.get("message")) for each in objects(answer.get("choices"))]

@@ -11,7 +11,7 @@ from resay.protocol.apis.anthropic import Messages
 from resay.protocol.apis.base import Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.converse import request, stream
 from resay.protocol.apis.converse.request import MARKER
-from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.judging import Expected, why_uncacheable
 from resay.protocol.apis.prefixes import Block, PromptCache, blocks_in
 from resay.protocol.tool_ids import IdRewriter
 
@@ -120,7 +120,7 @@ class Converse(bedrock.AtBedrock):
         }
         listed = None if "promptVariables" in body else tools  # a managed prompt has its own
         cut = reason in _CUT_SHORT
-        return flaw_of(_texts(answer), self.calls(answer), listed, _output(body), cut=cut)
+        return why_uncacheable(_texts(answer), self.calls(answer), listed, _output(body), cut=cut)
 
     def used_provider_tools(self, answer: Json) -> bool:
         return not all(map(stream.is_call, _uses(answer)))

@@ -15,7 +15,7 @@ from resay.protocol.apis import base, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
 from resay.protocol.apis.gemini import request, stream
 from resay.protocol.apis.gemini.request import field, generation_config, one_or_many
-from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.judging import Expected, why_uncacheable
 from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.tool_ids import IdRewriter
 
@@ -75,14 +75,16 @@ def _output(body: Json) -> Expected | None:
     return Expected(as_object(field(config, "responseJsonSchema")), strict=True)
 
 
-def _flaw(body: Json, candidate: Json) -> str | None:
+def _judge_candidate(body: Json, candidate: Json) -> str | None:
     reason, parts = candidate.get("finishReason"), stream.parts_of(candidate)
     if reason not in ("STOP", "MAX_TOKENS"):
         return "filtered" if reason in _FILTERED else "incomplete"
     calls = stream.calls_in(parts, 0)
     if not calls and any(part.get("inlineData") or part.get("fileData") for part in parts):
         return None
-    return flaw_of(_texts(candidate), calls, _tools(body), _output(body), cut=reason != "STOP")
+    return why_uncacheable(
+        _texts(candidate), calls, _tools(body), _output(body), cut=reason != "STOP"
+    )
 
 
 class Gemini(Api):
@@ -177,8 +179,8 @@ class Gemini(Api):
     def uncacheable_reason(self, body: Json, answer: Json) -> str | None:
         if as_object(answer.get("promptFeedback")).get("blockReason"):
             return "filtered"
-        flaws = [_flaw(body, each) for each in objects(answer.get("candidates"))]
-        return next(filter(None, flaws), None) if flaws else "empty"
+        reasons = [_judge_candidate(body, each) for each in objects(answer.get("candidates"))]
+        return next(filter(None, reasons), None) if reasons else "empty"
 
     def used_provider_tools(self, answer: Json) -> bool:
         return any(

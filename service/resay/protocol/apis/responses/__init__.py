@@ -10,11 +10,10 @@ from resay.core.jsontext import Json, as_count, as_object, as_text, objects
 from resay.core.settings import Provider
 from resay.protocol.apis import base, prefixes, schemas
 from resay.protocol.apis.base import Api, Assembler, Bypass, Call, Cut, ToolOutput
-from resay.protocol.apis.judging import Expected, flaw_of
+from resay.protocol.apis.judging import Expected, why_uncacheable
 from resay.protocol.apis.outside import searches
 from resay.protocol.apis.prefixes import Block, PromptCache
 from resay.protocol.apis.responses import items, request, stream
-from resay.protocol.apis.responses import items as item_ids
 from resay.protocol.tool_ids import IdRewriter
 
 # The provider keeps a response for 30 days, and a follow-up to a hit needs it there.
@@ -89,7 +88,7 @@ class Responses(Api):
         return as_object(request.BODY(body))
 
     def restore_ids(self, body: Json, ids: IdRewriter) -> None:
-        item_ids.restore(body)
+        items.restore(body)
         if type(given := body.get("input")) is list:
             request.restore_ids(given, ids)
 
@@ -141,7 +140,7 @@ class Responses(Api):
         calls = self.calls(answer)
         if not calls and any(map(_stands_alone, objects(answer.get("output")))):
             return None
-        return flaw_of(_texts(answer), calls, _tools(body), _output(body), cut=cut)
+        return why_uncacheable(_texts(answer), calls, _tools(body), _output(body), cut=cut)
 
     def used_provider_tools(self, answer: Json) -> bool:
         notes = [note for part in _parts(answer) for note in objects(part.get("annotations"))]
@@ -161,7 +160,7 @@ class Responses(Api):
         return counts
 
     def renew_ids(self, body: Json, answer: Json, renewed: Callable[[str, int], str]) -> None:
-        item_ids.renew(answer, renewed)
+        items.renew(answer, renewed)
         if answer.get("previous_response_id"):
             answer["previous_response_id"] = body.get("previous_response_id")
 
