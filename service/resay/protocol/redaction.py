@@ -65,13 +65,10 @@ class KnownSecrets:
     def __init__(self, settings: Settings, environ: Mapping[str, str]) -> None:
         named = {each.key_env for each in settings.gateway_keys.values()}
         urls = (settings.amqp_url, settings.redis_url, settings.sessions_redis_url or "")
+        variables = [name for name in environ if name in named or _SECRET_VARIABLE.fullmatch(name)]
         self._held = {
             *provider_secrets(settings, environ),
-            *(
-                v
-                for name, v in environ.items()
-                if name in named or _SECRET_VARIABLE.fullmatch(name)
-            ),
+            *(environ[name] for name in variables),
             *(urlsplit(url).password or "" for url in urls),
         }
         self._learned: dict[str, None] = {}  # in order, so that the oldest can go

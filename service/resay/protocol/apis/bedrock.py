@@ -70,8 +70,10 @@ class AtBedrock(Api):
         return {"__type": _EXCEPTIONS.get(status, usual), "message": message}
 
     def passed_on(self, reply: Json) -> Json | None:
-        if "__type" in reply or (error := self.error_in(reply)) is None:
-            return reply if "__type" in reply else None
+        if "__type" in reply:
+            return reply
+        if (error := self.error_in(reply)) is None:
+            return None
         return self.error_body(500, "", as_text(error.get("message")))
 
     def parser(self) -> sse.Parser:

@@ -73,9 +73,8 @@ def _in_fields(holder: Json, is_media: bool) -> bool:
     is_call = as_text(holder.get("type")).endswith("tool_use")
     for name, value in holder.items():
         if type(value) is str:
-            if (name in _MEDIA or (is_media and name in ("url", "uri"))) and _names_url(
-                value, True
-            ):
+            holds_media = name in _MEDIA or (is_media and name in ("url", "uri"))
+            if holds_media and _names_url(value, is_media=True):
                 return True
         elif name in _NO_CONTENT or (is_call and name == "input"):
             continue

@@ -29,10 +29,8 @@ def closed(schema: Json, is_refused: Callable[[str, Any], bool] = lambda *_: Fal
         part.pop("$schema", None)
         if "properties" in part:
             part.setdefault("additionalProperties", False)
-        if refused := {
-            name: part.pop(name) for name, v in list(part.items()) if is_refused(name, v)
-        }:
-            limits = jsontext.encode(refused).decode()
+        if refused := [name for name, value in part.items() if is_refused(name, value)]:
+            limits = jsontext.encode({name: part.pop(name) for name in refused}).decode()
             part["description"] = f"{part.get('description', '')} {limits}".strip()
     return copy
 
@@ -49,12 +47,12 @@ def suits_strict_mode(schema: Json) -> bool:
 
 
 def for_openai(schema: Json) -> Json:
-    return {"name": "answer", "schema": (sent := closed(schema)), "strict": suits_strict_mode(sent)}
+    sent = closed(schema)
+    return {"name": "answer", "schema": sent, "strict": suits_strict_mode(sent)}
 
 
 def is_refused_by_claude(keyword: str, value: Any) -> bool:
-    is_bound = keyword.startswith(("min", "max", "exclusive")) and (keyword, value) != (
-        "minItems",
-        1,
-    )
+    if keyword == "minItems" and value == 1:
+        return False
+    is_bound = keyword.startswith(("min", "max", "exclusive"))
     return is_bound or keyword in ("multipleOf", "uniqueItems")

@@ -106,10 +106,8 @@ class _Choice:
         return opened
 
     def _take(self, piece: Json) -> Json | None:
-        said, id = (
-            jsontext.encode(piece.pop("index", None)),
-            jsontext.encode(piece.get("id") or None),
-        )
+        said = jsontext.encode(piece.pop("index", None))
+        id = jsontext.encode(piece.get("id") or None)
         call = self.latest.get((said, id)) or self.latest.get((said, _ANY))
         if call is None or not call.goes_on_in(piece):
             self.calls.append(call := _OpenCall(len(self.calls), said))

@@ -23,9 +23,8 @@ class VertexGemini(Gemini):
         return ({"model": found[0]}, found[1]) if found else None
 
     def url(self, base_url: str, body: Json) -> str:
-        return vertex.url(base_url, "google", body, self._method(body)) + "?alt=sse" * self.streams(
-            body
-        )
+        url = vertex.url(base_url, "google", body, self._method(body))
+        return url + "?alt=sse" * self.streams(body)
 
 
 class GeminiArray(Gemini):

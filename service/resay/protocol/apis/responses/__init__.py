@@ -204,9 +204,9 @@ class Responses(Api):
         return {**flat, "sequence_number": 0, **self.error_body(status, code, message)}
 
     def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
-        body: Json = {"model": model, "input": prompt} | (
-            {"instructions": system} if system else {}
-        )
+        body: Json = {"model": model, "input": prompt}
+        if system:
+            body["instructions"] = system
         if schema:
             body["text"] = {"format": {"type": "json_schema"} | schemas.for_openai(schema)}
         return body
