@@ -70,12 +70,16 @@ class Run(ABC):
         self._answered: Counter[str] = Counter()  # by host, as is the next
         self._uncached: Counter[str] = Counter()
         self._unread: dict[str, str] = {}  # hosts, each with the reason
-        fallbacks = {None: "same_model", True: "on", False: "off"}[options.fallbacks]
-        said = {"run": self.id, "namespace": options.namespace, "cache": options.mode}
-        given = said | {"sample": str(options.sample), "fallbacks": fallbacks}
-        given["within"] = None if options.within_s is None else f"{options.within_s:.3f}"
-        # What its requests say, unless they say otherwise.
-        self._controls = tuple((f"x-resay-{name}", each) for name, each in given.items() if each)
+        controls = {
+            "run": self.id,
+            "namespace": options.namespace,
+            "cache": options.mode,
+            "sample": str(options.sample),
+            "fallbacks": {None: "same_model", True: "on", False: "off"}[options.fallbacks],
+            "within": None if options.within_s is None else f"{options.within_s:.3f}",
+        }
+        # The defaults for the program's requests, whose own headers can override them.
+        self._controls = tuple((f"x-resay-{name}", v) for name, v in controls.items() if v)
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[dict[str, str]]:
@@ -88,8 +92,8 @@ class Run(ABC):
         async with self._opened():
             proxy.watch = self._watch
             try:
-                needs = (self._stand_ins(), self._recorded())
-                yield environment.for_program(self._environ, proxy, self._watch, *needs)
+                keys, recorded = self._stand_ins(), self._recorded()
+                yield environment.for_program(self._environ, proxy, self._watch, keys, recorded)
             finally:
                 proxy.watch = outer
 

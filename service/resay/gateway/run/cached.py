@@ -57,7 +57,8 @@ def cached(
         replay=Path(replay) if replay else None,
         keep_on_failure=keep_on_failure,
     )
-    options, error = with_lists(options, "", hosts, ignore_fields, ignore_text), None
+    options = with_lists(options, "", hosts, ignore_fields, ignore_text)
+    error = None
     with in_this_process(options) as run:
         try:
             yield
@@ -107,8 +108,12 @@ def in_this_process(options: RunOptions) -> Iterator[Run]:
         yield run
     finally:
         for name, value in before.items():
-            if os.environ.get(name) == changes[name]:  # else the block has set it for itself
-                os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if os.environ.get(name) != changes[name]:  # the block has set it for itself
+                continue
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
         _wait(lambda _: opened.aclose())
 
 

@@ -140,11 +140,10 @@ def digest(value: object) -> str:
 
 
 def secrets_in(headers: Mapping[str, str], query: str) -> list[str]:
-    named = _named_values(headers, query)
     return [
         value
-        for _, name, value in named
-        if _SECRET.fullmatch(name.lower()) and value[:5] != "AWS4-"
+        for _, name, value in _named_values(headers, query)
+        if _SECRET.fullmatch(name.lower()) and not value.startswith("AWS4-")
     ]
 
 

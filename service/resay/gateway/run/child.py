@@ -43,32 +43,30 @@ async def run_child(
     on_stop: Callable[[], None],
 ) -> int:
     """Its exit code, as a shell gives it. `on_stop` hears of a signal to end. Raises NotStarted."""
+
+    def pass_on(number: int) -> None:
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+            on_stop()
+        # A terminal sends Ctrl-C to the command too, which may take a second one as "quit at once".
+        if not (number in _FROM_KEYBOARD and _is_in_foreground()):
+            child.send_signal(number)
+
     loop = asyncio.get_running_loop()
-    started: list[subprocess.Popen[bytes]] = []
     numbers = [each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN]
-    for number in numbers:  # first, so that none is lost. The loop calls them after the start
-        loop.add_signal_handler(number, _pass_on, started, number, on_stop)
+    # The handlers come first, so that no signal is lost. They cannot run before the `await`.
+    for number in numbers:
+        loop.add_signal_handler(number, pass_on, number)
     try:
         try:
-            started.append(subprocess.Popen(command, env=environ, close_fds=False))
+            child = subprocess.Popen(command, env=environ, close_fds=False)
         except OSError as error:
             raise NotStarted(command[0], error) from None
         on_start()
-        code = await asyncio.to_thread(started[0].wait)
+        code = await asyncio.to_thread(child.wait)
     finally:
         for number in numbers:
             loop.remove_signal_handler(number)
     return code if code >= 0 else 128 - code
-
-
-def _pass_on(
-    started: list[subprocess.Popen[bytes]], number: int, on_stop: Callable[[], None]
-) -> None:
-    """A terminal sends Ctrl-C to the command too, which might take a second one to mean "now"."""
-    if number not in (signal.SIGUSR1, signal.SIGUSR2):
-        on_stop()
-    if started and not (number in _FROM_KEYBOARD and _is_in_foreground()):
-        started[0].send_signal(number)
 
 
 def _is_in_foreground() -> bool:

@@ -87,7 +87,8 @@ class Forwarder:
         self, call: Outgoing, observed: ObservedReply | None = None
     ) -> web.StreamResponse:
         """Write the reply to its caller. Raises Unreachable."""
-        (request, url, headers, body), observed = call, observed or ObservedReply()
+        request, url, headers, body = call
+        observed = observed or ObservedReply()
         if "upgrade" in headers and "upgrade" in request.headers.get("connection", "").lower():
             if headers["upgrade"] != "h2c":
                 return await self._upgrade(call)
@@ -207,4 +208,7 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
     while block := await reader.read(_BLOCK):
         writer.write(block)
         await writer.drain()
-    writer.write_eof() if writer.can_write_eof() else writer.close()
+    if writer.can_write_eof():
+        writer.write_eof()
+    else:
+        writer.close()

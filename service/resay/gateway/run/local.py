@@ -73,9 +73,9 @@ class LocalRun(Run):
             fields, text = fields + earlier.ignore_fields, text + earlier.ignore_text
             self._hosts += map(host_of, earlier.urls())
         settings = _with_rules(self._addresses.settings, fields, text)
-        self._settings = settings = (
-            replace(settings, bucket_url=None) if options.replay else settings
-        )
+        if options.replay:
+            settings = replace(settings, bucket_url=None)
+        self._settings = settings
         self._engine = engine = Engine(
             settings,
             self._environ,

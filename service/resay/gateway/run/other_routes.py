@@ -48,12 +48,9 @@ class OtherRoutes:
         request, recording, settings = call.request, self._recording, self._engine.settings
         api = target.api or api_of_caller(call.headers, call.url.path)
         if calls.is_telemetry(call.url):
-            is_sealed = isinstance(recording, Replay)
-            return (
-                web.Response(status=204)
-                if is_sealed
-                else await self._pass_on(call, api, ObservedReply())
-            )
+            if isinstance(recording, Replay):
+                return web.Response(status=204)
+            return await self._pass_on(call, api)
         self.served += 1
         route = self._addresses.at_gateway(call.url, api) if request.method == "GET" else ""
         if route.startswith(routes.RESULTS):
@@ -72,11 +69,8 @@ class OtherRoutes:
                 return await self._forwarder.send(call)
             why = recording.refuse_call(asked)
             return as_response(http_reply.error_reply(api, Code.NOT_CACHED, why))
-        if (
-            recording
-            and self._mode not in ("refresh", "off")
-            and (reply := recording.answer_call(asked))
-        ):
+        may_reuse = self._mode not in ("refresh", "off")
+        if recording and may_reuse and (reply := recording.answer_call(asked)):
             return as_response(reply)
         if self._mode == "only":
             why = http.no_such_route(request.method, call.url.path) + routes.ONLY_CACHED
@@ -91,7 +85,7 @@ class OtherRoutes:
                 recording.note_call(asked, observed)
 
     async def _pass_on(
-        self, call: Outgoing, api: Api, observed: ObservedReply
+        self, call: Outgoing, api: Api, observed: ObservedReply | None = None
     ) -> web.StreamResponse:
         path = with_original_ids(call.url.raw_path)
         call = call._replace(url=call.url.with_path(path, encoded=True, keep_query=True))

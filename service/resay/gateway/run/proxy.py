@@ -126,12 +126,9 @@ class Proxy:
 
     def _note_unreachable(self, url: URL, error: Unreachable) -> None:
         """A program may well ask its own server until that is up."""
-        watch, is_local = self.watch, url.raw_host in (_LOOPBACK, "localhost", "::1")
-        if (
-            watch
-            and (is_providers(watch.hosts, url) or not is_local)
-            and len(watch.unreachable) < _MOST_NOTED
-        ):
+        if not (watch := self.watch) or len(watch.unreachable) >= _MOST_NOTED:
+            return
+        if is_providers(watch.hosts, url) or url.raw_host not in (_LOOPBACK, "localhost", "::1"):
             watch.unreachable.setdefault(_place(url), f"{error}.")
 
     # Tunnels
