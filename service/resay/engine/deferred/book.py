@@ -75,8 +75,14 @@ class Batch(Struct):
         return self.state in ("submitting", "running")
 
     def as_ended(self) -> EndedBatch:
-        times = (self.begun_at, self.submitted_at)
-        return EndedBatch(self.id, self.group.endpoint, *times, self.warming_usd, self.again)
+        return EndedBatch(
+            self.id,
+            self.group.endpoint,
+            self.begun_at,
+            self.submitted_at,
+            self.warming_usd,
+            self.again,
+        )
 
 
 class Book(Struct):

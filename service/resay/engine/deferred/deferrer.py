@@ -15,7 +15,6 @@ from resay.core.errors import BrokerDown, CacheDown
 from resay.core.settings import shown_url
 from resay.core.tasks import cancel_all
 from resay.engine import prompt_cache
-from resay.engine.call import ProviderCaller
 from resay.engine.collected import Member, Parking, line_of
 from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State
 from resay.engine.deferred.driver import BatchDriver, Workplace
@@ -36,7 +35,6 @@ class Deferrer:
     def __init__(self, place: Workplace) -> None:
         self.book: SharedBook = place.book
         self._place = place
-        self._caller: ProviderCaller = place.caller
         self._now = place.services.clock.now
         self._parking: Parking | None = None
         self._open: dict[Group, Gathering] = {}
@@ -74,11 +72,11 @@ class Deferrer:
     ) -> bool:
         """Park a request, and give it a line. False if it can have none. Raises CacheDown."""
         plan, place = request.plan, self._place
-        endpoint = await self._caller.endpoint_for_batch(plan)
+        endpoint = await place.caller.endpoint_for_batch(plan)
         if endpoint is None or self.book.latest.no_route_until > self._now():
             return False
         body = plan.api.as_sent(plan.upstream_body(), with_usage=False)
-        encoded, inputs = jsontext.encode(body), len(plan.wanted or "-")
+        encoded, inputs = jsontext.encode(body), len(plan.wanted) if plan.wanted else 1
         if len(encoded) > FORMATS[plan.api.batch_format].most_bytes / 2:
             return False
         group = Group(
@@ -148,8 +146,8 @@ class Deferrer:
             free = {*range(1, _MOST_SLOTS + 1)} - {each.slot for each in book.batches.values()}
             if not (slot := min(free & {new.slot} if new.slot else free, default=0)):
                 return None
-            owned = {"owner": self._place.owner, "owned_until": now + self._place.lease_s}
-            book.batches[new.id] = replace(new, slot=slot, **owned)
+            owner, until = self._place.owner, now + self._place.lease_s
+            book.batches[new.id] = replace(new, slot=slot, owner=owner, owned_until=until)
             book.slots = max(book.slots, slot)
             return replace(book.batches[new.id])
 
@@ -253,7 +251,8 @@ class Deferrer:
 
         def disown(book: Book, _now: float) -> None:
             for each in book.batches.values():
-                each.owned_until *= each.owner != self._place.owner
+                if each.owner == self._place.owner:
+                    each.owned_until = 0
 
         if drivers:
             with suppress(CacheDown):

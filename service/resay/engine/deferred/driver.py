@@ -201,15 +201,15 @@ class BatchDriver:
         written: dict[bytes, bool] = {}
         for digest, _ in Counter(each.digest for each in shared.values()).most_common(_MOST_WARMED):
             line = next(e for e in lines if e.id in shared and shared[e.id].digest == digest)
-            at = (line.member.namespace, shared[line.id], LONG_LIFE_S)
-            body = api.warming(gathering.body_of(line, api, (shared[line.id], True)))
-            if body and await place.warming.wait_for_turn(*at):
-                async with place.warming.writing(*at) as done:
+            namespace, prefix = line.member.namespace, shared[line.id]
+            body = api.warming(gathering.body_of(line, api, (prefix, True)))
+            if body and await place.warming.wait_for_turn(namespace, prefix, LONG_LIFE_S):
+                async with place.warming.writing(namespace, prefix, LONG_LIFE_S) as done:
                     with suppress(BatchError):
                         answer = await place.api_of(self.batch).warm(body)
                         self.batch.warming_usd += await self._cost_of(answer, "standard")
                         done.append(True)
-            written[digest] = place.warming.is_warm(*at)
+            written[digest] = place.warming.is_warm(namespace, prefix, LONG_LIFE_S)
         return {
             id: (its, written[its.digest]) for id, its in shared.items() if its.digest in written
         }
@@ -311,10 +311,10 @@ class BatchDriver:
             await self._forget()
 
     def _rest_s(self) -> float:
-        place, now = self._place, self._now()
-        about = (self.batch, place.book.latest, place.provider)
-        times = (rules.cancel_at(*about), rules.live_at(*about))
-        return min([place.provider.batch_poll_s, *(at - now for at in times if at > now)])
+        batch, book, provider = self.batch, self._place.book.latest, self._place.provider
+        now = self._now()
+        times = (rules.cancel_at(batch, book, provider), rules.live_at(batch, book, provider))
+        return min([provider.batch_poll_s, *(at - now for at in times if at > now)])
 
     # Collecting
 
@@ -339,8 +339,9 @@ class BatchDriver:
             await self._holds.settle(batch.id, batch.group.team, batch.group.job, dollars)
             await self._parking.release(place.name, batch.slot, collected)
         await self._go_on("deleting")
-        for namespace, its in spent.items() if batch.released else ():
-            place.services.on_unclaimed(place.name, namespace, batch.group.model, its)
+        if batch.released:
+            for namespace, cost in spent.items():
+                place.services.on_unclaimed(place.name, namespace, batch.group.model, cost)
 
     async def _delete(self) -> None:
         batch, contents = self.batch, self._store.contents

@@ -105,11 +105,7 @@ def in_key(a: Views, b: Views) -> list[Difference]:
 def _in_key(a: Views, b: Views) -> list[_Found]:
     keyed = list(_keyed_differences(a.keyed, b.keyed))
     if not keyed and a.plan.key != b.plan.key:  # the order of tools that share a name
-        keyed = [
-            _Found(
-                (".tools", _ORDER), *(list(_by_label(v.keyed["body"].get("tools"))) for v in (a, b))
-            )
-        ]
+        return [_Found((".tools", _ORDER), _tool_order(a.keyed), _tool_order(b.keyed))]
     return keyed
 
 
@@ -143,8 +139,11 @@ def _keyed_differences(a: Json, b: Json) -> Iterator[_Found]:
 def _written_differences(a: Json, b: Json) -> Iterator[_Found]:
     yield from _walk((".envelope",), {**a, "body": None}, {**b, "body": None})
     yield from _walk((), a["body"], b["body"])
-    tools = (list(_by_label(side["body"].get("tools"))) for side in (a, b))
-    yield from _order((".tools",), *tools)
+    yield from _order((".tools",), _tool_order(a), _tool_order(b))
+
+
+def _tool_order(request: Json) -> list[str]:
+    return list(_by_label(request["body"].get("tools")))
 
 
 def _walk(path: Path, a: Any, b: Any) -> Iterator[_Found]:
