@@ -52,7 +52,7 @@ def reveal_in(text: str, ids: Mapping[str, str]) -> str:
 
 
 def cut_alias(text: str) -> str:
-    """The end of a text, if an alias may go on from there."""
+    """The end of a text if that could be the start of an alias, or else an empty string."""
     found = _CUT_ALIAS.search(text[-_LENGTH:])
     return found[0] if found else ""
 
@@ -68,7 +68,10 @@ class _Hider:
             self._name(ours, sent)
 
     def _name(self, ours: str, sent: str) -> None:
-        """By the provider's id and not by position, so that it outlives a trimmed history."""
+        """Give an id the name from which its alias is derived.
+
+        The name comes from the provider's id, not the position, so it survives a trimmed history.
+        """
         self._repeats[sent] += 1
         self._by_anchor.setdefault(_anchor_of(ours), (ours, f"{self._repeats[sent]} {sent}"))
 

@@ -12,7 +12,7 @@ def fingerprint(name: Any) -> str:
 
 
 def named_in(body: Json, headers: Json | None = None) -> tuple[str, ...]:
-    """In any of the places that some API has for one."""
+    """The fingerprints of the end users in a request, wherever any API puts them."""
     names = (
         body.get("user"),
         body.get("safety_identifier"),

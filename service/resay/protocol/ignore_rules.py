@@ -10,8 +10,9 @@ from resay.core.errors import Code, Refused
 from resay.core.jsontext import Json
 
 _STEP = re.compile(r"\[\]|[^.\[\]]+")
-IN_PLACE = "\ufdd0"  # a noncharacter, which Unicode keeps for such use
-# It stands in a message for a header of a program's, which counts in the key and may be secret.
+# What replaces ignored text. It is a noncharacter, which Unicode reserves for internal use.
+IN_PLACE = "\ufdd0"
+# A program's header counts in the key but may be secret, so a message holds only this digest.
 HEADER_DIGEST = re.compile(r"sha256:[0-9a-f]{32}")
 _TIMEOUT_S = 1
 # These name a thing, and are not text that a model reads. A date in `model` is its version.

@@ -36,7 +36,10 @@ _IN_QUERY = rb"(?:api[-_]?)?key|[\w-]{0,30}(?:token|signature|secret|password)|s
 
 
 def _key_starting(start: bytes, length: bytes) -> bytes:
-    """Only as a whole word, or after an escape, since base64 holds such letters by chance."""
+    """A pattern for a key with this prefix, as a whole word or after an escape such as `\\n`.
+
+    Inside a word it would match base64, which holds such letters by chance.
+    """
     begins_word = rb"(?:(?<![\w+/-]%b)|(?<=\\[nrt]%b))" % (start, start)
     return rb"(%b%b[\w-]%b)(?![\w+/=-])" % (start, begins_word, length)
 
@@ -80,6 +83,7 @@ class KnownSecrets:
             self.tokens = tokens_of([*self._held, *self._learned])
 
     def with_stand_ins(self) -> list[bytes]:
+        """The tokens, including those that are too short to be real credentials."""
         return tokens_of([*self._held, *self._learned], shortest=1)
 
 
@@ -91,7 +95,7 @@ def provider_secrets(settings: Settings, environ: Mapping[str, str]) -> Iterator
 
 
 def tokens_of(values: Iterable[str], shortest: int = SHORTEST) -> list[bytes]:
-    """As JSON has them, without a word like Bearer."""
+    """Credentials as they appear inside JSON strings, without a scheme such as Bearer."""
     tokens = {each.strip().rpartition(" ")[2] for each in values if each.isprintable()}
     return sorted(jsontext.encode(each)[1:-1] for each in tokens if len(each) >= shortest)
 
@@ -102,7 +106,7 @@ def in_fields(body: Json) -> list[bytes]:
 
 
 def _secret_fields_in(body: Json) -> tuple[str, ...]:
-    """Those that may be there. Most bodies have only plain tools, and need no closer look."""
+    """The `SECRET_FIELDS` to search. There are none for most bodies, whose tools are plain."""
     names = {*body, *(name for tool in jsontext.objects(body.get("tools")) for name in tool)}
     return () if names.isdisjoint(_HOLD_SECRETS) else SECRET_FIELDS
 
@@ -116,7 +120,7 @@ def replace_tokens(text: bytes, tokens: Iterable[bytes]) -> bytes:
 
 
 def replace_each(text: bytes, replacements: Mapping[bytes, bytes]) -> bytes:
-    """The longest first, in case one holds another."""
+    """Make each replacement, the longest first, in case one text contains another."""
     for old in sorted(replacements, key=len, reverse=True):
         text = text.replace(old, replacements[old])
     return text
@@ -135,7 +139,7 @@ def redact_text(text: str, tokens: Iterable[bytes]) -> str:
 
 
 def without_key(error: bytes, sent: Secrets) -> bytes:
-    """Some providers quote the key in an error."""
+    """Redact the key that was sent from a provider's error, since some providers quote it."""
     return replace_tokens(error, tokens_of(sent.values, _SHORTEST_QUOTED))
 
 
@@ -179,7 +183,7 @@ def _shaped(text: bytes) -> Iterator[bytes]:
 
 
 def _mask_of(token: bytes) -> bytes:
-    """Its first two characters and its length say where to look, and a hash confirms it."""
+    """A credential's mask: its first two characters and length to find it, and a hash to check."""
     return f"[key:{token[:2].hex()}:{len(token)}:{hashlib.sha256(token).hexdigest()[:16]}]".encode()
 
 

@@ -60,7 +60,7 @@ def find(name: str) -> tuple[Api, Dialect | None]:
 
 @functools.cache
 def as_served(name: str, cloud: Cloud | None) -> Api:
-    """The form in which a provider at this cloud, or at none, takes an API."""
+    """The form that an API has at this cloud, or the API itself if it has no such form."""
     forms = (each for each in FORMS.values() if cloud and (each.name, each.cloud) == (name, cloud))
     return next(forms, APIS[name])
 
@@ -71,7 +71,7 @@ def text_of(name: str, answer: Json) -> str:
 
 
 def api_of_caller(headers: Mapping[str, str], route: str = "") -> Api:
-    """Whose shapes to answer in, on a route that belongs to no one API."""
+    """Guess the caller's API on a route that belongs to none, to reply in its format."""
     if route.startswith("/model/"):
         return APIS[Converse.name]
     if Gemini.auth_header in headers or route.startswith(("/v1beta/", "/upload/")):

@@ -50,11 +50,11 @@ class Call(Struct, frozen=True):
 
 
 class Charge(NamedTuple):
-    """One model's part in what an answer cost."""
+    """The part of an answer's cost that one model accounts for."""
 
     usage: Json
     model: str = ""  # if it is not the answer's own
-    rate: float = 1  # of the usual price of its tokens
+    rate: float = 1  # a multiplier on the usual price of its tokens
 
 
 class ToolOutput(NamedTuple):
@@ -66,9 +66,9 @@ class ToolOutput(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What one event of a provider's stream becomes: events to relay, with ids still to be made.
+    """The events to relay for one event of a provider's stream.
 
-    Each of `calls` has its holder inside `events`.
+    `calls` are the tool calls in them that still need an id. Each one's holder is in `events`.
     """
 
     events: list[Json]
@@ -79,18 +79,21 @@ class Assembler(ABC):
     """Builds a whole answer from a stream."""
 
     ended = False  # whether it has had the stream's last event
-    habit: str | None = None  # a way of this provider's that the answer does not show, for `replay`
+    habit: str | None = None  # a quirk of the stream that `replay` is to repeat
 
     @abstractmethod
     def feed(self, event: Json) -> Step: ...
 
     def flush(self) -> Step:
-        """What it has held back, at the end of the stream."""
+        """Release what has been held back, at the end of the stream."""
         return Step([])
 
     @abstractmethod
     def answer(self, *, saw_done: bool) -> Json | None:
-        """The answer, or None if the stream ended early. `saw_done` is about `[DONE]`."""
+        """The whole answer, or None if the stream ended early.
+
+        `saw_done` says whether the provider sent `[DONE]`.
+        """
 
 
 Cut = Callable[[str], list[str]]
@@ -104,8 +107,8 @@ class Api(ABC):
     """One provider API. The defaults are OpenAI's ways, for an API without tools or streams."""
 
     name: ClassVar[str]
-    alias: ClassVar[str] = ""  # of another form of that API, such as a cloud's, in a message
-    cloud: ClassVar[Cloud | None] = None  # whose paths it has
+    alias: ClassVar[str] = ""  # what a message calls this form of the API, such as a cloud's
+    cloud: ClassVar[Cloud | None] = None  # the cloud whose URLs this form uses
     operation: ClassVar[str] = "chat"  # its name in traces
     route: ClassVar[str]  # at the gateway
     path: ClassVar[str]  # after the provider's base URL
@@ -115,23 +118,23 @@ class Api(ABC):
     history_field: ClassVar[str]
     numbers_ids: ClassVar[bool] = True  # whether call ids are keyed by position
     echoed: ClassVar[tuple[str, ...]] = ()  # fields that an answer repeats from its request
-    end_user_field: ClassVar[str | None] = None  # one of those, to which an answer may be bound
+    end_user_field: ClassVar[str | None] = None  # the echoed field that binds an answer to a user
     renews_ids: ClassVar[bool] = False  # whether `renew_ids` does anything
-    longest_id: ClassVar[float] = math.inf  # of a call
+    longest_id: ClassVar[float] = math.inf  # the length limit of a tool call's id
     can_stream: ClassVar[bool] = False
     stream_type: ClassVar[str] = "text/event-stream"
     end_of_stream: ClassVar[bytes] = b""
     keep_alive: ClassVar[bytes] = b": keep-alive\n\n"
     auth_header: ClassVar[str] = "authorization"
-    request_id_header: ClassVar[str] = "x-request-id"  # where its SDK looks
+    request_id_header: ClassVar[str] = "x-request-id"  # where the SDK reads the request's id
     generates: ClassVar[bool] = True  # whether an answer has output tokens
     free: ClassVar[bool] = False  # if so, a call costs nothing and has rate limits of its own
-    model_field: ClassVar[str] = "model"  # of an answer, as is the next
+    model_field: ClassVar[str] = "model"  # the field in which an answer names its model
     usage_field: ClassVar[str] = "usage"
     usage_fields: ClassVar[tuple[str, str]] = ("prompt_tokens", "completion_tokens")
     flavors: ClassVar[tuple[str, ...]] = ()  # the names that genai-prices gives its extractors
     splitter: ClassVar[Splitter | None] = None
-    batch_format: ClassVar[str | None] = None  # whose batch API takes it, if any does
+    batch_format: ClassVar[str | None] = None  # the batch API that takes these requests, if any
     tier_field: ClassVar[str] = "service_tier"
     flex_models: ClassVar[re.Pattern[str] | None] = None
 
@@ -142,22 +145,22 @@ class Api(ABC):
         return {} if route == self.route else None
 
     def takes(self, fields: Collection[str]) -> bool:
-        """Whether a body with these fields, at its URL, is in this API."""
+        """Whether a body with these fields belongs to this API, given that its URL does."""
         return True
 
     def headers_in(self, fields: dict[str, Any]) -> dict[str, str]:
-        """Take those fields out of a caller's body that are headers in a message."""
+        """Remove the fields that a request message holds as headers, and return those headers."""
         return {}
 
     def fields_for(self, headers: Mapping[str, str]) -> Json:
-        """The reverse of `headers_in`."""
+        """The fields in which these headers are sent. This is the reverse of `headers_in`."""
         return {}
 
     def url(self, base_url: str, body: Json) -> str:
         return base_url + self.path
 
     def as_sent(self, body: Json, *, with_usage: bool) -> Json:
-        """What goes to `url`. `with_usage` asks for a stream that says what it cost."""
+        """The body to send to `url`. With `with_usage`, a stream is asked to report its usage."""
         return body
 
     # Requests
@@ -190,7 +193,7 @@ class Api(ABC):
         return False
 
     def references(self, body: Json) -> list[str]:
-        """What it names that one account holds or has signed, with the latest last."""
+        """The ids and signed data in a request that only one account can use, the latest last."""
         rest = {name: value for name, value in body.items() if name != self.history_field}
         return [*references_in(body.get(self.history_field)), *references_in(rest)]
 
@@ -199,11 +202,11 @@ class Api(ABC):
         return 0
 
     def metered_part(self, body: Json) -> Json:
-        """What of a request is likely to count towards the provider's rate limits."""
+        """The part of a request that is likely to count towards the provider's rate limits."""
         return body
 
     def unmetered_tokens(self, answer: Json) -> int:
-        """The input tokens of an answer that did not count towards them."""
+        """How many of an answer's input tokens did not count towards the rate limits."""
         return 0
 
     def samples(self, body: Json) -> bool:
@@ -224,14 +227,14 @@ class Api(ABC):
         return None
 
     def prompt_blocks(self, body: Json) -> Iterable[Block]:
-        """In the order in which the provider reads them."""
+        """The blocks of a prompt, in the order in which the provider reads them."""
         return ()
 
     def mark_prefix(self, body: Json, block: Block, *, for_an_hour: bool) -> None:  # noqa: B027
-        """Ask for all up to this block to be cached."""
+        """Ask the provider to cache the prompt up to and including this block."""
 
     def warming(self, body: Json) -> Json | None:
-        """A request that writes a body's prefix and makes next to no answer, if there is one."""
+        """A request that fills the prompt cache with this body and gets a minimal answer."""
         return None
 
     # Answers
@@ -249,11 +252,11 @@ class Api(ABC):
         return [Charge(usage)] if usage else []
 
     def fees(self, answer: Json) -> dict[str, int]:
-        """What is billed by the use and is not in its usage, in the units of genai-prices."""
+        """Counts of what is billed per use, such as searches, in the units of genai-prices."""
         return {}
 
     def price_context(self, answer: Json) -> Json:
-        """What selects among a model's prices, in the words of genai-prices."""
+        """The fields that select among a model's prices, as genai-prices names them."""
         usage = as_object(answer.get("usage"))
         said = {name: usage.get(name) or answer.get(name) for name in ("service_tier", "speed")}
         return {name: value for name, value in said.items() if as_text(value)}
@@ -262,7 +265,7 @@ class Api(ABC):
         """Change the ids, other than those of calls, that a hit must not repeat."""
 
     def referable(self, answer: Json) -> set[str]:
-        """What a later request may name among its `references`."""
+        """The ids and signed data in an answer that may be among later `references`."""
         return set(references_in(answer))
 
     def is_personal(self, answer: Json) -> bool:
@@ -308,11 +311,14 @@ class Api(ABC):
         return b"".join(map(sse.write, events))
 
     def write_error(self, event: Json, *, first: bool) -> bytes:
-        """It ends a stream."""
+        """The bytes of an error event, which ends a stream."""
         return sse.write(event)
 
     def assembler(self, body: Json, *, asked_for_usage: bool = False) -> Assembler | None:
-        """`asked_for_usage` says that the request is sent `with_usage`."""
+        """An assembler for this request's stream, or None if the API has no streams.
+
+        `asked_for_usage` says that the request was sent `with_usage`.
+        """
         return None
 
     def is_preamble(self, event: Json) -> bool:
@@ -337,7 +343,7 @@ class Api(ABC):
     # Tables
 
     def question(self, model: str, system: str, prompt: str, schema: Json | None) -> Json:
-        """The body that asks one thing, for an answer in JSON if it has a `schema`."""
+        """A body with one prompt. With a `schema`, it asks for an answer in JSON."""
         raise invalid(f"{self.name} cannot answer a prompt")
 
     def path_of_setting(self, name: str) -> str:
@@ -364,7 +370,7 @@ class Dialect(NamedTuple):
     api: Api
     request: Callable[[Json], Json]  # raises Refused
     answer: Callable[[Json], Json]
-    text: Callable[[Json], str]  # of such an answer
+    text: Callable[[Json], str]  # gives the text of an answer in this dialect
 
 
 def parsed_arguments(arguments: object) -> tuple[Any, bool]:

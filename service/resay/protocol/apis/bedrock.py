@@ -14,7 +14,7 @@ from resay.core.settings.schema import Cloud
 from resay.protocol.apis import sse
 from resay.protocol.apis.base import Api
 
-# Older models refuse a marker.
+# Older Claude models reject a request that has a prompt cache marker.
 CACHES_PROMPTS = re.compile(r"claude-(?!3-(5-sonnet|sonnet|haiku|opus)|v2|instant)")
 
 _ROUTE = re.compile(r"/model/(.+)/([a-z-]+)")
@@ -27,11 +27,14 @@ _EXCEPTIONS = {
 }
 _PRELUDE = struct.Struct(">III")  # the frame's length, that of its headers, and their checksum
 _TEXT = 7  # the type of a header's value
-_DAMAGED = b"damaged"  # no JSON, and so it ends the stream as cut
+_DAMAGED = b"damaged"  # this is not JSON, so the stream counts as cut off
 
 
 class AtBedrock(Api):
-    """Its URL names the model and asks for a stream. In a message, those are in the body."""
+    """The base of the APIs that Bedrock serves.
+
+    Bedrock's URL names the model and asks for a stream. A request message has both in its body.
+    """
 
     cloud: ClassVar[Cloud | None] = "bedrock"
     methods: ClassVar[tuple[str, str]]  # the plain one, and the one that streams
@@ -102,7 +105,7 @@ def frame(kind: str, payload: object, message_type: str = "event") -> bytes:
 
 
 class _Frames(sse.Parser):
-    """Gives the JSON of each frame's event, however the bytes are cut."""
+    """Parses a binary event stream into the JSON of each event, however the bytes are cut."""
 
     def __init__(self, api: AtBedrock) -> None:
         super().__init__()
@@ -141,7 +144,7 @@ class _Frames(sse.Parser):
 
 
 def _texts_in(headers: bytes) -> dict[str, str]:
-    """Bedrock sends no header of another type."""
+    """Parse a frame's headers. It reads only those with text, since Bedrock sends no others."""
     found, at = {}, 0
     while at < len(headers) and headers[(end := at + 1 + headers[at]) : end + 1] == bytes([_TEXT]):
         name, at = headers[at + 1 : end], end + 3 + int.from_bytes(headers[end + 1 : end + 3])

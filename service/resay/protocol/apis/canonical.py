@@ -126,7 +126,10 @@ def tool_name(tool: Json) -> str:
 
 
 def tool_set(tool: Rule) -> Rule:
-    """Tools in any order. Two of one name keep theirs, since a server may take either."""
+    """A rule that keys tools regardless of their order.
+
+    If two tools share a name, the order counts, since a server may use either one.
+    """
 
     def encode(tools: list[Any]) -> msgspec.Raw:
         encoded = [jsontext.encode_sorted(tool(item)) for item in tools]

@@ -42,7 +42,7 @@ class _Choice:
 
 
 def _add(total: Json, more: Json) -> None:
-    """Lists grow, such as those inside `logprobs`."""
+    """Merge a chunk into the total. Lists, such as those inside `logprobs`, are appended to."""
     for name, value in more.items():
         before = total.get(name)
         if type(before) is list and type(value) is list:

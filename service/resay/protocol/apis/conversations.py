@@ -28,7 +28,10 @@ _CALLERS_OWN = frozenset(
 
 
 class Turns(NamedTuple):
-    """Fingerprints, which ignore what moves between turns, such as marks for the prompt cache."""
+    """Fingerprints that tell which conversation a request continues.
+
+    They ignore what moves from one turn to the next, such as prompt cache markers.
+    """
 
     opening: bytes  # of all that comes before the model first speaks
     this: bytes

@@ -35,7 +35,7 @@ _MOST_INPUTS = 16_384
 
 
 def _inputs(value: Any) -> list[Any]:
-    """Texts, or lists of token ids. It is empty for anything else."""
+    """The inputs as a list of texts or of token lists, or an empty list if they are neither."""
     given = _input(value)
     kinds = set(map(type, given)) if type(given) is list else None
     return [given] if kinds == {int} else given if kinds in ({str}, {list}) else []

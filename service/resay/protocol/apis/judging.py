@@ -43,7 +43,11 @@ def why_uncacheable(
     *,
     cut: bool,
 ) -> str | None:
-    """`tools` is None if the request does not list them, and `output` if it asks for plain text."""
+    """Why an answer with these texts and tool calls must not be stored, or None if it may be.
+
+    `tools` is None if the request does not list them, and `output` if it asks for plain text. `cut`
+    says that the answer reached its token limit.
+    """
     for call in calls:
         if reason := _judge_call(call, tools):
             return reason
@@ -68,13 +72,16 @@ def _judge_call(call: Call, tools: Mapping[str, Expected] | None) -> str | None:
 
 
 def json_in(text: str) -> Any:
-    """Raises one of `jsontext.UNREADABLE`."""
+    """Decode JSON that may be in a Markdown fence. Raises one of `jsontext.UNREADABLE`."""
     fenced = _FENCE.fullmatch(text.strip())
     return jsontext.decode(fenced[1] if fenced else text)
 
 
 def _judge_json(texts: Sequence[str], output: Expected) -> str | None:
-    """A model that uses the provider's tools may remark on its work before its last text."""
+    """Check structured output, in the whole text or else in its last piece.
+
+    A model that uses the provider's tools may remark on its work before its last piece of text.
+    """
     for text in dict.fromkeys(("".join(texts).strip(), texts[-1].strip())):
         try:
             value = json_in(text)
@@ -86,11 +93,11 @@ def _judge_json(texts: Sequence[str], output: Expected) -> str | None:
 
 
 class _TooCostly(Exception):
-    """References or patterns can make a small schema take exponential time."""
+    """Stops a validation, since references or patterns can make it take exponential time."""
 
 
 def fits(value: Any, schema: Json) -> bool:
-    """A schema that cannot be applied is no evidence against the value, which then fits."""
+    """Whether a value fits a schema. If the schema cannot be applied, every value fits."""
     # Imported here, since they take a tenth of a second that only a worker needs to spend.
     from jsonschema import Draft202012Validator, validators
     from referencing import Registry
@@ -110,7 +117,7 @@ def fits(value: Any, schema: Json) -> bool:
 
 
 def _without_dialect(schema: Any) -> Any:
-    """`$schema` would have jsonschema go on with a validator that lacks these bounds."""
+    """Remove `$schema`, which would make jsonschema switch to a validator with no step limit."""
     if type(schema) is list:
         return [_without_dialect(each) for each in schema]
     if type(schema) is not dict:
@@ -136,7 +143,7 @@ def _pattern(_validator: Any, pattern: str, value: Any, _schema: Json) -> Iterat
 
 
 def _unique(_validator: Any, wanted: bool, value: Any, _schema: Json) -> Iterator[Exception]:
-    """jsonschema's own compares every pair of objects."""
+    """Check `uniqueItems` in linear time. jsonschema's own check compares every pair."""
     if wanted and type(value) is list and len(set(map(jsontext.encode_sorted, value))) < len(value):
         yield _mismatch()
 

@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 def blocks_in(holder: Json, field: str, *, markable: bool = True) -> Iterator[Block]:
-    """A text is one block. It is never cut, since that could change the answer."""
+    """The blocks of one field. A string is one block, since a split could change the answer."""
     if type(given := holder.get(field)) is str:
         yield Block(holder, field, None, markable and bool(given.strip()))
     elif type(given) is list:
@@ -47,7 +47,7 @@ def blocks_in(holder: Json, field: str, *, markable: bool = True) -> Iterator[Bl
             yield Block(holder, field, position, markable and fits)
 
 
-# OpenAI's, for chat and for Responses
+# OpenAI's rules, which chat and Responses share
 
 OPENAI_FLEX = re.compile(r"(o3(?!-mini)|o4-mini|gpt-[5-9])(?!.*(pro|chat|search|audio))")
 _GENERATION = re.compile(r"gpt-(\d+)(?:\.(\d+))?|o\d")
@@ -73,6 +73,9 @@ def openai_blocks(body: Json, history_field: str) -> Iterator[Block]:
 
 
 def mark_for_openai(body: Json, block: Block, text_type: str) -> None:
-    """Without the explicit mode, the rest of each prompt would be written too, at a premium."""
+    """Put a breakpoint after a block.
+
+    It turns on explicit mode, or the rest of each prompt would be cached too, at a higher price.
+    """
     block.mark(_BREAKPOINT, {"mode": "explicit"}, text_type)
     body["prompt_cache_options"] = {"mode": "explicit"}

@@ -23,7 +23,10 @@ def parts_of(schema: Any) -> Iterator[Json]:
 
 
 def closed(schema: Json, is_refused: Callable[[str, Any], bool] = lambda *_: False) -> Json:
-    """Its objects take no other fields, and each keyword that `is_refused` is said in words."""
+    """A copy of a schema whose objects take no other fields.
+
+    Each keyword for which `is_refused` holds is moved into the description.
+    """
     copy: Json = jsontext.decode(jsontext.encode(schema))
     for part in parts_of(copy):
         part.pop("$schema", None)
@@ -36,7 +39,7 @@ def closed(schema: Json, is_refused: Callable[[str, Any], bool] = lambda *_: Fal
 
 
 def suits_strict_mode(schema: Json) -> bool:
-    """OpenAI's, in which every field is required."""
+    """Whether OpenAI's strict mode takes a schema. For one thing, it requires every field."""
     return not any(
         as_object(part.get("properties")).keys() - set(part.get("required") or ())
         or (part.get("type") == "object" and part.get("additionalProperties") is not False)

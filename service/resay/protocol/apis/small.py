@@ -120,7 +120,7 @@ class Compaction(Responses):
         return None if objects(answer.get("output")) else "empty"
 
     def used_provider_tools(self, answer: Json) -> bool:
-        """What the shorter history keeps was in the request."""
+        """Never: any tool use in the compacted history came from the request."""
         return False
 
     def fees(self, answer: Json) -> dict[str, int]:

@@ -43,7 +43,7 @@ class Splitter(ABC):
 
     @abstractmethod
     def weights(self, body: Json) -> list[int]:
-        """By which the cost of a call is shared out among its inputs."""
+        """Each input's weight, by which the cost of a call is divided among them."""
 
     @abstractmethod
     def take_apart(self, body: Json, answer: Json) -> list[Part] | None:
@@ -51,7 +51,7 @@ class Splitter(ABC):
 
     @abstractmethod
     def size_of(self, parameters: Json, value: bytes) -> int:
-        """What all parts of one answer must have in common. It is 0 for one that is of no use."""
+        """A size on which all parts of one answer must agree, or 0 if this vector is unusable."""
 
     @abstractmethod
     def join(
@@ -61,7 +61,7 @@ class Splitter(ABC):
 
 
 def shared_out(figures: Json, weights: Sequence[int]) -> list[Json]:
-    """Each gets its share of every number. The shares of a whole number add up to it exactly."""
+    """Divide every number in `figures` by weight. The shares of an integer add up exactly."""
     total, ends = sum(weights), itertools.accumulate(weights, initial=0)
 
     def share(value: Any, start: int, end: int) -> Any:
@@ -75,7 +75,7 @@ def shared_out(figures: Json, weights: Sequence[int]) -> list[Json]:
 
 
 def added_up(shares: Sequence[Any], blank: Any) -> Any:
-    """The inverse of `shared_out`. `blank` has the shape, and what is not a number."""
+    """The inverse of `shared_out`. `blank` gives the shape, and the values that are no numbers."""
     if type(blank) is dict:
         fields = [each for each in shares if type(each) is dict]
         return {name: added_up([m.get(name) for m in fields], one) for name, one in blank.items()}

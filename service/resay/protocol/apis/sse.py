@@ -12,7 +12,7 @@ _EVENT_NAME = re.compile(r"[\w.-]+", re.ASCII)
 
 
 class Parser:
-    """Gives the data of each event, however the bytes are cut.
+    """Parses a stream into the data of each event, however the bytes are cut.
 
     Event names are dropped: every API repeats them in the data, as `type`.
     """

@@ -15,7 +15,7 @@ _FIRST_VERSION = "2023-06-01"
 
 
 class _AtCloud(Messages):
-    """Each cloud has a name of its own for Anthropic's first version."""
+    """The base of the clouds' forms. Each has its own name for Anthropic's first API version."""
 
     first_version: ClassVar[str]
     batch_format: ClassVar[str | None] = None

@@ -25,7 +25,8 @@ _FINISHED = (
 )
 _CUT_SHORT = ("length", "model_length", "max_tokens")  # OpenAI's, Mistral's and Anthropic's
 
-# By the end of the host's name. Other servers take any id, and some need their own long ones back.
+# The tool call ids that each host accepts, by the end of its name. Other servers take any id, and
+# some need their own long ones back.
 _ID_FORMS = {
     "api.openai.com": re.compile(r".{1,40}", re.S),
     ".openai.azure.com": re.compile(r".{1,40}", re.S),
@@ -95,7 +96,7 @@ def _output(body: Json) -> Expected | None:
 
 
 def _searches_in(answer: Json) -> int:
-    """As OpenRouter counts them, and as proxies for Anthropic do."""
+    """The number of web searches that OpenRouter, or a proxy for Anthropic, reports."""
     usage = as_object(answer.get("usage"))
     used = usage.get("server_tool_use_details") or usage.get("server_tool_use")
     return as_count(as_object(used).get("web_search_requests"))

@@ -52,7 +52,10 @@ class _OpenCall:
         return bool(self.total.get("id") or body.get("arguments") or body.get("input"))
 
     def goes_on_in(self, delta: Json) -> bool:
-        """Some servers give every call index 0, or no index, or no id."""
+        """Whether a delta continues this call.
+
+        The index cannot say: some servers give every call index 0, or no index, or no id.
+        """
         mine, theirs = self.total.get("id"), delta.get("id")
         if mine and theirs and mine != theirs:
             return False
@@ -138,7 +141,7 @@ class _Choice:
 
 
 class _Growing(Protocol):
-    """A choice, as far as it has come."""
+    """What the assembler needs of a choice, in a chat or in a plain completion."""
 
     index: int
 
@@ -178,7 +181,10 @@ class ChatAssembler(Assembler):
         return Step([event] if self._note_usage(event) else [], calls)
 
     def _note_usage(self, event: Json) -> bool:
-        """False for the chunk that came only because resay asked for it."""
+        """Note where the provider puts usage, and say whether to relay this chunk.
+
+        The only chunk that is not relayed is the one that came because resay asked for usage.
+        """
         if not event.get("usage"):
             if self._usage_asker == "resay":
                 event.pop("usage", None)

@@ -118,7 +118,7 @@ class Gemini(Api):
         return fields if is_framed and method == self._method(fields) else None
 
     def _in_route(self, route: str) -> tuple[Json, str] | None:
-        """The fields, and the method."""
+        """The body's fields that a route gives, and the method that it names."""
         if not (found := _ROUTE.fullmatch(route)):
             return None
         version = {} if found[1] == _VERSIONS[0] else {"api_version": found[1]}

@@ -18,7 +18,7 @@ def _packed(embedding: object) -> bytes:
 
 
 class _ByRequest(Splitter):
-    """Each of a list's requests has all of its own settings."""
+    """Splits a `batchEmbedContents` call into its requests, each with its own settings."""
 
     def split(self, canonical: Json) -> tuple[Json, list[Any]] | None:
         is_plain = canonical.keys() <= {"model", "api_version", "requests"}
@@ -43,7 +43,7 @@ class _ByRequest(Splitter):
         ]
 
     def size_of(self, parameters: Json, value: bytes) -> int:
-        """Their sizes need not agree."""
+        """1 for any usable vector, since each request may ask for a different size."""
         return min(splitting.usable_size(value, of_floats=True), 1)
 
     def join(

@@ -28,7 +28,10 @@ class VertexGemini(Gemini):
 
 
 class GeminiArray(Gemini):
-    """What a caller gets without `alt=sse`. The provider is asked for events all the same."""
+    """Gemini with its stream as a JSON array, which a caller gets without `alt=sse`.
+
+    The provider is still asked for server-sent events.
+    """
 
     alias = "google.stream_array"
     has_events = False
@@ -47,6 +50,6 @@ class GeminiArray(Gemini):
 
 
 class VertexArray(GeminiArray, VertexGemini):
-    """The same at Vertex AI."""
+    """Gemini at Vertex AI, with its stream as a JSON array."""
 
     alias = "vertex.stream_array"

@@ -39,7 +39,7 @@ def _call(holder: Json, choice: int, position: int) -> Call:
 
 
 def _is_plain_text(part: Json) -> bool:
-    """A part with a signature is not: Google wants that back in a part of its own."""
+    """Whether a part can be joined or cut. Google wants a signed part back just as it came."""
     return type(part.get("text")) is str and part.keys() <= {"text", "thought"}
 
 
@@ -101,7 +101,7 @@ def _add_lists(total: Json, name: str, more: Json) -> None:
 
 
 class GeminiAssembler(Assembler):
-    """A stream has no last event of its own. It is whole if all its candidates finish."""
+    """Builds an answer from its stream, which is complete once every candidate has finished."""
 
     def __init__(self, expected: int) -> None:
         self._expected = expected
@@ -144,7 +144,7 @@ def replay(answer: Json, cut: Cut, habit: str | None) -> list[Json]:
 
 
 def _stored(habit: str | None, parts: list[Json]) -> Cuts | None:
-    """None unless they fit, since a recording may have been edited."""
+    """The cuts that were stored, or None if they do not fit, as in an edited recording."""
     with suppress(*jsontext.UNREADABLE):
         cuts: Cuts = msgspec.json.decode(habit or "", type=Cuts)
         opened = dict.fromkeys(at for pieces in cuts for at, start in pieces or () if start == 0)

@@ -1,6 +1,7 @@
-"""The output items of a response.
+"""The output items of a response, and their ids.
 
-LangGraph takes a message whose id it has seen for an edit of the earlier one.
+A hit gets new item ids, because LangGraph takes a message whose id it has seen for an edit of the
+earlier one.
 """
 
 from collections import Counter

@@ -59,7 +59,7 @@ class _OpenItem:
 
 
 class ResponsesAssembler(Assembler):
-    """The last event holds the whole answer. The others matter for the ids that they repeat.
+    """Takes the answer from a stream's last event, and finds the tool calls in every event.
 
     Some servers leave out the indexes that SDKs need. They are filled in, as a replay has them.
     """
