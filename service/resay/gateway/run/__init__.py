@@ -15,7 +15,10 @@ from resay.gateway.run.remote import RemoteRun
 def make_run(
     options: RunOptions, environ: Mapping[str, str], proxy: Proxy, stopping: Stopping | None = None
 ) -> Run:
-    """Call it inside a running event loop. Raises ConfigError or InputError."""
+    """Make the run that the options ask for, inside a running event loop.
+
+    Raises ConfigError or InputError.
+    """
     if options.gateway is not None:
         return RemoteRun(options, environ, proxy)
     return LocalRun(options, environ, proxy, stopping)

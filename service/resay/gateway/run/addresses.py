@@ -15,10 +15,11 @@ _MAKERS = {name: each["base_url"] for name, each in BUILT_IN.items()}
 
 
 class Addresses:
-    """`in_variables` has the built-in providers whose base URL the environment gives.
+    """Maps the URLs that a program calls to the providers in the settings.
 
-    Unless the settings have an address for it, such a provider moves there, with its routing and
-    its fallbacks. An address in the settings replaces only the maker's own.
+    `in_variables` has the built-in providers whose base URL the environment gives. Unless the
+    settings have an address for it, such a provider moves there, with its routing and its
+    fallbacks. An address in the settings replaces only the maker's own.
     """
 
     def __init__(self, settings: Settings, in_variables: Mapping[str, str]) -> None:
@@ -38,7 +39,10 @@ class Addresses:
             yield from (host_of(each.settings.base_url) for each in endpoints_of(provider))
 
     def provider_for(self, route: CachedRoute, model: str) -> str | None:
-        """The API's default provider comes first, since it routes by the model's name itself."""
+        """The provider at a route's address, if there is one.
+
+        The API's default provider comes first, since it routes by the model's name itself.
+        """
         found = [name for name, url in self._listed if route.is_at(url)]
         if route.api.cloud:
             found = [
@@ -50,7 +54,7 @@ class Addresses:
         return next(listing, next(iter(found), None))
 
     def provider_of_other_route(self, url: URL, likely: str) -> tuple[str, str] | None:
-        """A provider, and the rest of the URL after its address."""
+        """The provider that an uncached route belongs to, and the URL's path after its address."""
         listed = sorted(self._listed, key=lambda each: (each[0] != likely, -len(each[1])))
         found = ((name, _after(base, url)) for name, base in listed)
         return next(((name, rest) for name, rest in found if rest), None)
@@ -69,7 +73,7 @@ class Addresses:
         return [""] * is_usual + [route.base_url]
 
     def recorded_url(self, url: URL, provider: str) -> str:
-        """The same for another route, whose usual address is written as its maker's."""
+        """An uncached route's URL in a recording. A usual address is written as the maker's."""
         rest = _after(self._usual[provider], url)
         return _MAKERS[provider] + rest if rest else plain(url)
 

@@ -21,7 +21,7 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(False, False, False, False, False, True, Tru
 
 
 class Authority:
-    """`certificate` is the PEM that a program is to trust."""
+    """Issues certificates for the given hosts. `certificate` is the PEM for a program to trust."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
@@ -42,7 +42,7 @@ class Authority:
         )
 
     def context_for(self, host: str) -> ssl.SSLContext:
-        """To serve TLS as this host."""
+        """The TLS context with which the proxy serves as this host."""
         if host not in self._contexts:
             self._contexts[host] = self._context(host)
         return self._contexts[host]

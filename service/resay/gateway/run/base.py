@@ -47,7 +47,7 @@ class RunOptions(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """What is left to say of a run, and whether it has failed although its program may not have."""
+    """The last lines to print for a run, and whether it failed even if its program succeeded."""
 
     lines: list[str]
     failed: bool = False
@@ -67,9 +67,9 @@ class Run(ABC):
         self._hosts = [*options.hosts, *self._addresses.hosts()]
         self._hosts += environment.hosts_named_in(environment.dotenv())
         self._hosts += environment.hosts_named_in(self._environ)
-        self._answered: Counter[str] = Counter()  # by host, as is the next
-        self._uncached: Counter[str] = Counter()
-        self._unread: dict[str, str] = {}  # hosts, each with the reason
+        self._answered: Counter[str] = Counter()  # by host
+        self._uncached: Counter[str] = Counter()  # by host
+        self._unread: dict[str, str] = {}  # why the proxy could not read a host's calls
         controls = {
             "run": self.id,
             "namespace": options.namespace,
@@ -83,7 +83,7 @@ class Run(ABC):
 
     @asynccontextmanager
     async def watching(self) -> AsyncIterator[dict[str, str]]:
-        """Serve the program. It gives the variables that the program is to have."""
+        """Serve the program during the block, and yield the environment variables to give it."""
         proxy = self._proxy
         self._watch = Watch(
             Hosts(self._hosts), self._serve, self._note_unread, sealed=bool(self.options.replay)
@@ -103,19 +103,19 @@ class Run(ABC):
 
     @abstractmethod
     def _opened(self) -> AbstractAsyncContextManager[None]:
-        """Raises ConfigError or InputError before it begins."""
+        """Hold the run's resources open. Entering it raises ConfigError or InputError."""
 
     @abstractmethod
     async def _serve(self, call: Outgoing) -> web.StreamResponse:
-        """A request to a provider's host, or on a model's path. Raises Unreachable."""
+        """Serve a request to a provider's host or to a model's path. Raises Unreachable."""
 
     @abstractmethod
     def _stand_ins(self) -> Iterable[str]:
-        """The variables of the keys that the program can do without."""
+        """The API key variables that get a stand-in value if the program has none."""
 
     @abstractmethod
     async def summary(self) -> list[str]:
-        """After `watching` has ended."""
+        """The lines that report on the run. Call it after `watching` has ended."""
 
     def finish(self, *, failed: bool) -> Ending:
         """Write its recording, or judge its replay. Raises InputError."""

@@ -81,7 +81,10 @@ def with_lists(
     fields: str | Sequence[str],
     text: str | Sequence[str],
 ) -> RunOptions:
-    """Each may be given as one string. `where` begins an error's message. Raises ConfigError."""
+    """Check the hosts and ignore rules, and add them to the options. Raises ConfigError.
+
+    Each list may be given as one string. `where` begins an error's message.
+    """
     hosts, fields, text = (
         (each,) if isinstance(each, str) else tuple(each) for each in (hosts, fields, text)
     )
@@ -93,7 +96,7 @@ def with_lists(
 
 @contextmanager
 def in_this_process(options: RunOptions) -> Iterator[Run]:
-    """Raises ConfigError or InputError before it begins."""
+    """Send this process's model calls through a run. Entering raises ConfigError or InputError."""
     opened = AsyncExitStack()
 
     async def begin(proxy: Proxy) -> tuple[Run, dict[str, str]]:

@@ -58,7 +58,7 @@ class CachedRoute(NamedTuple):
 
 
 def plain(url: URL) -> str:
-    """In one spelling, without its login and its query."""
+    """A URL in one normal spelling, without its login and its query."""
     return str(url.origin()).lower() + url.raw_path.rstrip("/")
 
 
@@ -81,7 +81,10 @@ def _route(address: str, alt: str) -> CachedRoute | None:
 
 
 def is_model_call(method: str, url: URL, route: CachedRoute | None, outline: Json | None) -> bool:
-    """For a host that nobody has named. A program's own server may well have an `/api/chat`."""
+    """Whether a request to an unknown host is a model call.
+
+    Its path is not enough, since a program's own server may well have an `/api/chat`.
+    """
     if not (found := MODEL_PATH.search(url.raw_path)):
         return False
     if re.fullmatch(LISTS_MODELS, found[0]):
@@ -101,7 +104,7 @@ def is_model_call(method: str, url: URL, route: CachedRoute | None, outline: Jso
 
 
 def is_telemetry(url: URL) -> bool:
-    """An SDK's reports to its maker differ in every run, and no program reads their replies."""
+    """Whether a URL takes an SDK's reports, which differ in every run and need no reply."""
     return bool(_TELEMETRY.fullmatch(url.raw_path))
 
 

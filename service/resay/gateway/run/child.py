@@ -30,7 +30,7 @@ class NotStarted(ResayError):
 
 
 def label_of(command: Sequence[str]) -> str:
-    """Its first words. An option or a variable may hold a key, so it stops at the first."""
+    """A command's first words, up to any option or variable, since that may hold a key."""
     words = itertools.takewhile(_PLAIN_WORD.fullmatch, command[1:4])
     program = os.path.basename(command[0]).encode(errors="replace").decode()
     return " ".join([program, *words])
@@ -42,7 +42,10 @@ async def run_child(
     on_start: Callable[[], None],
     on_stop: Callable[[], None],
 ) -> int:
-    """Its exit code, as a shell gives it. `on_stop` hears of a signal to end. Raises NotStarted."""
+    """Run a command, and return its exit code as a shell would. Raises NotStarted.
+
+    `on_stop` is called for each signal that asks it to end.
+    """
 
     def pass_on(number: int) -> None:
         if number not in (signal.SIGUSR1, signal.SIGUSR2):

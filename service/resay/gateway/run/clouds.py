@@ -31,15 +31,17 @@ _AZURE = (r"\.azure\.com|/openai/deployments/", "AZURE_CLIENT_ID IDENTITY_ENDPOI
 
 
 def key_id_in(headers: Mapping[str, str]) -> str | None:
-    """Of a request that has a SigV4 signature."""
+    """The access key id in a request's SigV4 signature, if it has one."""
     return found[1] if (found := _KEY_ID.match(headers.get("authorization", ""))) else None
 
 
 class ProgramsSignature:
-    """A signature covers the body, and resay does not have the program's secret.
+    """Sends a request to AWS under the signature that the program gave it.
 
-    So the program's own request is sent, with resay's ids in it. Signed reasoning may need the
-    provider's ids back. For that, resay's `own` chain signs, if it has the very same access key.
+    A signature covers the body, and resay does not have the program's secret. So the program's
+    request is sent unchanged, with resay's tool call ids in it. Signed reasoning may need the
+    provider's ids back. In that case resay signs with its `own` credentials, if they have the same
+    access key.
     """
 
     fix = "check the program's AWS credentials. Its signature is good for only five minutes"

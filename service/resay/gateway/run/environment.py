@@ -37,7 +37,7 @@ _HOOKS = Path(__file__).with_name("hooks")
 
 
 def dotenv() -> dict[str, str]:
-    """What the program may load for itself. resay only reads it, and sets none of it."""
+    """The variables in the `.env` files that the program may load. resay never sets them."""
     found: dict[str, str] = {}
     for path in filter(os.path.isfile, (".env", ".env.local")):
         with suppress(InputError), open_text(path) as file:
@@ -65,7 +65,7 @@ def base_urls_in(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def check_proxies(network: Network) -> None:
-    """resay takes their place, so it must be able to use them. Raises ConfigError."""
+    """Raise ConfigError unless resay can use the user's proxies, since it takes their place."""
     for scheme in ("https", "http"):
         name = scheme if scheme in network.proxies else "all"
         if (url := network.proxies.get(name, "")).startswith("socks"):

@@ -38,7 +38,7 @@ class Outgoing(NamedTuple):
 
 @dataclass
 class ObservedReply:
-    """A reply, as far as it has come."""
+    """The status and headers of a forwarded reply, and on request its body so far."""
 
     keeps_body: bool = False
     status: int = 0
@@ -54,7 +54,7 @@ class Unreachable(Exception):
 
 
 class _ForwardedRequest(aiohttp.ClientRequest):
-    """The hook knows the proxy's own requests by this mark."""
+    """A request of the proxy's own, marked so that the Python hook does not reroute it."""
 
     resay_role = "proxy"
 
@@ -66,7 +66,7 @@ def end_to_end(headers: Mapping[str, str]) -> CIMultiDict[str]:
 
 
 class Forwarder:
-    """Make it inside a running event loop."""
+    """The proxy's HTTP client. Make it inside a running event loop."""
 
     def __init__(self) -> None:
         self.network = Network()
@@ -86,7 +86,7 @@ class Forwarder:
     async def send(
         self, call: Outgoing, observed: ObservedReply | None = None
     ) -> web.StreamResponse:
-        """Write the reply to its caller. Raises Unreachable."""
+        """Send a request on, and stream the reply back to the program. Raises Unreachable."""
         request, url, headers, body = call
         observed = observed or ObservedReply()
         if "upgrade" in headers and "upgrade" in request.headers.get("connection", "").lower():
@@ -95,7 +95,7 @@ class Forwarder:
             del headers["upgrade"]  # an offer, which a proxy may decline
         if body is None:
             await ask_for_body(request)
-        if observed.keeps_body:  # so that it can be read, and holds no key
+        if observed.keeps_body:  # uncompressed, so that keys in it can be redacted
             headers["accept-encoding"] = "identity"
         proxy = self.network.proxy_for(str(url))
         try:
@@ -157,7 +157,11 @@ class Forwarder:
 
 
 def _reply_headers(call: Outgoing, reply: aiohttp.ClientResponse) -> CIMultiDict[str]:
-    """A client that thinks resay to be the server would follow a relative redirect wrongly."""
+    """The headers to give the program.
+
+    A client that takes resay for the server would follow a relative redirect wrongly, so the
+    location gets resay's path in front.
+    """
     headers, path = end_to_end(reply.headers), call.request.rel_url.raw_path
     location = headers.get("location", "")
     if "host" not in call.headers and location.startswith("/") and location[1:2] != "/":

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from resay.core.errors import ConfigError
 
 _AZURE_KEYS = "AZURE_OPENAI_API_KEY AZURE_API_KEY"
-# Each with the variables in which SDKs look for its key.
+# The providers' hosts, each with the variables in which SDKs look for its key.
 KNOWN = {
     "api.openai.com": "OPENAI_API_KEY",
     "*.api.openai.com": "OPENAI_API_KEY",
@@ -89,7 +89,7 @@ class Hosts:
             re.escape(name).replace(r"\*", r"[\w.-]+") + (f":{port}" if port else r":\d+")
             for name, port in places
         ]
-        self.watched = re.compile("|".join(patterns))  # of `host:port`, as is the next
+        self.watched = re.compile("|".join(patterns))  # both patterns match `host:port`
         self.providers = re.compile("|".join([*patterns, *_OTHER_PROVIDERS]))
 
 
@@ -100,7 +100,7 @@ def check_host(label: str, host: str) -> None:
 
 
 def host_of(url: str) -> str:
-    """With its port, as `Hosts` takes it. It is empty for what is no URL."""
+    """A URL's host and port, as `Hosts` takes them. It is empty for what is no URL."""
     with suppress(ValueError):
         parts = urlsplit(url)
         port = "" if parts.port else {"http": ":80", "https": ":443"}.get(parts.scheme, "")

@@ -162,7 +162,7 @@ class LocalRun(Run):
     def _message(
         self, call: Outgoing, route: CachedRoute, target: Target, body: bytes, outline: Json
     ) -> RunMessage:
-        """Raises Refused or HttpError."""
+        """Turn a program's call into a request message. Raises Refused or HttpError."""
         fields = http.read_controls(target, call.headers.items())
         priority, named = routes.take_priority(fields, self._settings), fields.get("provider")
         name = self._provider_at(route, as_text(outline.get("model")))
@@ -225,7 +225,7 @@ class LocalRun(Run):
             self.replay.unrecorded.append(Unrecorded(f"It goes to {host}, and {why}."))
 
     async def _write_label(self) -> None:
-        """At the first request, so that a command that makes none is no run."""
+        """Name the run in the journal. This waits for a request, so an idle command is left out."""
         if label := self._label:
             self._label, named = "", {journal.LABEL: packing.pack(jsontext.encode(label))}
             with suppress(CacheDown):
@@ -288,7 +288,7 @@ class LocalRun(Run):
 
 
 def _with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ...]) -> Settings:
-    """With a journal, and these ignore rules, in every namespace."""
+    """The settings with the journal on, and these ignore rules added, in every namespace."""
     namespaces = {
         name: replace(
             each,
@@ -302,7 +302,7 @@ def _with_rules(settings: Settings, fields: tuple[str, ...], text: tuple[str, ..
 
 
 def _is_unsupported(api: Api, outline: Json, call: Outgoing) -> bool:
-    """Such a request goes to the provider as it is, like a body that is no JSON."""
+    """Whether the engine cannot take a request, which then goes to the provider unchanged."""
     if not api.takes(outline) or (api.splitter and clouds.key_id_in(call.headers)):
         return True
     refusal = api.refusal(outline, cached=False)
@@ -310,7 +310,7 @@ def _is_unsupported(api: Api, outline: Json, call: Outgoing) -> bool:
 
 
 def _inflated(call: Outgoing, limit: int) -> bytes:
-    """A body that cannot be inflated is no JSON, and so is passed on as it is."""
+    """The decompressed body. One that is damaged will not parse, and so is passed on unchanged."""
     body = call.body or b""
     if call.headers.get("content-encoding") == "zstd":
         with suppress(zstandard.ZstdError):
@@ -319,6 +319,6 @@ def _inflated(call: Outgoing, limit: int) -> bytes:
 
 
 async def _withdraw_on(stopping: Stopping, sent: Withdrawable) -> None:
-    """A program's threads may go on waiting for their requests, and so not hang up."""
+    """Withdraw open requests on a stop, since the program's threads may never hang up."""
     await stopping.asked.wait()
     await sent.withdraw()

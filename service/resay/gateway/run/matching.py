@@ -34,16 +34,16 @@ class RunMessage(NamedTuple):
     """A program's call as a request message, with what a recording needs to know of it."""
 
     incoming: Incoming
-    provider: str  # that has its address
-    named_provider: str | None  # by the program itself, in a header
+    provider: str  # the provider at the address that was called
+    named_provider: str | None  # the provider that the program named in a header
     addresses: list[str]  # the names that a recording may have for its address, the best first
 
 
 class KeyedRequest(NamedTuple):
-    """A request as a recording knows it: with no credentials, and whichever provider has it."""
+    """A request keyed as in a recording: without credentials, and regardless of its provider."""
 
     plan: Plan
-    secrets: list[bytes]  # that were looked for
+    secrets: list[bytes]  # the credentials that were redacted
 
     @property
     def identity(self) -> Hashable:
@@ -58,7 +58,7 @@ class Answers(Generic[_T]):
     asked: int = 0  # how often, in this run
 
     def take(self, *, again: bool) -> tuple[int, _T] | None:
-        """The next. Once all are taken, it is the last `again`, or none."""
+        """Take the next answer. When none is left, repeat the last if `again`, or give None."""
         self.asked += 1
         if self.asked > len(self.given) and not again:
             return None
@@ -66,10 +66,12 @@ class Answers(Generic[_T]):
 
 
 class Matcher:
-    """Knows requests by the ignore rules of `settings`. Making it raises InputError.
+    """Looks requests up in a recording, under the ignore rules of `settings`.
 
     With `may_move`, a server of the user's own may have another address than when it was recorded,
     as one on a free port has. Each recorded server then stands for one present server.
+
+    Making it raises InputError.
     """
 
     def __init__(
@@ -104,9 +106,10 @@ class Matcher:
         return self._redacted(jsontext.encode(scope | asked), said.provider, self._known.tokens)
 
     def asked(self, message: RunMessage) -> KeyedRequest:
-        """Where the recorded program quoted its key, this one may quote a short stand-in.
+        """Key a program's request. Raises Refused.
 
-        Raises Refused.
+        Where the recorded program quoted its API key, this one may quote a short stand-in. So a
+        request that is not found is tried again with the stand-ins redacted too.
         """
 
         def without(secrets: list[bytes]) -> KeyedRequest:
@@ -121,7 +124,7 @@ class Matcher:
         return asked
 
     def addresses_of(self, asked: KeyedRequest) -> dict[str, Answers[Step]]:
-        """Wherever the recording has this request."""
+        """The recorded answers to this request, by the address that gave them."""
         if self._has_addresses:
             return self._steps.get(asked.identity, {})
         plan, as_then = asked.plan, asked
@@ -176,7 +179,11 @@ class Matcher:
 
 
 def _may_have_moved(recorded: str, names: Sequence[str]) -> bool:
-    """To another host with the same path, or to the usual address, as when CI has no `.env`."""
+    """Whether a recorded server may be the one that a request now goes to.
+
+    It may move to another host with the same path, or to the usual address, as when CI has no
+    `.env`.
+    """
     if not recorded or is_public(recorded):
         return False
     return names[0] == "" or urlsplit(recorded).path == urlsplit(names[-1]).path

@@ -49,15 +49,15 @@ class Watch:
     """What one run asks of the proxy, and what the proxy has seen of it."""
 
     hosts: Hosts
-    serve: Callable[[Outgoing], Awaitable[web.StreamResponse]]  # what may be a model call
+    serve: Callable[[Outgoing], Awaitable[web.StreamResponse]]  # serves a possible model call
     on_unread: Callable[[str, str], None]  # is told of a provider's host, and why it was not read
     sealed: bool  # if so, no connection to a provider's host is passed on unread
-    tunnelled: dict[str, None] = field(default_factory=dict)  # other hosts
-    unreachable: dict[str, str] = field(default_factory=dict)  # hosts, each with a sentence
+    tunnelled: dict[str, None] = field(default_factory=dict)  # the other hosts that were called
+    unreachable: dict[str, str] = field(default_factory=dict)  # the error of each failed host
 
 
 class Proxy:
-    """It passes everything on, unless a run has set its `watch`."""
+    """The HTTP proxy of a run. It forwards every request unchanged until a run sets `watch`."""
 
     def __init__(self, stack: AsyncExitStack) -> None:
         self.watch: Watch | None = None
@@ -125,7 +125,7 @@ class Proxy:
             return web.Response(status=502)
 
     def _note_unreachable(self, url: URL, error: Unreachable) -> None:
-        """A program may well ask its own server until that is up."""
+        """Note a host for the summary, unless it is a local server that may not be up yet."""
         if not (watch := self.watch) or len(watch.unreachable) >= _MOST_NOTED:
             return
         if is_providers(watch.hosts, url) or url.raw_host not in (_LOOPBACK, "localhost", "::1"):
@@ -234,7 +234,7 @@ def _server(handler: health.Handler) -> web.Server:
 
 
 async def _first_bytes(client: socket.socket, seconds: float | None) -> bytes:
-    """They stay in the socket."""
+    """Peek at a tunnel's first bytes, leaving them in the socket. It is empty if none come."""
     loop, readable = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(client.fileno(), readable.set)
     try:

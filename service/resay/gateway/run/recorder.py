@@ -68,7 +68,7 @@ class Recorder:
         return not (any(self._steps()) or self._calls)
 
     async def answer_or_expect(self, message: RunMessage, context: HttpContext) -> HttpReply | None:
-        """None if the request is to go to the engine, whose event then brings the answer."""
+        """Answer from the earlier recording, or return None and record what the engine answers."""
         asked = self._matcher.asked(message)
         plan, slots = asked.plan, self._slots[asked.identity, message.addresses[0]]
         scope: Json = _scope_of(plan) | {"base_url": message.addresses[0]}
@@ -98,7 +98,7 @@ class Recorder:
         return None
 
     def _earlier_answer(self, asked: KeyedRequest, message: RunMessage) -> tuple[int, Step] | None:
-        """What got an error is asked anew."""
+        """The earlier recording's next answer. A request that got an error is asked again."""
         plan, answers = asked.plan, self._matcher.steps_for(asked, message.addresses)
         if answers is None or plan.policy.mode in ("refresh", "off"):
             return None
@@ -144,7 +144,7 @@ class Recorder:
         self._keep_call(call)
 
     def write(self, path: Path) -> list[str]:
-        """It gives the lines that name the steps which it has dropped. Raises InputError."""
+        """Write the recording, and return lines that name the dropped steps. Raises InputError."""
         dropped = self._earlier.unused("Dropped {} that this run did not use:")
         made, rules = self._recording, self._matcher.settings.namespace(OTHERS)
         made.ignore_fields, made.ignore_text = rules.ignore_fields, rules.ignore_text
@@ -175,7 +175,10 @@ class Recorder:
                 )
 
     def _request(self, plan: Plan) -> Json:
-        """With the provider's ids, which are the same in every run, if that keeps its key."""
+        """The body to record.
+
+        It has the provider's ids, which are the same in every run, unless that changes its key.
+        """
         message, upstream = jsontext.decode(plan.raw), plan.upstream_body()
         again = self._matcher.plan(jsontext.encode(message | {"body": upstream}))
         return upstream if again.key == plan.key else dict(message["body"])

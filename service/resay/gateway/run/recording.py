@@ -87,7 +87,7 @@ class Turn:
         return turn
 
     def since(self, earlier: "Turn | None") -> list[Any] | None:
-        """The turns after one, or all of them. None if this history does not have that one."""
+        """The turns after `earlier`, or all if it is None. None if this history lacks `earlier`."""
         turn, texts = self, []
         while turn is not earlier and turn.before:
             texts.append(turn.text)

@@ -100,7 +100,7 @@ class Replay:
         return f"{_NOT_RECORDED} {why}"
 
     def ending(self) -> Ending:
-        """A replay fails even if its program has hidden the error that it was given."""
+        """Judge the replay. A missing answer fails it, even if the program hid the error."""
         if self.unrecorded:
             lacks = f"The recording lacks {counted(len(self.unrecorded), 'request')}. The first:"
             return Ending([lacks, *self.unrecorded[0].lines()], failed=True)
@@ -110,7 +110,7 @@ class Replay:
         return Ending(unused)
 
     def unused(self, title: str) -> list[str]:
-        """A title, which is given their count, and a line for each of the first few."""
+        """Lines that list the first few unused steps. `title` has a `{}` for their count."""
         steps, calls = self._recording.steps, self._recording.other_calls
         numbers = [each for each in range(1, len(steps) + len(calls) + 1) if each not in self._used]
         lines = [f"  step {each}: {self._title(each)}" for each in numbers[:_MOST_NAMED]]
