@@ -1,5 +1,5 @@
-"""Requests that can wait, in providers' batches. docs/how-to/waiting.md tells their story.
+"""Sends requests that can wait through providers' batches. See docs/how-to/waiting.md.
 
-`deferrer.py` gives a request a line in a `gathering.py`. `driver.py` submits, polls and collects
-that batch, with its record in `book.py`.
+`deferrer.py` adds a request, as one line, to an open batch (`gathering.py`). `driver.py` submits,
+polls and collects that batch. `book.py` holds the record of it that all processes share.
 """

@@ -20,7 +20,7 @@ from resay.protocol.messages import JobTerms, Tier
 
 KEPT_S = 10 * 86400  # longer than any request may wait
 _LIVE_CALL_S = 3  # a guess, for the time that a backlog needs
-_LEAST_TIME = 1.5  # of the reserve. With less, a batch would be cancelled almost at once
+_LEAST_TIME = 1.5  # times the reserve. With less, a batch would be cancelled almost at once
 
 State = Literal["gathering", "submitting", "running", "collecting", "deleting"]
 _T = TypeVar("_T")
@@ -40,7 +40,7 @@ class Group(Struct, frozen=True):
 
     @property
     def quota(self) -> str:
-        """Providers count enqueued tokens by account and model."""
+        """The name of its token quota. Providers count enqueued tokens by account and model."""
         return f"{self.endpoint} {self.model}"
 
 
@@ -51,17 +51,17 @@ class Batch(Struct):
     slot: int
     group: Group
     begun_at: float
-    due_at: float  # of its most urgent request
+    due_at: float  # when its most urgent request is due
     state: State = "gathering"
     owner: str = ""
     owned_until: float = 0  # by the store's clock
-    requests: int = 0  # with those that wait for a later turn
+    requests: int = 0  # including those that must wait for a later batch
     lines: int = 0
     tokens: int = 0
     done: int = 0
     submitted_at: float = 0
     provider_id: str | None = None
-    not_these: list[str] = field(default_factory=list)  # like it, and found to be another's
+    not_these: list[str] = field(default_factory=list)  # similar batches that proved not ours
     warming_usd: float = 0
     again: Tier = "flex"  # the cheapest way that is left for a line with no answer
     released: bool = False  # whether its requests could not wait for it any longer
@@ -86,7 +86,7 @@ class Batch(Struct):
 
 
 class Book(Struct):
-    """All of one provider's batches."""
+    """The shared record of all of one provider's batches."""
 
     batches: dict[str, Batch] = field(default_factory=dict)
     slots: int = 0  # how many have ever been used
@@ -108,7 +108,11 @@ def has_time(provider: Provider, left_s: float) -> bool:
 
 
 def cancel_at(batch: Batch, book: Book, provider: Provider) -> float:
-    """Before the reserve, it leaves time for the backlog, up to half of what there is."""
+    """When to cancel a batch, so that its requests can still be sent as live calls.
+
+    That is before the provider's reserve by as long as the backlog needs, but by no more than half
+    of the batch's time.
+    """
     waiting = sum(each.requests for each in book.batches.values() if each.id != batch.id)
     per_s = min(provider.concurrency / _LIVE_CALL_S, (provider.requests_per_minute or 1e9) / 60)
     latest = batch.due_at - provider.batch_reserve_s
@@ -164,7 +168,10 @@ class SharedBook:
         return self.latest
 
     async def change(self, step: Callable[[Book, float], _T]) -> _T:
-        """`step` is given the store's time. It may run several times, and only the last counts."""
+        """Apply `step` to the book and the store's time, and save the result.
+
+        After a conflict `step` runs again, and only its last run counts.
+        """
         async with self._turn:
             seen, swapped = await self._limits.read(self._name), False
             while not swapped:

@@ -25,12 +25,15 @@ from resay.protocol.apis import APIS
 
 _MOST_SLOTS = 256
 _FIRST_QUIET_S = 2
-_FRESH_S = 0.5  # for which the book is not read again for a twin
-_LAST_S = 10  # for which a process that stops waits to hear of a batch that it is creating
+_FRESH_S = 0.5  # how long a twin may rely on the last reading of the book
+_LAST_S = 10  # how long a stopping process waits for a batch to be created or deleted
 
 
 class Deferrer:
-    """The process that opens a batch owns it. If that one stops, any other takes it over."""
+    """Adds requests to one provider's batches, and runs a driver for each batch that it owns.
+
+    The process that opens a batch owns it. If that one stops, any other takes it over.
+    """
 
     def __init__(self, place: Workplace) -> None:
         self.book: SharedBook = place.book
@@ -114,7 +117,10 @@ class Deferrer:
         return True
 
     async def _open_batch(self, group: Group, due_at: float) -> bool:
-        """The more batches a model has out, the longer the next one gathers."""
+        """Start gathering a batch, or return False if no slot is free.
+
+        The more batches a model has at the provider, the longer the next one gathers.
+        """
         assert self._parking
         provider, now = self._place.provider, self._now()
         while True:
@@ -140,7 +146,7 @@ class Deferrer:
         return True
 
     async def _take_slot(self, new: Batch) -> Batch | None:
-        """The one that it names, or else the first that is free."""
+        """Record a batch in the slot that it names, or in the first free one if it names none."""
 
         def take(book: Book, now: float) -> Batch | None:
             free = {*range(1, _MOST_SLOTS + 1)} - {each.slot for each in book.batches.values()}
@@ -159,7 +165,7 @@ class Deferrer:
         self._parking = parking
 
     async def run(self) -> None:
-        """Until it is cancelled."""
+        """Renew leases, adopt ownerless batches and sweep slots, until the task is cancelled."""
         place = self._place
         while True:
             with suppress(CacheDown, BrokerDown):
@@ -240,7 +246,7 @@ class Deferrer:
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
-        """Leave its batches to the next process."""
+        """Stop the drivers, and give up this process's batches so that another can adopt them."""
         drivers = list(self._drivers.values())
         await cancel_all(task for driver, task in drivers if not driver.is_creating)
         with suppress(TimeoutError):

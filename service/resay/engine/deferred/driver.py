@@ -31,15 +31,16 @@ from resay.protocol.messages import Tier
 log = Logger(__name__)
 
 _NO_ROUTE = (404, 405, 501)
-_LEARNED_S = 3600  # for which a missing route or a quota is remembered
+_LEARNED_S = 3600  # how long a missing route or a quota is remembered
 _MOST_REFUSALS = 3  # OpenAI may not yet know a file that it has just been given
 _MOST_WARMED = 16
-_CANCELLED_PART = 0.1  # of its lines, from which a batch is cancelled and the rest begin again
+# Once this share of its requests is cancelled, so is a batch, and the rest go into a new one.
+_CANCELLED_PART = 0.1
 
 
 @dataclass
 class Workplace:
-    """What one process has for one provider's batches."""
+    """What the deferrer and the drivers of one provider share within a process."""
 
     name: str
     settings: Settings
@@ -58,7 +59,10 @@ class Workplace:
         return 3 * self.settings.lease_s
 
     def can_drive(self, batch: Batch) -> bool:
-        """Under other settings, its answers would not be found by their keys."""
+        """Whether this process has the batch's endpoint and address.
+
+        Under other settings, its answers would not be found by their keys.
+        """
         has_key = batch.group.endpoint in ("", *self.caller.keyring.secrets)
         return has_key and batch.group.base_url == shown_url(self.provider.base_url)
 
@@ -69,12 +73,12 @@ class Workplace:
         )
 
     async def members_of(self, batch: Batch) -> dict[str, Member]:
-        """By line, in the order in which they were sent."""
+        """The request behind each line of a batch, in the order in which they were sent."""
         [packed] = await self.services.store.values.get_many([_members_at(batch)])
         return packing.unpack(packed, dict[str, Member]) or {}
 
     async def cancel_if_unwanted(self, batch: Batch, cancels: Cancels) -> bool:
-        """Raises CacheDown or BatchError."""
+        """Cancel a batch if enough of its requests were. Raises CacheDown or BatchError."""
         members = (await self.members_of(batch)).values()
         count = sum(_is_cancelled(each, batch, cancels) for each in members)
         if unwanted := bool(count and count >= _CANCELLED_PART * len(members)):
@@ -94,7 +98,10 @@ class _TakenOver(Exception):
 
 
 class BatchDriver:
-    """Its methods follow one batch, from top to bottom. Only the first owner has a `gathering`."""
+    """Takes one batch through its states, in the order of the methods below.
+
+    Only the process that opened the batch has its `gathering`.
+    """
 
     def __init__(
         self, place: Workplace, parking: Parking, batch: Batch, gathering: Gathering | None
@@ -154,7 +161,7 @@ class BatchDriver:
         costs = [each.dollars for each in lines]
         count = await self._holds.take(batch.id, batch.group.team, batch.group.job, costs)
         if count is None:
-            return await self._go_on("collecting", "flex")  # where each is told that it is spent
+            return await self._go_on("collecting", "flex")  # each then gets the budget's error
         return await self._create(gathering, lines[:count]) if count else None
 
     async def _create(self, gathering: Gathering, lines: Sequence[Line]) -> None:
@@ -194,7 +201,10 @@ class BatchDriver:
     async def _warm(
         self, gathering: Gathering, lines: Sequence[Line]
     ) -> Mapping[str, tuple[Prefix, bool]]:
-        """Write the prefixes that many lines share. Gives each line's, and whether it is warm."""
+        """Put the prefixes that many lines share into the provider's prompt cache.
+
+        It returns each line's prefix, and whether that is now cached.
+        """
         place, api = self._place, APIS[self.batch.group.api]
         cache = api.prompt_cache(self.batch.group.model)
         shared = shared_prefixes(lines, automatic=bool(cache and not cache.marker))
@@ -215,7 +225,7 @@ class BatchDriver:
         }
 
     async def _refused(self, gathering: Gathering, error: BatchError) -> None:
-        """It is certain that no batch was made."""
+        """Retry or give up on a batch that the provider has certainly not created."""
         log.warning("batch refused", provider=self._place.name, cause=str(error))
         gathering.refusals += bool(error.status and error.status < 500 and error.status != 429)
         if error.status in _NO_ROUTE:
@@ -229,7 +239,7 @@ class BatchDriver:
         return await self._go_on("collecting", "flex")
 
     async def _lower_quota(self) -> bool:
-        """False if no smaller batch could fit."""
+        """Lower the model's estimated token quota. False if no smaller batch could fit."""
         batch, until = self.batch, self._now() + _LEARNED_S
 
         def lower(book: Book, _now: float) -> bool:
@@ -243,7 +253,7 @@ class BatchDriver:
         return await self._place.book.change(lower)
 
     async def _find(self) -> None:
-        """Its creation got no reply. Nothing is done to it until it is known to be ours."""
+        """Look for a batch whose creation got no reply, and adopt it only if it is surely ours."""
         batch, api = self.batch, self._place.api_of(self.batch)
         known = {each.provider_id or "" for each in self._place.book.latest.batches.values()}
         wanted = Wanted(batch.name, batch.submitted_at, batch.lines, {*known, *batch.not_these})
@@ -353,7 +363,7 @@ class BatchDriver:
     # Its record
 
     async def _go_on(self, state: State, again: Tier | None = None) -> None:
-        """Save the record, in a state that counts only once it is saved."""
+        """Save the batch in a new state, which takes effect only once it is saved."""
         batch, place = self.batch, self._place
         batch.again = again or batch.again
 
@@ -379,7 +389,7 @@ class BatchDriver:
         await self._place.book.change(lambda book, _: book.batches.pop(self.batch.id, None))
 
     async def _status(self) -> BatchStatus | None:
-        """None if the provider has no such batch."""
+        """The batch's status at the provider, or None if the provider has no such batch."""
         try:
             if id := self.batch.provider_id:
                 return await self._place.api_of(self.batch).status(id)
@@ -402,7 +412,11 @@ def _members_at(batch: Batch) -> Address:
 
 
 def _is_cancelled(member: Member, batch: Batch, cancels: Cancels) -> bool:
-    """A job that can be resumed withdraws its run when it stops, which leaves its batches."""
+    """Whether a line's request, run or job has been cancelled.
+
+    A resumable job withdraws its own run when it stops. That must leave its batches running, so
+    such a job counts by its id.
+    """
     if not cancels:
         return False
     job = batch.group.job

@@ -18,7 +18,7 @@ from resay.protocol.apis.base import Api
 _AROUND_A_LINE = 300  # bytes: its id, its route and its markers
 _LEAST_READERS = 5  # an hour's write costs as much as four reads save
 _LEAST_IF_AUTOMATIC = 50  # such a cache may be cold again by the time that the batch is run
-_KEPT_PREFIXES = 4  # from each end of a line's
+_KEPT_PREFIXES = 4  # how many of a line's first prefixes are kept, and of its last
 _LINES_AT_ONCE = 50
 
 
@@ -36,7 +36,10 @@ class Line(NamedTuple):
 
 
 class Gathering:
-    """Keeps the bodies in a temporary file, until none has come for a while. Close it."""
+    """Collects the lines of an open batch in a temporary file. Close it.
+
+    It ends when it is full, when no line has come for `quiet_s`, or after `longest_s`.
+    """
 
     def __init__(
         self, batch: Batch, limits: type[BatchApi], quiet_s: float, longest_s: float
@@ -61,7 +64,7 @@ class Gathering:
         self._ended.set()
 
     def takes(self, size: int, inputs: int) -> bool:
-        """If it is too full, it takes no others either."""
+        """Whether one more line fits. If it does not, the gathering ends."""
         limits, size = self._limits, size + _AROUND_A_LINE
         if self._inputs + inputs > limits.most_lines or self._bytes + size > limits.most_bytes:
             self.end()
@@ -93,7 +96,7 @@ class Gathering:
             await asyncio.sleep(0.01)
 
     def body_of(self, line: Line, api: Api, mark: tuple[Prefix, bool] | None) -> Json:
-        """`mark` says which prefix is to be marked, and whether for an hour."""
+        """A line's body. `mark` says which prefix is to be marked, and whether for an hour."""
         self._file.seek(line.offset)
         body: Json = jsontext.decode(self._file.read(line.size))
         if mark and not mark[0].marked:
@@ -110,7 +113,10 @@ class Gathering:
 
 
 def within_quota(lines: Sequence[Line], room: float, *, alone: bool) -> Sequence[Line]:
-    """A batch that is `alone` tries one line, whatever the quota is thought to be."""
+    """The first lines that fit in `room` tokens.
+
+    A batch that is `alone` tries at least one line, since the quota is only an estimate.
+    """
     for count, line in enumerate(lines):
         if (room := room - line.tokens) < 0:
             return lines[: max(count, alone)]

@@ -81,7 +81,7 @@ def _patterns_for(a: str, b: str) -> list[str] | None:
 
 
 class Question(NamedTuple):
-    """All that is in a request's key, so that it needs none of the present settings."""
+    """Everything in a request's key, so that it can be keyed without the present settings."""
 
     scope: JournalScope
     sample: int

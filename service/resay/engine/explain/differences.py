@@ -91,7 +91,7 @@ def views_of(raw: bytes, settings: Settings) -> Views:
 
 
 def changed_parts(earlier: Mapping[str, object], asked: Mapping[str, object]) -> list[PartChange]:
-    """For requests whose text is not at hand. Each part has a checksum in its place."""
+    """Compare two requests by the checksums of their parts, for when their text is not kept."""
     return [
         PartChange(part, "removed" if now is UNSET else "added" if was is UNSET else "changed")
         for (part,), now, was in _walk_named((), dict(asked), dict(earlier))

@@ -34,7 +34,7 @@ _REASONS = {
 
 
 async def explain(store: Store, clock: Clock, plan: Plan, keyed: bytes) -> Json:
-    """`keyed` is the JSON whose hash is the plan's key."""
+    """Say whether a request would hit, and why not. `keyed` is the JSON that its key hashes."""
     seen, now = await AnswerCache(store, clock).peek(plan), clock.now()
     decision = decide(plan, seen, now, now)
     entry = seen.receipt.entry or seen.personal.entry or seen.answer.entry or seen.joined

@@ -34,7 +34,7 @@ def _nearest(asked: Mapping[str, object], earlier: Sequence[Mapping[str, object]
 def nearest_entry(
     asked: Mapping[str, int], recent: Sequence[Digest]
 ) -> tuple[Digest, list[PartChange]] | None:
-    """Among the digests of stored answers, for a request that the journal does not have."""
+    """The nearest stored answer by its digest, for a request that the journal does not have."""
     if not (found := _nearest(asked, [each.parts for each in recent])):
         return None
     return recent[found[0]], changed_parts(recent[found[0]].parts, asked)
@@ -56,7 +56,7 @@ class Neighbours:
         self._sketches.append(sketch)
 
     def nearest(self, parts: Mapping[str, str], also: Iterable[int] = ()) -> list[int]:
-        """All that are equally near, the latest first. `also` are likely for other reasons."""
+        """The indexes of the nearest requests, the latest first. `also` adds candidates."""
         asked = _with_likenesses(_sketch(parts))
         known = [self._holders[each] for each in _features(asked) if each in self._holders]
         found = {index for each in sorted(known, key=len)[:_RAREST] for index in each[-_HOLDERS:]}
@@ -77,19 +77,22 @@ def _words(value: object) -> set[bytes]:
 
 
 def _sketch(parts: Mapping[str, str]) -> dict[str, str]:
-    """Without the middle of a long history, so that memory does not grow with its square."""
+    """The parts without the middle of a long history, which would take quadratic memory."""
     middle = set([part for part in parts if part.endswith("]")][_FIRST_TURNS:-_LAST_TURNS])
     return {sys.intern(part): name for part, name in parts.items() if part not in middle}
 
 
 def _with_likenesses(parts: Mapping[str, str]) -> dict[str, str]:
-    """So that a part that differs in a date is nearer than a new one."""
+    """Add each part's likeness, so that one that differs only in a date still counts as near."""
     alike = {f"~{part}": likeness_in(name) for part, name in parts.items() if part != SAMPLE}
     return {**parts, **alike}
 
 
 def _features(parts: Mapping[str, str]) -> Iterator[int]:
-    """A conversation's later steps all hold its first turns, so a part also counts by length."""
+    """The hashes by which a request is indexed: each part alone, and with the number of parts.
+
+    The number tells apart the steps of one conversation, which all hold its first turns.
+    """
     for part in parts.items():
         yield hash(part)
         yield hash((part, len(parts)))

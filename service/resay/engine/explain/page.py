@@ -41,5 +41,5 @@ def _parts_of(step: StepView) -> Iterator[tuple[str, str]]:
 
 
 def _visible(value: object) -> str:
-    """A browser would drop these characters, or let them reorder the text."""
+    """Escape the characters that a browser would drop, or would let reorder the text."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], str(value).replace("\r\n", "\n"))

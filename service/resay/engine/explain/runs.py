@@ -38,7 +38,7 @@ class StepInRun(NamedTuple):
 
 
 class RunReader:
-    """One run. It reads each piece once."""
+    """Reads one run from the journal, and fetches each stored piece only once."""
 
     def __init__(self, source: Journal, address: Address, steps: list[JournalStep]) -> None:
         self.address = address
@@ -63,18 +63,18 @@ class RunReader:
         return RunSummary(self.address.key, self.address.namespace, command, began_at, counts)
 
     async def pieces(self, names: Sequence[str]) -> list[Any]:
-        """One that is gone is None."""
+        """The stored values with these names, with None for any that is gone."""
         if new := list({name for name in names if name not in self._pieces}):
             records = await self._source.get(self.address, new)
             self._pieces.update(zip(new, (packing.unpack(r, object) for r in records), strict=True))
         return [self._pieces[name] for name in names]
 
     async def read_outlines(self) -> None:
-        """In a few round trips, for a caller that will ask for the parts of every step."""
+        """Prefetch the outlines of all steps, which saves a round trip for each."""
         await self.pieces([b for step in self.steps if step.request for b in step.request.blocks])
 
     async def parts(self, step: JournalStep) -> dict[str, str]:
-        """They are empty for a step that has no text."""
+        """The name of the piece for each part of a step. It is empty if the step has no text."""
         if (outline := step.request) is None:
             return {}
         return journal.parts_of(outline, await self.pieces(outline.blocks), step.sample)

@@ -32,7 +32,7 @@ Relation = Literal["changed", "continues", "repeat", "same", "first", "no_text"]
 
 
 class Why(Struct):
-    """How a miss stands to the nearest earlier request, which `run` and `step` name."""
+    """How a miss relates to the nearest earlier request, which `run` and `step` name."""
 
     kind: Relation
     run: str | None = None
@@ -64,7 +64,7 @@ class StepView(Struct):
     ignored: list[str]
     usage: Usage | None
     host: str
-    last_message: str  # its start
+    last_message: str  # only its first words
     asked: Json  # its last turn, and its parts that no earlier step of the run has
     text: str
     tool_calls: list[ToolCallView]
@@ -106,7 +106,7 @@ class _EarlierSteps:
             self._places.append(place)
 
     async def add_runs_before(self, source: Journal, run: RunReader) -> None:
-        """The namespace's latest, as far as they had come when this one began."""
+        """Add the steps of the namespace's latest runs, up to the time when this run began."""
         places: list[StepInRun] = []
         others = await latest_first(source, run.address.namespace)
         read = 0
