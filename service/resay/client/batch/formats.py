@@ -122,7 +122,9 @@ def _api_of(given: Raw, model: str | None, *, by_maker: bool) -> str:
     if "prompt" in body:
         return "openai.completions"
     if "input" not in body:
-        raise invalid("it has no url, and its body has neither messages nor input; add a url")
+        raise invalid(
+            "it has no url, and its body has no messages, contents, prompt or input; add a url"
+        )
     embeds = "embed" in as_text(body.get("model")).lower() or body.keys() & _EMBEDDING_FIELDS
     return "openai.embeddings" if embeds else "openai.responses"
 
