@@ -11,6 +11,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, TypedDict, TypeVar, Unpack, cast
 
+import msgspec
+
 from resay.client.tables.options import TableOptions
 from resay.core import jsontext
 from resay.core.errors import ClientClosed, Code, ResultTimeout, invalid
@@ -42,6 +44,8 @@ _FIRST_POLL_S = 0.02
 _CONTROL_S = 10  # the least that a worker is given to answer a fetch
 _READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
 _MOST_DEFERRED = 50_000  # that one `map` has out at once
+
+_raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Stream:
@@ -276,13 +280,13 @@ class MapJob:
         return Repeats(self._client._settings, self._opened.enter_context(names_on_disk()))
 
     async def send(self, body: Json) -> Result:
-        options = self._numbered(body)  # before any wait, and so in the order of the input
+        # The semaphore admits tasks in turn, so repeats are numbered in the order of the input.
         async with self._slots:
             if self._closing:
                 raise ClientClosed("The map has ended")
             self._client._maps.add(self)
-            submission = self._client._prepared(body, options)
-            job = self._sent.terms_in(options.get("namespace") or "default")
+            submission = self._numbered(self._client._prepared(body, self._options))
+            job = self._sent.terms_in(self._options.get("namespace") or "default")
             self._unanswered += 1
             async with self._client.channel.send(submission._replace(job=job)) as replies:
                 result = await replies.result()
@@ -296,12 +300,14 @@ class MapJob:
             await self._sent.withdraw()
         self._client._maps.discard(self)
 
-    def _numbered(self, body: Json) -> Options:
-        message = self._client._prepared(body, self._options).message
-        if (sample := self._repeats.number(message)) is None:
-            return self._options
-        policy = _cache_policy(self._options.get("cache"))
-        return {**self._options, "cache": {**policy, "sample": sample}}
+    def _numbered(self, submission: Submission) -> Submission:
+        """Give a request its sample, if it needs one. Its body is copied, not encoded again."""
+        if (sample := self._repeats.number(submission.message)) is None:
+            return submission
+        cache = {**_cache_policy(self._options.get("cache")), "sample": sample}
+        message = jsontext.encode({**_raw_fields(submission.message), "cache": cache})
+        check_size(len(message), self._client._settings.max_request_bytes)
+        return submission._replace(message=message)
 
 
 def _cache_policy(given: Mode | Mapping[str, Any] | None) -> Mapping[str, Any]:
