@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_object, as_text, objects
+from resay.testing.model import INPUT_TOKENS, OUTPUT_TOKENS
 
 # Dollars per million tokens in and out, and the part of the first that a read of the cache costs.
 PRICES = {
@@ -51,7 +52,7 @@ class Billing:
 
     def begin(self, body: Json, tier: str) -> Tokens:
         if not self.counts_tokens:
-            return Tokens(20)
+            return Tokens(INPUT_TOKENS)
         model, now = as_text(body.get("model")), time.monotonic()
         explicit = "claude" in model or "explicit" in str(body.get("prompt_cache_options"))
         usable = tier != "batch" or not re.match("gpt-4|o[1-4]", model)
@@ -71,7 +72,7 @@ class Billing:
         """Put the usage and the tier into an answer, in its API's words."""
         until = time.monotonic() + (3600 if tokens.for_an_hour else 300)
         self._cached |= {each: max(until, self._cached.get(each, 0)) for each in tokens.prefixes}
-        output = max(len(said) // 4, 1) if self.counts_tokens else 10
+        output = max(len(said) // 4, 1) if self.counts_tokens else OUTPUT_TOKENS
         output = 1 if body.get("max_tokens") == 1 else output * ("data" not in answer)
         if self.counts_tokens:
             _write_usage(answer, tokens, output)

@@ -11,44 +11,39 @@ from resay.testing.model import INPUT_TOKENS, OUTPUT_TOKENS, MakeId, Rejected, r
 from resay.testing.script import Asked, Say
 
 
-class GeminiModel:
-    """Plays the model behind Gemini's API."""
+def generate(make_id: MakeId, asked: Asked) -> Callable[[Say], Json]:
+    contents = one_or_many(asked.body.get("contents"))
+    parts = [(each.get("role"), p) for each in contents for p in one_or_many(each.get("parts"))]
+    calls = [part for _, part in parts if field(part, "functionCall")]
+    results = [as_object(r) for _, part in parts if (r := field(part, "functionResponse"))]
+    _check_pairs(calls, results)
+    said = [as_text(part.get("text")) for role, part in parts if role != "model"]
+    asked.prompt = next(filter(None, reversed(said)), "")
+    asked.tools = {
+        name: as_object(field(each, "parametersJsonSchema") or each.get("parameters"))
+        for name, each in (declarations(asked.body) or {}).items()
+    }
+    asked.results = [str(*as_object(each.get("response")).values()) for each in results]
+    return lambda say: _answer(make_id, asked.body, say)
 
-    def __init__(self, make_id: MakeId) -> None:
-        self._make_id = make_id
 
-    def generate(self, asked: Asked) -> Callable[[Say], Json]:
-        contents = one_or_many(asked.body.get("contents"))
-        parts = [(each.get("role"), p) for each in contents for p in one_or_many(each.get("parts"))]
-        calls = [part for _, part in parts if field(part, "functionCall")]
-        results = [as_object(r) for _, part in parts if (r := field(part, "functionResponse"))]
-        _check_pairs(calls, results)
-        said = [as_text(part.get("text")) for role, part in parts if role != "model"]
-        asked.prompt = next(filter(None, reversed(said)), "")
-        asked.tools = {
-            name: as_object(field(each, "parametersJsonSchema") or each.get("parameters"))
-            for name, each in (declarations(asked.body) or {}).items()
-        }
-        asked.results = [str(*as_object(each.get("response")).values()) for each in results]
-        return lambda say: self._answer(asked.body, say)
-
-    def _answer(self, body: Json, say: Say) -> Json:
-        parts: list[Json] = [] if say.text is None else [{"text": say.text}]
-        for position, (name, arguments) in enumerate(say.calls):
-            call_id = self._make_id("", position)
-            call = {"name": name, "args": arguments} | ({"id": call_id} if call_id else {})
-            parts.append({"functionCall": call, "thoughtSignature": _sign(call)})
-        content = {"parts": parts, "role": "model"}
-        return {
-            "candidates": [{"content": content, "finishReason": "STOP", "index": 0}],
-            "usageMetadata": {
-                "promptTokenCount": INPUT_TOKENS,
-                "candidatesTokenCount": OUTPUT_TOKENS,
-                "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
-            },
-            "modelVersion": body.get("model"),
-            "responseId": random_id(""),
-        }
+def _answer(make_id: MakeId, body: Json, say: Say) -> Json:
+    parts: list[Json] = [] if say.text is None else [{"text": say.text}]
+    for position, (name, arguments) in enumerate(say.calls):
+        call_id = make_id("", position)
+        call = {"name": name, "args": arguments} | ({"id": call_id} if call_id else {})
+        parts.append({"functionCall": call, "thoughtSignature": _sign(call)})
+    content = {"parts": parts, "role": "model"}
+    return {
+        "candidates": [{"content": content, "finishReason": "STOP", "index": 0}],
+        "usageMetadata": {
+            "promptTokenCount": INPUT_TOKENS,
+            "candidatesTokenCount": OUTPUT_TOKENS,
+            "totalTokenCount": INPUT_TOKENS + OUTPUT_TOKENS,
+        },
+        "modelVersion": body.get("model"),
+        "responseId": random_id(""),
+    }
 
 
 def _check_pairs(parts: list[Json], results: list[Json]) -> None:

@@ -16,10 +16,9 @@ from resay.core.jsontext import Json
 from resay.core.telemetry import health
 from resay.protocol.apis import ROUTED
 from resay.protocol.apis.base import Api
-from resay.testing import bedrock, others
+from resay.testing import bedrock, gemini, others
 from resay.testing.batches import ScriptedBatches
 from resay.testing.billing import Billing
-from resay.testing.gemini import GeminiModel
 from resay.testing.model import MakeId, Model, Rejected, random_id
 from resay.testing.script import (
     Asked,
@@ -108,7 +107,7 @@ class ScriptedProvider:
             "openai.chat": model.chat,
             "openai.responses": model.responses,
             "anthropic.messages": model.messages,
-            "google.generate_content": GeminiModel(make_id).generate,
+            "google.generate_content": functools.partial(gemini.generate, make_id),
             "openai.embeddings": others.embeddings,
             "openai.completions": others.completions,
             "anthropic.count_tokens": functools.partial(others.count, "input_tokens"),
