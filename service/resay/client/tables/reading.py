@@ -46,7 +46,8 @@ class Table(ABC):
 
 def open_table(path: str, wanted: Collection[str], limit: int | None = None) -> Table:
     """The header is the first row that has the `wanted` columns."""
-    (table := _of_its_kind(path, wanted)).limit = limit
+    table = _of_its_kind(path, wanted)
+    table.limit = limit
     return table
 
 
@@ -80,7 +81,8 @@ class _Grid(Table):
         if not found:
             likeliest = max(itertools.chain(*starts.values()), key=_filled, default=[])
             raise unknown_column(wanted, [each.strip() for each in likeliest])
-        self.above, _, _, self._way = self._chosen(found)
+        self._check_ways({way for *_, way in found})
+        self.above, _, _, self._way = min(found)  # the highest header, and of those the widest
         *title, header = starts[self._way][: self.above + 1]
         self.names = [each.strip() for each in header]
         if any(_filled(each) >= max(_filled(header), 2) for each in title):
@@ -95,8 +97,9 @@ class _Grid(Table):
     @abstractmethod
     def _lines(self, way: str) -> _Lines: ...
 
-    def _chosen(self, found: list[tuple[int, int, int, str]]) -> tuple[int, int, int, str]:
-        return min(found)
+    @abstractmethod
+    def _check_ways(self, fitting: set[str]) -> None:
+        """Called once, with the ways that give a header, before any row below it is read."""
 
     def _start(self, way: str) -> list[list[str]]:
         with closing(self._lines(way)) as lines:
@@ -134,17 +137,16 @@ class _Separated(_Grid):
     """CSV or TSV."""
 
     def __init__(self, path: str, wanted: Collection[str]) -> None:
-        self._is_sure = False
+        self._strict = False  # a separator that is only being tried may break the quoting
         super().__init__(path, wanted, "\t" * (".tsv" in path.lower()) + _SEPARATORS)
 
-    def _chosen(self, found: list[tuple[int, int, int, str]]) -> tuple[int, int, int, str]:
-        self._is_sure = True
-        return min(found)
+    def _check_ways(self, fitting: set[str]) -> None:
+        self._strict = True
 
     def _lines(self, way: str) -> _Lines:
         with files.open_text(self._path) as text:
             lines = (each for each in text if each != "\x1a")  # the end mark of old Windows tools
-            reader, line = csv.reader(lines, delimiter=way, strict=self._is_sure), 1
+            reader, line = csv.reader(lines, delimiter=way, strict=self._strict), 1
             try:
                 for cells in reader:
                     "".join(cells).encode()
@@ -175,10 +177,9 @@ class _Sheets(_Grid):
         except Exception:  # it has no error of its own
             raise InputError("The input is a zip archive, but no Excel workbook") from None
 
-    def _chosen(self, found: list[tuple[int, int, int, str]]) -> tuple[int, int, int, str]:
-        if len(sheets := sorted({each[-1] for each in found})) > 1:
+    def _check_ways(self, fitting: set[str]) -> None:
+        if len(sheets := sorted(fitting)) > 1:
             raise InputError(f"The sheets {sheets[0]!r} and {sheets[1]!r} both fit. Keep only one")
-        return min(found)
 
     def _lines(self, way: str) -> _Lines:
         with open(self._path, "rb") as file, closing(self._opened(file)) as book:
