@@ -219,11 +219,8 @@ class Checkpointer(BaseCheckpointSaver[str]):
             for channel, version in new_versions.items()
             if channel in values
         }
-        bare, described = (
-            {**checkpoint, "channel_values": {}},
-            get_checkpoint_metadata(config, metadata),
-        )
-        saved = _Saved(dump(bare), dump(described), parent)
+        bare = {**checkpoint, "channel_values": {}}
+        saved = _Saved(dump(bare), dump(get_checkpoint_metadata(config, metadata)), parent)
         fields[_field("checkpoint", namespace, checkpoint["id"])] = saved
         packed = {name: msgpack.encode(value) for name, value in fields.items()}
         return self._on(thread, lambda its: its.write(packed))

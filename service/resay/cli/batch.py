@@ -108,5 +108,5 @@ def batch(file: str, output: Path | None, model: str | None, **given: Any) -> No
 
 
 async def _run(source: Source, output: Path, tally: Tally, progress: jobs.Progress) -> Ran:
-    async with jobs.connected(source.settings, source.this_run, progress) as (channel, stopping):
+    async with jobs.connected(source, progress) as (channel, stopping):
         return await run_job(channel, source, output, tally, stopping, progress.show)

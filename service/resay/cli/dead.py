@@ -149,9 +149,8 @@ def drop(ids: tuple[str, ...], reason: str | None, everything: bool, yes: bool) 
     found = _run_on_queue(find)
     if found and not yes:
         click.confirm(f"Delete {_letters(len(found))}?", abort=True)
-    dropped = _run_on_queue(
-        lambda queue: queue.drop(found)
-    )  # and none that came after the question
+    # Go by id, so that a letter that arrived while the user was being asked is spared.
+    dropped = _run_on_queue(lambda queue: queue.drop(found))
     click.echo(f"Dropped {_letters(dropped)}.")
 
 

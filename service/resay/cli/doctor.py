@@ -50,9 +50,9 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Findin
     known = {(view.provider, view.endpoint): view for view in views}
     for name, provider in settings.providers.items():
         for endpoint in endpoints_of(provider):
-            subject = f"provider {name}" + (
-                f", endpoint {endpoint.name}" * bool(provider.endpoints)
-            )
+            subject = f"provider {name}"
+            if provider.endpoints:
+                subject += f", endpoint {endpoint.name}"
             findings.append(await _endpoint(subject, name, endpoint.settings, environ))
             if view := known.get((name, endpoint.name)):
                 findings += _as_workers_know_it(subject, view)
@@ -205,9 +205,10 @@ def doctor(as_json: bool) -> None:
     findings = run(examine(settings_here(), os.environ))
     if as_json:
         print_json(findings)
-    for each in [] if as_json else findings:
-        level = click.style(f"{each.level:<5}", fg=_COLORS[each.level])
-        click.echo(f"{level}{printable(each.subject)}: {printable(each.found)}")
-        if each.fix:
-            click.echo(f"     {printable(each.fix)}")
+    else:
+        for each in findings:
+            level = click.style(f"{each.level:<5}", fg=_COLORS[each.level])
+            click.echo(f"{level}{printable(each.subject)}: {printable(each.found)}")
+            if each.fix:
+                click.echo(f"     {printable(each.fix)}")
     sys.exit(any(each.level == "fail" for each in findings))

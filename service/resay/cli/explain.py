@@ -18,7 +18,7 @@ from resay.core.errors import InputError, Refused
 from resay.core.files import read_records
 from resay.core.jsontext import Json
 from resay.core.settings import Settings, load_settings
-from resay.core.text import duration, printable
+from resay.core.text import duration
 from resay.engine.explain import keys, wording
 from resay.engine.explain.causes import common_start
 from resay.engine.explain.differences import Comparison, Difference, compare, views_of
@@ -168,7 +168,7 @@ def diff(a: str, b: str, api: str, namespace: str | None, as_json: bool) -> None
     if as_json:
         print_json(found)
     else:
-        click.echo("\n".join(map(printable, _diff_words(found))))
+        say(_diff_words(found))
     sys.exit(0 if found.same_key else 1)
 
 

@@ -27,11 +27,11 @@ from resay.cli.shell import (
 from resay.cli.stats_text import other_savings
 from resay.client.batch.items import JobOptions, RunOptions
 from resay.client.batch.quote import A_DAY_S, Quote
+from resay.client.batch.run import Source
 from resay.client.batch.tally import Tally
 from resay.client.client import connect_with
 from resay.core.errors import BrokerDown, ConfigError
 from resay.core.jsontext import Json
-from resay.core.settings import Settings
 from resay.core.tasks import Stopping
 from resay.core.text import counted, dollars, duration, percent, printable, share
 from resay.engine.channel.base import Channel
@@ -168,13 +168,11 @@ def exit_code(facts: Json) -> int:
 
 
 @asynccontextmanager
-async def connected(
-    settings: Settings, this_run: RunOptions, progress: Progress
-) -> AsyncIterator[tuple[Channel, Stopping]]:
+async def connected(source: Source, progress: Progress) -> AsyncIterator[tuple[Channel, Stopping]]:
     stopping = Stopping(progress.say)
     async with AsyncExitStack() as stack:
         try:
-            connecting = connect_with(settings, this_run.timeout_s, 5, stopping)
+            connecting = connect_with(source.settings, source.this_run.timeout_s, 5, stopping)
             channel = (await stack.enter_async_context(connecting)).channel
         except BrokerDown as down:
             raise ConfigError(str(down)) from None
@@ -246,10 +244,10 @@ def job_options(command: _F) -> _F:
 
 
 def options_in(given: Json, model: str | None = None) -> tuple[JobOptions, RunOptions]:
-    asked = {name: given[name] for name in ("namespace", "provider", "samples", "sample")}
-    asked |= {
-        "fallbacks": given["fallbacks"] is not False,
-        "other_models": bool(given["fallbacks"]),
-    }
-    this_run = RunOptions(**{name: given[name] for name in RunOptions._fields})
-    return JobOptions(**asked, model=model), this_run
+    shared = JobOptions(
+        **{name: given[name] for name in ("namespace", "provider", "samples", "sample")},
+        model=model,
+        fallbacks=given["fallbacks"] is not False,
+        other_models=bool(given["fallbacks"]),
+    )
+    return shared, RunOptions(**{name: given[name] for name in RunOptions._fields})

@@ -109,7 +109,8 @@ def map_(file: str, output: Path | None, model: str, limit: int | None, **given:
         table = open_table(path, question.columns, limit)
         if output:
             check_output(output, path)
-        job = TableJob(table.names, table.rows, question, jobs.options_in(given), settings)
+        shared, this_run = jobs.options_in(given)
+        job = TableJob(table.names, table.rows, question, shared, this_run, settings)
         with closing(job):
             if not job.rows:
                 raise InputError(f"{file} has no rows")
@@ -130,13 +131,10 @@ def _folder_of(output: Path) -> Path:
 
 
 def _dry_run(job: TableJob, output: Path | None, progress: jobs.Progress) -> Json:
-    tally, log = (
-        Tally(job.to_ask, job.samples, progress.say),
-        output and job.log_in(_folder_of(output)),
-    )
-    return jobs.dry_facts(tally, *run(dry_run(job.source(), log, tally))) | {
-        "first": job.first_body
-    }
+    tally = Tally(job.to_ask, job.samples, progress.say)
+    log = output and job.output_in(_folder_of(output))
+    fates, quote = run(dry_run(job.source(), log, tally))
+    return jobs.dry_facts(tally, fates, quote) | {"first": job.first_body}
 
 
 def _dry_words(facts: Json, within_s: float | None) -> Iterator[str]:
@@ -147,11 +145,7 @@ def _dry_words(facts: Json, within_s: float | None) -> Iterator[str]:
 
 def _run(table: Table, job: TableJob, output: Path, progress: jobs.Progress) -> Json:
     async def work() -> None:
-        source = job.source()
-        async with jobs.connected(source.settings, source.this_run, progress) as (
-            channel,
-            stopping,
-        ):
+        async with jobs.connected(job.source(), progress) as (channel, stopping):
             await job.run(channel, folder, stopping, progress.show)
 
     with write_errors(output):

@@ -123,7 +123,7 @@ async def _send(requests: list[bytes], timeout_s: float) -> bool:
         async with client.channel.send(sent) as replies:
             return await replies.result()
 
-    async with connect_with(settings, timeout_s, min(timeout_s, 5)) as client:
+    async with connect_with(settings, timeout_s, min(timeout_s, _CONNECT_S)) as client:
         if problem := await client.channel.why_no_worker():
             complain(f"{problem}. Waiting up to {timeout_s:g} s.")
         early = {n: asyncio.create_task(ask(e)) for n, e in enumerate(requests) if within_s(e)}

@@ -97,8 +97,8 @@ async def _run(command: Sequence[str], options: RunOptions) -> int:
         run = make_run(options, os.environ, proxy, stopping)
         async with run.watching() as changes:
             shell.tune_collector()
-            hooks = (allow_many_connections, stopping.asked.set)
-            code = await child.run_child(command, outside(os.environ) | changes, *hooks)
+            env = outside(os.environ) | changes
+            code = await child.run_child(command, env, allow_many_connections, stopping.asked.set)
             shell.set_on_signals(stopping.now)
     first, *rest = await run.summary()
     for line in (f"resay: {first}", *rest):

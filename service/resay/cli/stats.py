@@ -160,11 +160,8 @@ def _facts(counts: Counts) -> Json:
 
 def advice(counts: ToolCounts) -> str | None:
     """What a cached tool's counts say of its lifetime, once there are enough of them."""
-    calls, expiries, changed = (
-        counts.hits + counts.misses,
-        counts.expiries,
-        counts.expiries - counts.unchanged,
-    )
+    calls, expiries = counts.hits + counts.misses, counts.expiries
+    changed = expiries - counts.unchanged
     if expiries >= _ENOUGH_EXPIRIES:
         if changed <= expiries / 10:
             return f"Raise cache_s: {counts.unchanged} of {expiries} expired outputs were the same"

@@ -88,9 +88,8 @@ async def _items(store: Store, namespace: str, say: Callable[[str], None]) -> As
         elif address.kind == "vector" and as_entry(value):
             yield Vector(address.key, value)
         elif entry := as_entry(value):
-            yield (Unfit if address.kind == "unfit" else ArchivedAnswer).of(
-                address.key, address.detail, entry
-            )
+            kind = Unfit if address.kind == "unfit" else ArchivedAnswer
+            yield kind.of(address.key, address.detail, entry)
             if digest := digests.get(address.key):
                 yield Parts(digest.key, digest.stored_at, digest.parts)
         else:
@@ -230,10 +229,8 @@ def import_(file: str, ttl: int | None, as_json: bool) -> None:
 def _report(
     verb: str, namespace: str, counts: Counter[type], as_json: bool, *, err: bool = False
 ) -> None:
-    answers, tools = (
-        counts[ArchivedAnswer] + counts[Unfit] + counts[Vector],
-        counts[ArchivedToolResult],
-    )
+    answers = counts[ArchivedAnswer] + counts[Unfit] + counts[Vector]
+    tools = counts[ArchivedToolResult]
     if as_json:
         print_json({"namespace": namespace, "answers": answers, "tool_results": tools})
         return

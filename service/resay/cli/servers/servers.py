@@ -21,7 +21,8 @@ _ERLANG_OPTIONS = (
 )
 
 
-async def _answers(port: int, question: bytes, unless: bytes = b"-LOADING") -> bool:
+async def _answers(port: int, question: bytes) -> bool:
+    """Whether a server replies. Redis does not count while it is still loading its data."""
     with suppress(OSError):
         async with asyncio.timeout(2):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
@@ -30,7 +31,7 @@ async def _answers(port: int, question: bytes, unless: bytes = b"-LOADING") -> b
                 reply = await reader.read(64)
             finally:
                 writer.close()
-            return bool(reply) and not reply.startswith(unless)
+            return bool(reply) and not reply.startswith(b"-LOADING")
     return False
 
 

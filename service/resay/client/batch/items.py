@@ -125,8 +125,16 @@ class ItemReader:
                 cache = replace(cache, sample=(repeat or 0) * count + sample)
             message = jsontext.encode(replace(request, id=self._request_id(name), cache=cache))
             check_size(len(message), self._settings.max_request_bytes)
-            how = (parsed.format, parsed.echo, request.within_s)
-            yield Item(line, name, request.namespace, message, checksum, *how)
+            yield Item(
+                line,
+                name,
+                request.namespace,
+                message,
+                checksum,
+                parsed.format,
+                parsed.echo,
+                request.within_s,
+            )
 
     def _with_options(self, request: Request) -> Request:
         request.namespace = self._shared.namespace or request.namespace

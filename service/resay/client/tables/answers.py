@@ -87,11 +87,9 @@ class AnswerReader:
             vector = api.vector(answer)
             is_floats = type(vector) is list
             return Cells({"embedding": vector}) if is_floats else Cells({}, "bad_vector: no list")
-        return (
-            self._fields_in(result.text)
-            if self._question.schema
-            else Cells({"answer": result.text})
-        )
+        if self._question.schema:
+            return self._fields_in(result.text)
+        return Cells({"answer": result.text})
 
     def _fields_in(self, text: str) -> Cells:
         try:

@@ -50,8 +50,8 @@ class FrameJob:
         this_run = RunOptions(
             mode=given.get("cache"), **some("concurrency", "max_cost", "within_s")
         )
-        names = list(map(str, self._frame.columns))
-        self._job = TableJob(names, self._rows, question, (shared, this_run), settings)
+        self._names = list(map(str, self._frame.columns))
+        self._job = TableJob(self._names, self._rows, question, shared, this_run, settings)
         self._tally: Tally | None = None
         total, shown = self._job.to_ask * self._job.samples, given.get("progress", True)
         self._bar = needed("tqdm").tqdm(total=total, unit=" rows", disable=not shown)
@@ -62,17 +62,13 @@ class FrameJob:
         self._job.close()
 
     def _rows(self) -> Iterator[Row]:
-        names, nulls = (
-            list(map(str, self._frame.columns)),
-            self._frame.select(self._narwhals.all().is_null()),
-        )
-        for number, (cells, missing) in enumerate(
-            zip(self._frame.iter_rows(), nulls.iter_rows(), strict=True), 1
-        ):
+        nulls = self._frame.select(self._narwhals.all().is_null())
+        rows = zip(self._frame.iter_rows(), nulls.iter_rows(), strict=True)
+        for number, (cells, missing) in enumerate(rows, 1):
             plain = (
                 None if is_null else each for each, is_null in zip(cells, missing, strict=True)
             )
-            yield Row(number, dict(zip(names, plain, strict=True)))
+            yield Row(number, dict(zip(self._names, plain, strict=True)))
 
     async def run(self, channel: Channel) -> None:
         async def show(tally: Tally) -> None:

@@ -51,11 +51,12 @@ class TableJob:
         names: Iterable[str],
         rows: Callable[[], Iterator[Row]],
         question: Question,
-        options: tuple[JobOptions, RunOptions],
+        shared: JobOptions,
+        this_run: RunOptions,
         settings: Settings,
     ) -> None:
         self._rows, self._question, self._settings = rows, question, settings
-        self._shared, self._this_run = options
+        self._shared, self._this_run = shared, this_run
         self._reader, self.samples = AnswerReader(question), self._shared.per_line
         self.added = [Column("sample", "integer")] * (self.samples > 1)
         self.added += [*self._reader.columns, *_LAST_COLUMNS]
@@ -103,17 +104,15 @@ class TableJob:
         """Of the first round."""
         return Source(self._records, self._shared, self._this_run, self._settings)
 
-    def log_in(self, folder: Path, tried: int = 0) -> Path:
+    def output_in(self, folder: Path, tried: int = 0) -> Path:
         """A job keeps its options, so other options are another job."""
         return folder / f"{zlib.crc32(jsontext.encode(self._shared)):08x}-{tried}.jsonl"
 
     async def run(self, channel: Channel, folder: Path, stopping: Stopping, show: Show) -> None:
         began, source, count = time.monotonic(), self.source(), self.to_ask
         for tried in range(_TRIES):
-            tally, log = (
-                Tally(count, source.shared.per_line, stopping.say),
-                self.log_in(folder, tried),
-            )
+            tally = Tally(count, source.shared.per_line, stopping.say)
+            log = self.output_in(folder, tried)
             ran = await run_job(channel, source, log, tally, stopping, show)
             self.counts, self.stopped = plus(self.counts, tally.counts), ran.stopped
             self._spent += ran.spent
@@ -176,9 +175,8 @@ class TableJob:
 
     @property
     def answered(self) -> int:
-        return int(
-            self._answers.execute("SELECT count(*) - count(error) FROM answers").fetchone()[0]
-        )
+        [count] = self._answers.execute("SELECT count(*) - count(error) FROM answers").fetchone()
+        return int(count)
 
     def cells(self) -> Iterator[list[Any]]:
         """Those of the `added` columns, for each sample of each row in turn."""

@@ -14,7 +14,8 @@ from resay.core import jsontext
 from resay.core.clock import Clock
 from resay.core.errors import CacheCommandError, CacheDown, ResayError
 
-_PATIENCE = 3  # leases: how long to hold an outcome for a store that is away
+_FIRST_PAUSE_S = 0.005
+_PATIENCE = 3  # for the length of so many leases, keep trying to store an outcome
 
 
 class ToolOutcome(Struct, frozen=True):
@@ -43,22 +44,24 @@ class CallRecord:
         self._call = call
         self._lease_s = lease_s
         self._keep_s = keep_s
-        self._terms = (call, secrets.token_hex(12), lease_s, keep_s)
+        self._token = secrets.token_hex(12)  # tells this runner's lease from any other's
 
     async def read(self) -> ToolOutcome | None:
         (raw,) = await self._store.values.get_many([self._call])
         return None if raw is None else self._unpack(raw)
 
     async def wait(self) -> ToolOutcome:
-        pause = 0.005
+        pause = _FIRST_PAUSE_S
         while (outcome := await self.read()) is None:
             await asyncio.sleep(pause := _longer(pause))
         return outcome
 
     async def take(self) -> ToolOutcome | Turn:
         """The outcome, or the turn to make it. Waits while another runner is at work."""
-        pause = 0.005
-        while (found := await self._store.tool_calls.take(*self._terms)) is None:
+        calls, pause = self._store.tool_calls, _FIRST_PAUSE_S
+        while (
+            found := await calls.take(self._call, self._token, self._lease_s, self._keep_s)
+        ) is None:
             await asyncio.sleep(pause := _longer(pause))
         return found if isinstance(found, Turn) else self._unpack(found)
 
@@ -89,7 +92,9 @@ class CallRecord:
         while True:
             await asyncio.sleep(self._lease_s / 3)
             with suppress(CacheDown):
-                await self._store.tool_calls.renew(*self._terms)
+                await self._store.tool_calls.renew(
+                    self._call, self._token, self._lease_s, self._keep_s
+                )
 
     def _unpack(self, raw: bytes) -> ToolOutcome:
         try:

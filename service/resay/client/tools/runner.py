@@ -63,14 +63,14 @@ class ToolRunner:
         clock: Clock,
         metrics: ToolMetrics,
         provider_keys: list[bytes],
-        *,
         lease_s: float,
         keep_s: float,
     ) -> None:
         self._store = store
         self._clock = clock
         self._tools = tools
-        self._lives = (lease_s, keep_s)
+        self._lease_s = lease_s
+        self._keep_s = keep_s
         self._metrics = metrics
         self._provider_keys = provider_keys
         # Not the loop's own pool: slow tools there would hold up the look-up of Redis's address.
@@ -86,9 +86,8 @@ class ToolRunner:
     def record_of(self, namespace: str, tool_call_id: str) -> CallRecord:
         if not tool_call_id:
             raise ValueError("the tool_call_id is empty")
-        return CallRecord(
-            self._store, self._clock, Address("outcome", namespace, tool_call_id), *self._lives
-        )
+        address = Address("outcome", namespace, tool_call_id)
+        return CallRecord(self._store, self._clock, address, self._lease_s, self._keep_s)
 
     def cache_of(self, namespace: str, tool: str) -> ToolCache:
         return ToolCache(self._store, self._clock, namespace, tool)
@@ -133,10 +132,9 @@ class ToolRunner:
                     call.name, call.arguments, hit.content, cached=True, seconds=hit.seconds
                 )
             outcome = await self._execute(tool, call, keywords)
+            content = outcome.content
             with suppress(CacheDown):
-                await cache.put(
-                    fingerprint, content := outcome.content, outcome.seconds, lookup.life_s
-                )
+                await cache.put(fingerprint, content, outcome.seconds, lookup.life_s)
             return outcome
         finally:
             with suppress(CacheDown):

@@ -168,9 +168,10 @@ class Toolbox:
         given = {name: value for name, value in self._given.items() if value is not None}
         on_server = {"cache_file": None} if "redis_url" in given else {}
         settings = msgspec.structs.replace(load_settings(), **given, **on_server)
-        lives = {"lease_s": settings.lease_s, "keep_s": self._keep_s}
         keys, store = tokens_of(provider_secrets(settings, os.environ)), make_state_store(settings)
-        return ToolRunner(self._tools, store, SYSTEM_CLOCK, self._metrics, keys, **lives)
+        return ToolRunner(
+            self._tools, store, SYSTEM_CLOCK, self._metrics, keys, settings.lease_s, self._keep_s
+        )
 
     async def _follow_up(
         self,
