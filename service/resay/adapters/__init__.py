@@ -1,1 +1,1 @@
-"""Frameworks' own request shapes, turned into chat requests. No module here does I/O."""
+"""Adapters for frameworks: a checkpointer for LangGraph, and chat requests from LlamaIndex."""

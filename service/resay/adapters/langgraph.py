@@ -198,7 +198,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
                 yield found
 
     def get_next_version(self, current: str | None, channel: None) -> str:
-        """The random end keeps apart the values of two forks of one thread."""
+        """The random suffix keeps two forks of one thread from overwriting each other's values."""
         count = int(str(current or 0).partition(".")[0])
         return f"{count + 1:032}.{secrets.randbelow(10**16):016}"
 
@@ -228,7 +228,7 @@ class Checkpointer(BaseCheckpointSaver[str]):
     def _put_writes(
         self, place: _Place, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str
     ) -> Future[None]:
-        """A task's first writes stand. An error, an interrupt or a resume replaces the last."""
+        """An ordinary write is never replaced. An error, an interrupt or a resume can be."""
         ordinary, special = dict[str, bytes](), dict[str, bytes]()
         for position, (channel, value) in enumerate(writes):
             index = WRITES_IDX_MAP.get(channel, position)
@@ -297,7 +297,7 @@ async def _saved(thread: Thread, place: _Place) -> _Saved | None:
 
 
 async def _places(sessions: Sessions, config: RunnableConfig | None) -> list[_Place]:
-    """The checkpoints of all that a config names, newest first."""
+    """The checkpoints that match a config, newest first."""
     given = (config or {}).get("configurable", {})
     threads = [str(given["thread_id"])] if "thread_id" in given else await sessions.threads()
     namespace = [] if given.get("checkpoint_ns") is None else [given["checkpoint_ns"]]

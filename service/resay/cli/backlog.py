@@ -10,7 +10,7 @@ from resay.backends.store.base import Store
 from resay.core.errors import CacheDown
 from resay.core.settings import Settings
 
-SILENT_S = 30  # from when a provider's silence is worth a word
+SILENT_S = 30  # a provider that has sent nothing for this long is reported
 
 
 async def routes_of(settings: Settings, store: Store) -> dict[Queue, Route]:
@@ -25,7 +25,7 @@ async def routes_of(settings: Settings, store: Store) -> dict[Queue, Route]:
 async def states_of(
     settings: Settings, broker: Broker, dispatch: Iterable[Queue]
 ) -> dict[Queue, QueueState]:
-    """Raises BrokerDown."""
+    """The depth and the consumers of each queue that exists. Raises BrokerDown."""
     queues = Queues(settings.prefix)
     fixed = (queues.requests, *dispatch, queues.results, queues.dead)
     states = {queue: state for queue in fixed if (state := await broker.depth(queue))}

@@ -41,14 +41,14 @@ class DeadQueue:
 
     @asynccontextmanager
     async def letters(self, choice: Choice) -> AsyncIterator[AsyncIterator[Letter]]:
-        """Those that are not retried or removed are back in the queue when the block ends."""
+        """Go through the chosen letters. Any that is not retried or removed is put back."""
         async with aclosing(self._each_once()) as letters:
             yield _chosen(letters, choice)
             async for _ in letters:  # so that they keep their order
                 pass
 
     async def _each_once(self) -> AsyncGenerator[Letter]:
-        """A copy of high priority may come again before a letter of low priority has come."""
+        """Give each letter once, though a copy of high priority may overtake unseen letters."""
         state = await self._broker.depth(self._queues.dead)
         left, kept, idle = state.messages if state else 0, set[str](), 0
         while left and idle < _IDLE_PASSES:
@@ -65,7 +65,7 @@ class DeadQueue:
                             await self._put_back(letter)
 
     async def _put_back(self, letter: Letter) -> None:
-        """If the broker takes no copy, the letter is returned after all."""
+        """Publish a copy and ack the letter. If the broker refuses, the letter is returned."""
         if not self._can_publish:
             return
         delivery, broker = letter.delivery, self._broker
@@ -107,7 +107,7 @@ class DeadQueue:
 
 
 def _is_own(name: str, value: object) -> bool:
-    """Other headers mean nothing to a dead letter, and not all of them can be written again."""
+    """Whether to copy a header. Only resay's own matter, and others may not be writable."""
     is_text = isinstance(value, str) and not any("\ud800" <= each <= "\udfff" for each in value)
     return name.startswith("resay-") and name.isascii() and (is_text or value == 1)
 

@@ -60,7 +60,7 @@ async def examine(settings: Settings, environ: Mapping[str, str]) -> list[Findin
 
 
 async def _sessions(settings: Settings) -> list[Finding]:
-    """The same checks, of the Redis that has the sessions, if they have their own."""
+    """If sessions have a Redis of their own, check it in the same way as the cache's."""
     if not settings.sessions_redis_url:
         return []
     store, setting = make_session_store(settings), ("RESAY_REDIS", "RESAY_SESSIONS_REDIS")
@@ -105,7 +105,7 @@ async def _lanes(broker: Broker, settings: Settings) -> list[Finding]:
 async def _work(settings: Settings, store: Store) -> list[Finding]:
     routes, states = await backlog.routes_of(settings, store), {}
     if not settings.cache_file:
-        with suppress(BrokerDown, ConfigError):  # which has been reported
+        with suppress(BrokerDown, ConfigError):  # `_queues` has reported that already
             async with open_broker(settings, "doctor") as broker:
                 states = await backlog.states_of(settings, broker, routes)
     report, findings = await read_workload(store.boards, backlog.queued_by_team(routes, states)), []

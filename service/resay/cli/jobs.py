@@ -76,7 +76,7 @@ class Progress:
             click.echo(printable(message), err=True)
 
     async def show(self, tally: Tally) -> None:
-        """Runs until it is cancelled."""
+        """Keep showing the tally, until this is cancelled."""
         if not self._console.is_terminal:
             while True:
                 self._status(tally)

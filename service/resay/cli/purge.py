@@ -47,7 +47,7 @@ class Purge:
         self._removes = removes
 
     async def everywhere(self, store: Store) -> None:
-        """A place that is away does not spare the others."""
+        """Purge the bucket, the store and the dead letters, and note those not reached."""
         selection = self._selection
         if store.bucket and not selection.tool:
             await self._record(store)
@@ -67,7 +67,7 @@ class Purge:
         await self._bucket(store, purging.find_expired(store.bucket, namespace, time.time()))
 
     async def _record(self, store: Store) -> None:
-        """From now on, no call that is under way will store what the selection matches."""
+        """Record the purge, so that no call that is under way stores what it matches."""
         if self._removes:
             await purging.record(store, self._selection)
 

@@ -90,7 +90,7 @@ def send(
 
 
 def _message_in(raw: bytes) -> bytes:
-    """Raises Refused."""
+    """A request message, from a message, a batch line or a bare body. Raises Refused."""
     with suppress(Refused):
         decode_request(raw)
         return raw

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def run_forked(servers: Sequence[Serve]) -> int:
-    """Give the exit code. If one process ends, all drain, and whatever runs resay restarts it."""
+    """Run each server in its own process, and give the exit code. If one ends, all drain."""
     fork = multiprocessing.get_context("fork")
     children = [fork.Process(target=_child, args=(serve,)) for serve in servers]
     for child in children:
@@ -75,7 +75,7 @@ def _child(serve: Serve) -> None:
 
 
 def allow_many_connections() -> None:
-    """Each call in flight is an open file, and the usual soft limit is 1,024 or less."""
+    """Raise the limit on open files, often 1,024 or less, since each call in flight needs one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
     if 0 <= soft < wanted:
@@ -86,7 +86,7 @@ def allow_many_connections() -> None:
 def _serve(
     name: str, settings: Settings, *makers: Callable[[Settings, traces.Tracer], "Worker | Gateway"]
 ) -> None:
-    """Each of several makers gets a process."""
+    """Run a worker or a gateway. If there are several makers, each gets its own process."""
 
     async def serve(number: int, stop: asyncio.Event | None = None) -> None:
         stop = stop or stop_on_signal()

@@ -28,7 +28,7 @@ _T = TypeVar("_T")
 
 
 def settings_here() -> Settings:
-    """With the cache that `resay run` has left in this folder, unless the user names a place."""
+    """The settings, with this folder's cache file if it has one and no other store is named."""
     if not os.path.isfile(LOCAL_CACHE) or names_a_place():
         return load_settings()
     complain(f"Using the cache file {LOCAL_CACHE}.")
@@ -98,7 +98,7 @@ def print_json(value: object, *, indent: bool = False) -> None:
 
 
 def checked_name(_ctx: click.Context, option: click.Parameter, name: str | None) -> str | None:
-    """An empty name, as from an unset shell variable, must not come to mean all of them."""
+    """Check a name. An empty one, as from an unset shell variable, must not select everything."""
     if name is not None and (not name or name.encode(errors="replace").decode() != name):
         raise click.BadParameter("it is empty, or is not UTF-8")
     if name is not None and option.name in ("namespace", "provider") and len(name) > 128:

@@ -27,7 +27,7 @@ from resay.engine.deferred.book import read_batches
 from resay.engine.limits.views import read_budgets, read_endpoints
 from resay.engine.workload import read_workload
 
-_MOST_LISTED = 100_000  # of a bucket's objects
+_MOST_LISTED = 100_000  # counting a bucket's objects stops here
 _ENOUGH_EXPIRIES = 20
 _ENOUGH_CALLS = 200
 _WATCH_EVERY_S = 2
@@ -39,7 +39,7 @@ _PIPE_WIDTH = 400  # a pipe has no edge to fold at
 async def reports(
     settings: Settings, only: str | None, since: date | None, clock: Clock
 ) -> AsyncGenerator[Json]:
-    """One report every two seconds. A server that is away is a problem in it, and not its end."""
+    """Give a report every two seconds. A server that is down is listed under `problems`."""
     async with open_broker(settings, "stats") as broker, open_store(settings) as store:
         counts, team = _Counts(store, only, clock), only and settings.team_of(only)
         while True:
@@ -109,7 +109,7 @@ class _Counts:
         }
 
     async def of_days(self, since: date) -> Json:
-        """The report's `since` is the first of those days that has counts."""
+        """The counts from a day on. The report's `since` is the first day that has any."""
         today = datetime.fromtimestamp(self._clock.now(), UTC).date()
         days = [since + timedelta(days=n) for n in range((today - since).days + 1)]
         found = dict(zip(days, await asyncio.gather(*map(self._stats.of_day, days)), strict=True))

@@ -29,7 +29,7 @@ _OTHER_SAVINGS = {
 
 
 def other_savings(counts: Json) -> Iterator[str]:
-    """Besides what the cache has saved."""
+    """Sentences on what waiting and prompt caching have saved, beyond resay's own cache."""
     for name, who in _OTHER_SAVINGS.items():
         if (saved := counts[name]) > 0:
             yield f"{who} saved another {dollars(saved)}."
@@ -85,7 +85,7 @@ def _sections(report: Json) -> Iterator[RenderableType]:
 
 
 def _counts(models: list[Json]) -> Table:
-    """By namespace, and by model if the rows have one."""
+    """The table of counts by namespace, and by model if the rows have one."""
     names = ["Namespace", "Model"] if "model" in models[0] else ["Namespace"]
     if len(models) > 1:
         sums = {name: sum(row[name] for row in models) for name in _SUMMED}

@@ -97,7 +97,7 @@ async def _items(store: Store, namespace: str, say: Callable[[str], None]) -> As
 
 
 async def _values_in_order(store: Store, namespace: str) -> AsyncIterator[tuple[Address, bytes]]:
-    """Sorted, so that the same cache gives the same file."""
+    """A namespace's stored values, sorted so that the same cache gives the same file."""
     with names_on_disk() as found:
         async for batch in purging.find(store, purging.Selection(namespace)):
             for address in batch.values():

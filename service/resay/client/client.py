@@ -42,8 +42,8 @@ Frame = TypeVar("Frame")
 _KEEP_RESULT_S = 86400
 _FIRST_POLL_S = 0.02
 _CONTROL_S = 10  # the least that a worker is given to answer a fetch
-_READ_AHEAD = 8  # times the concurrency: results that `map` holds while an earlier one is slow
-_MOST_DEFERRED = 50_000  # that one `map` has out at once
+_READ_AHEAD = 8  # `map` reads this many times its concurrency ahead of a slow result
+_MOST_DEFERRED = 50_000  # the most requests with a `within_s` that one `map` has out at once
 
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -81,7 +81,7 @@ class Stream:
 
 
 class CommonOptions(TypedDict, total=False):
-    """Fields of a request message that many requests can share, and then how it is sent."""
+    """The options that many requests can share: message fields, a priority and a timeout."""
 
     api: str
     provider: str
@@ -112,7 +112,7 @@ class Client:
         self.channel = channel
         self._settings = settings
         self._timeout_s = timeout_s
-        self._maps: set[MapJob] = set()  # those that have sent something, and are not closed
+        self._maps: set[MapJob] = set()  # the open maps that have sent something
 
     async def request(
         self, body: Json, *, check: bool = True, **options: Unpack[Options]
@@ -315,7 +315,7 @@ def _cache_policy(given: Mode | Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 
 def _control(fields: Json) -> bytes:
-    """Raises Refused."""
+    """Encode a control message. Raises Refused if it is not valid."""
     return jsontext.encode(decode_control(jsontext.encode(fields)))
 
 
@@ -403,5 +403,5 @@ async def connect_with(
         try:
             yield client
         finally:
-            for job in list(client._maps):  # a generator that was left is closed too late
+            for job in list(client._maps):  # Python would close an abandoned `map` too late
                 await job.close()

@@ -34,7 +34,7 @@ class Thread:
         self._life_s = life_s
 
     async def read(self, names: Sequence[str]) -> dict[str, bytes]:
-        """Those that it has."""
+        """The values of the named fields. Fields that the thread lacks are left out."""
         found = await self._threads.read(self._address, names, self._life_s)
         try:
             return {n: packing.payload_of(v) for n, v in zip(names, found, strict=True) if v}
@@ -46,7 +46,7 @@ class Thread:
         await self._threads.write(self._address, packed, self._life_s, replace=replace)
 
     async def names(self, start: str = "", most: int = -1) -> list[str]:
-        """From the last to the first."""
+        """The names that begin with `start`, in descending order, and at most `most` of them."""
         return await self._threads.names(self._address, start, self._life_s, most)
 
     async def drop(self) -> None:
@@ -117,7 +117,7 @@ class Sessions:
         )
 
     def raw(self, thread: str) -> Thread:
-        """For adapters, which keep bytes."""
+        """A thread whose values are bytes, for adapters that have their own encoding."""
         address = Address("session", self.namespace, _checked("thread", thread))
         return Thread(self._store.get(), address, self._ttl_s)
 

@@ -16,7 +16,7 @@ _R = TypeVar("_R", bound=Resource)
 
 
 class SharedResource(Generic[_R]):
-    """The first to enter makes it, and the last to leave closes it."""
+    """Counts the users of a resource. The first to enter makes it, and the last closes it."""
 
     def __init__(self, make: Callable[[], _R], not_open: str) -> None:
         self._make = make

@@ -34,14 +34,14 @@ _Connection: TypeAlias = LoopThread[Channel]
 
 
 def _connect(settings: Settings) -> _Connection:
-    """Frameworks use one HTTP client from several threads and event loops."""
+    """Give the channel its own thread, since frameworks share a client between event loops."""
 
     @asynccontextmanager
     async def channel() -> AsyncIterator[Channel]:
         async with open_channel(
             settings, traces.for_library(), os.environ, over_http=True
         ) as opened:
-            with suppress(BrokerDown):  # the request goes on to say so in its API's shape
+            with suppress(BrokerDown):  # the request will then fail with its API's own error
                 await opened.wait_connected(_FIRST_CONNECT_S)
             yield opened
 
@@ -112,7 +112,7 @@ class _Relay:
             return reply
         except Refused as refusal:
             return http_reply.refusal_reply(api, refusal)
-        except ConfigError as error:  # raised, an SDK would report only "Connection error"
+        except ConfigError as error:  # if it were raised, an SDK would say only "Connection error"
             return http_reply.error_reply(api, Code.NO_BROKER, str(error))
         finally:
             if digest and not (reply and reply.status == 200):

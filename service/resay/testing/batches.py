@@ -56,7 +56,7 @@ class ScriptedBatches:
         self.files: dict[str, tuple[str, bytes]] = {}  # each with its name
         self.enabled = True  # if not, its routes give 404
         self.delay_s = 0.0  # before a batch's lines are run
-        self.stall_after: int | None = None  # so many lines, and then none until `finish`
+        self.stall_after: int | None = None  # run this many lines, then none until `finish`
         self.cancel_s = 0.0
         self.quota_tokens: int | None = None  # enqueued at once
         self.refuse: list[int] = []  # the statuses for the next creations
@@ -291,7 +291,7 @@ class ScriptedBatches:
 
 
 def _lines(lines: list[Json]) -> bytes:
-    """Backwards, since no provider keeps the order."""
+    """JSON lines in reverse order, since no provider promises to keep the order."""
     return b"".join(jsontext.encode(each) + b"\n" for each in reversed(lines))
 
 

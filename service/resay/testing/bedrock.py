@@ -20,7 +20,7 @@ _ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 
 
 def why_refused(request: web.Request, body: bytes, secrets: Mapping[str, str]) -> str | None:
-    """The exception for a request that none of these access keys has signed."""
+    """The name of AWS's exception if none of these access keys signed the request, or None."""
     if not (found := _SIGNED.fullmatch(request.headers.get("authorization", ""))):
         return "IncompleteSignatureException"
     key_id, scope, names, signature = found.groups()
@@ -83,7 +83,7 @@ def converse(make_id: MakeId, asked: Asked) -> Callable[[Say], Json]:
 
 
 def _sign(history: list[Json]) -> str:
-    """Over the tool ids, in order."""
+    """A signature over the history's tool ids, in order."""
     blocks = (block for each in history for block in objects(each.get("content")))
     ids = [
         as_object(each.get("toolUse") or each.get("toolResult")).get("toolUseId") for each in blocks

@@ -1,4 +1,4 @@
-"""The scripted provider's tokens, prompt cache and bill. They owe nothing to resay's own."""
+"""The scripted provider's tokens, prompt cache and bill, computed independently of resay's."""
 
 import hashlib
 import re
@@ -28,7 +28,7 @@ _OPENING = ("tools", "system", "instructions", "systemInstruction")
 
 
 class Tokens(NamedTuple):
-    """Those of one call's input."""
+    """The input tokens of one call, and how many of them the prompt cache read or wrote."""
 
     total: int
     read: int = 0
@@ -38,7 +38,9 @@ class Tokens(NamedTuple):
 
 
 class Billing:
-    """`dollars` is what all calls so far have cost, for the models in PRICES.
+    """Counts tokens, plays a prompt cache, and adds up what a provider would charge.
+
+    `dollars` is what all calls so far have cost, for the models in PRICES.
 
     Every call has 20 tokens in and 10 out, unless it `counts_tokens`. A token is then four
     characters, and the prompt cache works.
@@ -128,7 +130,7 @@ def _write_usage(answer: Json, tokens: Tokens, output: int) -> None:
 
 
 def _write_tier(answer: Json, tier: str) -> None:
-    """Of the real ones, only Anthropic's answers say that they came from a batch."""
+    """Put the tier into an answer. Only Anthropic's answers say that they came from a batch."""
     if tier == "batch" and answer.get("type") == "message":
         answer["usage"]["service_tier"] = tier
     elif tier == "flex" and "usageMetadata" in answer:

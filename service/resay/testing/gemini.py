@@ -59,6 +59,6 @@ def _check_pairs(parts: list[Json], results: list[Json]) -> None:
 
 
 def _sign(call: Json) -> str:
-    """In hex first, so that both of base64's alphabets write it alike."""
+    """A call's signature. It is hex inside, so that both base64 alphabets write it alike."""
     signed = hashlib.sha256(jsontext.encode_sorted(call)).hexdigest()[:24]
     return base64.b64encode(signed.encode()).decode()

@@ -86,7 +86,7 @@ class MarkedTests:
         ignore_fields: str | Sequence[str] = (),
         ignore_text: str | Sequence[str] = (),
     ) -> None:
-        """After `item` come the marker's arguments."""
+        """Start recording or replaying a test. The arguments after `item` are the marker's."""
         path = item.path.parent / (file or _file_of(item))
         options = RunOptions(item.nodeid, cache_file=self._cache_file, test=item.nodeid)
         options = options._replace(record=path) if self._records else options._replace(replay=path)
@@ -112,7 +112,7 @@ def _as_marker(rules: Rules) -> str:
 
 
 def _file_of(item: pytest.Item) -> Path:
-    """A name that is not plain gets a hash, so that no two share a file on any file system."""
+    """The path of a test's recording. A name that must be altered gets a hash to stay unique."""
     names = [each.name for each in item.listchain() if isinstance(each, pytest.Class)]
     name = ".".join([*names, item.name])
     plain = re.sub(r"[^A-Za-z0-9_.-]+", "-", name)[:100].rstrip("-")

@@ -195,7 +195,7 @@ class Model:
 
 
 def _sign(history: list[Json]) -> str:
-    """Over what was said and the tool ids, in order, as Anthropic's newer models do."""
+    """Sign what was said and the tool ids, in order, as Anthropic's newer models do."""
     signed = [
         [message.get("role"), _text(message.get("content"))]
         + [

@@ -68,7 +68,7 @@ def default_script(asked: Asked) -> ScriptedReply:
 
 
 def _asked_schema(body: Json) -> Json:
-    """That of structured output, in any API."""
+    """The schema that a request gives for structured output, in any API."""
     holders = [as_object(body.get("response_format")).get("json_schema")]
     holders += [as_object(body.get(name)).get("format") for name in ("text", "output_config")]
     found = [as_object(each).get("schema") for each in holders]

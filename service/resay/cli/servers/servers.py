@@ -60,7 +60,10 @@ class Redis:
 
 
 class RabbitMQ:
-    """Nodes of one cluster each have a `name`, and share the first one's `epmd_port`."""
+    """A RabbitMQ node on loopback.
+
+    The nodes of one cluster each have their own `name`, and share the first one's `epmd_port`.
+    """
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class RabbitMQ:
         (folder / "enabled_plugins").write_text("[].\n")
 
     def environment(self) -> dict[str, str]:
-        """Also what rabbitmqctl needs to find this node."""
+        """The server's environment, which rabbitmqctl also needs to find this node."""
         folder = self._folder
         return {
             "PATH": f"{self._programs.epmd.parent}{os.pathsep}{os.defpath}",

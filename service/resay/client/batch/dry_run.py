@@ -53,7 +53,7 @@ def _fate(plan: Plan, decision: Decision, called: NameSet) -> str:
 
 
 def _numbered(item: Item, settings: Settings, asked: NameSet) -> Plan:
-    """A line that leaves its sample to the workers is taken to be of a run that is new."""
+    """Plan an item. If the workers would choose its sample, assume that its run is new."""
     plan = make_plan(item.message, settings)
     if not (plan.needs_sample and plan.run):
         return plan

@@ -22,7 +22,7 @@ _API_AT = {
 }
 _EMBEDDING_FIELDS = {"encoding_format", "dimensions", "output_dimension"}
 _PROMPTS = {"messages", "contents", "input", "prompt"}
-# Beside a line's body, these were meant to be in it. Any other field is the user's own.
+# A line with one of these beside its body has misplaced it. Any other field is the user's own.
 _OF_A_BODY = frozenset(
     """model messages system instructions tools tool_choice response_format temperature top_p top_k
     max_tokens max_completion_tokens max_output_tokens stop stop_sequences seed n thinking
@@ -155,7 +155,7 @@ def name_in(output_line: bytes) -> str:
 
 
 def output_line(format: Format, name: str, echo: bytes, result: Result) -> bytes:
-    """`name` is the id that the user gave."""
+    """A result as a line in its input line's format. `name` is the id that the user gave."""
     if format == "resay":
         return jsontext.encode(msgspec.structs.replace(result, id=name)) + b"\n"
     writers = {"openai": _openai, "anthropic": _anthropic, "gemini": _gemini, "bedrock": _bedrock}

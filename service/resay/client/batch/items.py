@@ -25,7 +25,7 @@ class JobOptions(Struct, frozen=True):
 
     namespace: str | None = None
     provider: str | None = None
-    samples: int | Literal["auto"] = 1  # "auto" is the same as 1
+    samples: int | Literal["auto"] = 1  # "auto" means 1; `per_line` is always a number
     model: str | None = None
     fallbacks: bool = True
     sample: int | None = None
@@ -63,11 +63,14 @@ class Item(NamedTuple):
 
     @property
     def tag(self) -> str:
-        """Short enough for a correlation id, which a name may not be."""
+        """A hash of the name, which may itself be too long for a correlation id."""
         return hashlib.sha256(self.name.encode()).hexdigest()[:32]
 
     def is_same(self, checksum: int | None) -> bool:
-        """A record may hold only the low half, which leaves out the order of properties."""
+        """Whether a recorded checksum is that of this request.
+
+        A job's record may hold only the low 32 bits, which leave out the order of properties.
+        """
         return checksum in (self.checksum, self.checksum & 0xFFFF_FFFF)
 
     def flaw_of(self, result: Result) -> str | None:
@@ -101,7 +104,7 @@ class ItemReader:
     def items(
         self, records: Iterable[Record], seen: NameSet, tally: Tally
     ) -> Iterator[Item | None]:
-        """None stands for a bad line, so that the caller keeps control."""
+        """A bad line yields None, so that a long run of them cannot block the event loop."""
         for record in records:
             try:
                 parsed = formats.parse(record.raw, str(record.line), self._shared.model)
@@ -155,7 +158,7 @@ class ItemReader:
         return request
 
     def _request_id(self, name: str) -> str:
-        """The same in every run of the job, so that a request sent twice is paid for once."""
+        """An id that is the same in every run, so that a request sent twice is paid for once."""
         if len((plain := f"{self._job_id}-{name}").encode()) <= MAX_ID_BYTES:
             return plain
         return f"{self._job_id}.{hashlib.sha256(name.encode()).hexdigest()}"
@@ -169,7 +172,7 @@ def _checksum(request: Request, number: int | None) -> int:
 
 
 def _property_names(body: Json) -> Iterator[str]:
-    """A model fills a schema's properties in their order, which sorting hides."""
+    """The names of all schema properties, in their order, which affects the model's answer."""
     left: list[object] = [body]
     while left:
         if isinstance(value := left.pop(), dict):
@@ -182,7 +185,10 @@ def _property_names(body: Json) -> Iterator[str]:
 def still_due(
     items: Iterable[Item | None], answered: Callable[[str], int | None], tally: Tally
 ) -> Iterator[Item | None]:
-    """`answered` gives the checksum of a request whose result is in the output already."""
+    """Replace with None each item whose result is in the output already.
+
+    `answered` gives the checksum of the request that the output answers under a name.
+    """
     for item in items:
         is_answered = item is not None and item.is_same(answered(item.name))
         tally.earlier += is_answered

@@ -121,7 +121,7 @@ class Job:
         self._commit()
 
     def keep_only(self, is_current: Callable[[str], bool]) -> None:
-        """Move the other results to a file of their own. Call it just after `begin`."""
+        """Move results that are not current to a file of their own. Call it just after `begin`."""
         record = self._record
         with open(set_aside_path(self._path), "ab") as aside, open(self._path, "rb") as output:
             record.execute("BEGIN")
@@ -150,7 +150,10 @@ class Job:
         )
 
     def take_waiting(self, tag: str) -> tuple[Item, bool] | None:
-        """With whether an earlier run sent it too. None if this run has had its result."""
+        """Remove a waiting request, and give it with whether an earlier run sent it too.
+
+        None means that this run has not sent it, or has had its result already.
+        """
         select = "SELECT * FROM waiting WHERE tag = ? AND is_out"
         if (row := self._record.execute(select, (tag,)).fetchone()) is None:
             return None
@@ -179,7 +182,7 @@ class Job:
         self._append_pending()
 
     def end(self) -> None:
-        """Call it after the last `save`."""
+        """Append the failures to the output. Call it after the last `save`."""
         self._commit()
         self._file.writelines(self._lines_of("failures"))
         _sync(self._file)
@@ -253,7 +256,7 @@ class Job:
 
 @contextmanager
 def open_job(path: Path, shared: JobOptions, *, write: bool = True) -> Iterator[Job]:
-    """Without `write`, the output and its record must exist."""
+    """Open and lock a job's output and its record. Without `write`, both must exist."""
     record = record_path(path)
     with ExitStack() as stack:
         try:

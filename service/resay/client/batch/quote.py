@@ -14,7 +14,7 @@ from resay.engine.plan import Plan
 from resay.protocol.messages import Tier
 
 A_DAY_S = 86400  # the time that is quoted for a request that names none
-_LEAST_OUTPUT, _MOST_OUTPUT = 10, 1000  # tokens. The most is for a request that sets no limit
+_LEAST_OUTPUT, _MOST_OUTPUT = 10, 1000  # tokens; the upper one applies if a request has no limit
 _ROUGH = 1.3  # by this factor, the count of input tokens may be off
 
 
@@ -40,7 +40,10 @@ class _Sums:
 
 
 class Quote:
-    """The low end has short answers and a prompt cache, and the high end has neither."""
+    """Estimates the cost of a job's calls, as a range.
+
+    The low end assumes short answers and a prompt cache, and the high end assumes neither.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

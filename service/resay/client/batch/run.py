@@ -74,7 +74,7 @@ def _items(source: Source, job: Job | None, tally: Tally) -> Iterator[Iterator[I
 
 
 async def _set_stale_results_aside(source: Source, job: Job) -> int:
-    """Those of lines that have changed or gone, so that the output answers the input as it is."""
+    """Move the results of changed or removed lines out of the output, and give their count."""
     if not (before := job.state.answered):
         return 0
     unheard, count = Tally(0, 1, lambda _: None), 0

@@ -1,6 +1,7 @@
 """Keeps a bounded number of a job's requests in flight, and writes each result as it comes.
 
-One that can wait leaves the flight once it is sent, and the job's record remembers it.
+A request with a `within_s` no longer counts as in flight once it is sent. The job's record
+remembers it until its result comes.
 """
 
 import asyncio
@@ -25,9 +26,9 @@ from resay.engine.plan import senders_plan
 from resay.protocol.messages import Error, JobTerms, ListBatches, Result
 
 _SAVE_EVERY_S = 0.25
-_MOST_BYTES = 32 << 20  # in flight, and again not yet saved
-_GRACE_S = 5  # after a signal, for calls that the workers would finish and store anyway
-_ASK_EVERY_S = 2  # for the batches that are out
+_MOST_BYTES = 32 << 20  # of requests in flight, and also of results that are not yet saved
+_GRACE_S = 5  # the wait after a signal for calls that the workers would finish and store anyway
+_ASK_EVERY_S = 2  # how often the workers are asked about the job's provider batches
 
 Stop = Literal["interrupted", "cancelled", "max_cost", "unknown_price", "timeout"]
 
@@ -46,7 +47,7 @@ class BatchRunner:
         self._spent_earlier = job.state.spent
         self._settings = settings
         self._sent = Withdrawable(channel, job.state.id, limits.max_cost, job.state.spent)
-        self._left_behind = set(job.state.in_flight)  # by a stop or a kill, with no result
+        self._left_behind = set(job.state.in_flight)  # sent by a run that got no result for them
         self._claimed_keys: set[str] = set()
         self._flying: dict[asyncio.Task[Result | None], Item] = {}
         self._flying_bytes = 0
@@ -60,7 +61,7 @@ class BatchRunner:
 
     @property
     def spent(self) -> float:
-        """By all runs of the job."""
+        """The dollars that all runs of the job have spent."""
         return self._spent_earlier + self._tally.counts.dollars_spent
 
     async def run(self, items: Iterator[Item | None], stopping: Stopping) -> None:
@@ -69,7 +70,7 @@ class BatchRunner:
         self._channel.listeners[self._job.state.id] = self._take_result
         try:
             await self._send_all(items, interrupt)
-            while (self._flying or self._has_hope()) and not interrupt.is_set():
+            while (self._flying or self._expects_results()) and not interrupt.is_set():
                 await self._step()
             if interrupt.is_set():
                 await self._wind_down(stopping.now)
@@ -83,7 +84,7 @@ class BatchRunner:
     async def _send_all(self, items: Iterator[Item | None], interrupt: asyncio.Event) -> None:
         for passed, item in enumerate(items):
             if item:
-                item = await self._with_its_time(item)
+                item = await self._with_default_within(item)
                 await self._wait_for_room(interrupt)
             elif passed % 100 == 0:  # a long stretch must not starve the connection
                 await asyncio.sleep(0)
@@ -176,7 +177,7 @@ class BatchRunner:
             return "cancelled"
         if error is None or self._limits.max_cost is None:
             return None
-        if error.code == Code.OVER_BUDGET and error.retry_at is None:  # a team's has a period
+        if error.code == Code.OVER_BUDGET and error.retry_at is None:  # a team's budget sets it
             return "max_cost"
         return "unknown_price" if error.code == Code.UNKNOWN_PRICE else None
 
@@ -193,8 +194,8 @@ class BatchRunner:
 
     # Requests that can wait
 
-    async def _with_its_time(self, item: Item) -> Item:
-        """The workers' settings may give its namespace a `within_s`."""
+    async def _with_default_within(self, item: Item) -> Item:
+        """Give an item with no `within_s` that of its namespace, as the workers have it set."""
         if item.within_s is not None:
             return item
         if (namespace := item.namespace) not in self._within_in:
@@ -231,8 +232,8 @@ class BatchRunner:
                     self._left_behind.add(item.name)
                 self._write(item, result)
 
-    def _has_hope(self) -> bool:
-        """Whether a result is still to come."""
+    def _expects_results(self) -> bool:
+        """Whether a request that can wait has no result yet. Once they are overdue, it stops."""
         if self._waiting and time.monotonic() > self._waits_until:
             self._tally.say(f"No result came for {counted(self._waiting, 'request')}.")
             self.stopped = self.stopped or "timeout"

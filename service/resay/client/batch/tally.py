@@ -24,7 +24,7 @@ class Tally:
     bad_lines: int = 0
     repeats: int = 0  # lines that repeat an earlier one, and get samples of their own
     problems: list[Json] = field(default_factory=list)
-    batches: list[Json] = field(default_factory=list)  # that are out at providers
+    batches: list[Json] = field(default_factory=list)  # the job's open batches at providers
 
     @property
     def answered(self) -> int:
@@ -45,7 +45,7 @@ class Tally:
         self.say(f"line {line}: {why}")
 
     def add(self, line: int, result: Result, *, paid: bool) -> None:
-        # A hit of unknown price is missing from no sum of what was spent.
+        # A hit costs nothing, so one of unknown price must not be counted as unpriced.
         usage = result.usage if paid or (result.usage and result.usage.cost_usd) else None
         self.counts.add(usage, paid=paid, failed=result.error is not None)
         if result.error:

@@ -17,11 +17,11 @@ from resay.protocol.messages import Result
 
 SCALARS = ("string", "integer", "number", "boolean")
 _LARGEST = 2**63 - 1
-_DEEPEST = 20  # of references that lead to one another
+_DEEPEST = 20  # the longest chain of references that is followed
 
 
 class Column(NamedTuple):
-    """One that is added. Its `type` is one of the SCALARS, `float32` or `json`."""
+    """A column of the output. Its `type` is one of the SCALARS, `float32` or `json`."""
 
     name: str
     type: str
@@ -37,7 +37,7 @@ class Cells(NamedTuple):
 
 
 def object_schema(schema: Any) -> Json:
-    """With its top level spelled out. Raises InputError."""
+    """Check a schema, and resolve a reference at its top level. Raises InputError."""
     try:
         validator_for(as_object(schema), Draft202012Validator).check_schema(schema)
     except SchemaError as error:
@@ -112,7 +112,7 @@ def _column(name: str, described: Any, root: Json) -> Column:
 
 
 def _type_of(described: Any, root: Json) -> tuple[str, Json]:
-    """Its one type, apart from null, and the part that gives it."""
+    """A schema's one type, apart from null, and the part of the schema that gives it."""
     part = _followed(described, root)
     parts = [_followed(each, root) for each in part.get("anyOf") or part.get("oneOf") or [part]]
     parts = [each for each in parts if each.get("type") != "null"]
@@ -137,7 +137,7 @@ def one_type(kinds: set[str]) -> str:
 
 
 def _typed(value: Any, column: Column) -> Any:
-    """JSON Schema takes 1.0 for an integer, and 1 for a number."""
+    """Convert a number to its column's type, since JSON Schema takes 1.0 and 1 for either."""
     if value is None or column.type not in ("integer", "number"):
         return value
     if column.is_list:

@@ -41,9 +41,9 @@ class Row(NamedTuple):
 
 
 class TableJob:
-    """Keeps the answers in a temporary file. Making it checks every row. Close it.
+    """Asks one question of every row of a table, and keeps the answers in a temporary file.
 
-    All of its methods raise InputError.
+    Making it checks every row, and it must be closed. All of its methods raise InputError.
     """
 
     def __init__(
@@ -101,11 +101,11 @@ class TableJob:
     # Asking
 
     def source(self) -> Source:
-        """Of the first round."""
+        """The input of the first round, which has a line for each row with a prompt."""
         return Source(self._records, self._shared, self._this_run, self._settings)
 
     def output_in(self, folder: Path, tried: int = 0) -> Path:
-        """A job keeps its options, so other options are another job."""
+        """A round's output file. A job's options are fixed, so other options get another file."""
         return folder / f"{zlib.crc32(jsontext.encode(self._shared)):08x}-{tried}.jsonl"
 
     async def run(self, channel: Channel, folder: Path, stopping: Stopping, show: Show) -> None:
@@ -127,7 +127,7 @@ class TableJob:
             source = self._again(tried + 1, time.monotonic() - began)
 
     def _again(self, tried: int, taken_s: float) -> Source:
-        """With the time and the money that are left."""
+        """The input of a later round, limited to the time and the money that are left."""
         left = self._this_run
         if left.within_s:
             left = left._replace(within_s=max(left.within_s - taken_s, 0))
@@ -142,7 +142,7 @@ class TableJob:
                 yield self._record(str(number), row, body)
 
     def _misfits(self, tried: int) -> Iterator[Record]:
-        """The remark gives each try a key of its own, and so a rerun gets the same answers."""
+        """Ask again for answers that broke the schema. The remark gives each try its own key."""
         select = "SELECT sample, misfit FROM answers WHERE row = ? AND misfit NOT NULL"
         for number, row in enumerate(self._rows()):
             for sample, misfit in self._answers.execute(select, (number,)).fetchall():
@@ -179,7 +179,7 @@ class TableJob:
         return int(count)
 
     def cells(self) -> Iterator[list[Any]]:
-        """Those of the `added` columns, for each sample of each row in turn."""
+        """The cells of the `added` columns, for each sample of each row in turn."""
         select = "SELECT cells, error, cache, cost FROM answers WHERE row = ? AND sample = ?"
         why = f"the job stopped ({self.stopped})" if self.stopped else "its prompt is empty"
         for row in range(self.rows):

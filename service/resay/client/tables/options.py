@@ -1,4 +1,4 @@
-"""The options of `map_table`, apart from the code that only it needs."""
+"""The options of `map_table`. They are apart so that the client need not import the table code."""
 
 from collections.abc import Mapping
 from typing import Any, TypedDict
@@ -7,7 +7,7 @@ from resay.protocol.messages import Mode
 
 
 class TableOptions(TypedDict, total=False):
-    """As those of `resay map`."""
+    """The options of `map_table`, which mean the same as those of `resay map`."""
 
     prompt: str
     system: str

@@ -47,7 +47,7 @@ class Question:
         if (name := api or by_maker.get(maker_of(model), by_maker["openai"])) not in APIS:
             raise InputError(f"The API {name!r} is unknown")
         self.api, self.schema, self.embed = APIS[name], schema, embed
-        self.columns: set[str] = set() if embed is None else {embed}  # that it names
+        self.columns: set[str] = set() if embed is None else {embed}  # the columns that it reads
         self._prompt = self._compiled("prompt", prompt or "")
         self._system = self._compiled("system prompt", system or "")
         self._model, self._fields = model, fields
@@ -68,7 +68,7 @@ class Question:
             ) from None
 
     def body_for(self, cells: Mapping[str, Any], remark: str = "") -> Json | None:
-        """None if its prompt is empty. Raises InputError."""
+        """A row's request body, or None if its prompt is empty. Raises InputError."""
         try:
             given = {_ROW: cells, **cells}
             system, prompt = self._system.render(given), self._prompt.render(given)

@@ -22,7 +22,7 @@ from resay.core.jsontext import Json
 
 ROWS_AT_ONCE = 2048
 _SEPARATORS = ",\t;|"
-_MOST_ABOVE = 30  # rows of a title
+_MOST_ABOVE = 30  # the header is looked for in this many rows, since a title may come first
 
 _Lines = Generator[tuple[int, list[str]]]  # each row's cells, with the line on which it starts
 
@@ -67,7 +67,10 @@ def _of_its_kind(path: str, wanted: Collection[str]) -> Table:
 
 
 class _Grid(Table):
-    """Cells of text under a header. There may be several `ways` to read it, and one must fit."""
+    """A table of text cells under a header.
+
+    `ways` are the separators or the sheets to try. One must give a header with the wanted columns.
+    """
 
     def __init__(self, path: str, wanted: Collection[str], ways: Sequence[str]) -> None:
         self._path, self.types = path, {}
@@ -88,7 +91,7 @@ class _Grid(Table):
         if any(_filled(each) >= max(_filled(header), 2) for each in title):
             raise unknown_column(wanted, [each.strip() for each in max(title, key=_filled)])
         self._width, self._margins = len(header), {n for n, e in enumerate(self.names) if not e}
-        for _, cells in self._below() if self._margins else ():  # they have no name and no cell
+        for _, cells in self._below() if self._margins else ():  # a margin has no name and no cell
             self._margins -= {number for number, each in enumerate(cells) if each}
         self.names = self._inside(self.names)
         if twice := [name for name, count in Counter(self.names).items() if count > 1]:
@@ -107,7 +110,7 @@ class _Grid(Table):
             return list(itertools.islice(filled, _MOST_ABOVE))
 
     def _below(self) -> _Lines:
-        """Without empty rows, and without the empty cells at a row's end."""
+        """The rows below the header, without empty rows or the empty cells at a row's end."""
         filled = (each for each in self._lines(self._way) if _filled(each[1]))
         for line, cells in itertools.islice(filled, self.above + 1, None):
             while not cells[-1]:
@@ -223,7 +226,7 @@ class _JsonTable(Table):
 
 
 class ParquetTable(Table):
-    """Its `batches` have the columns in their own types."""
+    """A Parquet file. Its `batches` have the columns in their own types."""
 
     def __init__(self, path: str) -> None:
         self._path, self.types = path, {}
@@ -247,7 +250,7 @@ class ParquetTable(Table):
 
 
 def _plain(batch: Any) -> Any:
-    """Python has no type for nanoseconds."""
+    """Turn columns of nanoseconds into text, since Python has no type for them."""
     for number, field in enumerate(batch.schema):
         if getattr(field.type, "unit", None) == "ns":
             batch = batch.set_column(number, field.name, batch[number].cast("string"))

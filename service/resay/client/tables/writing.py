@@ -22,7 +22,7 @@ _GROUP_BYTES = 32 << 20
 
 
 def check_output(path: Path, source: str) -> None:
-    """Raises InputError or ConfigError. It may replace an earlier output, and nothing else."""
+    """Raise InputError or ConfigError unless the path is free, or holds an earlier output."""
     if (suffix := path.suffix.lower()) not in _WRITERS:
         raise InputError(f"The name of the output must end in one of {', '.join(_WRITERS)}")
     if suffix == ".parquet":

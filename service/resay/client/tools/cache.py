@@ -35,7 +35,7 @@ class CachedOutput(Struct, frozen=True):
 class LastRun(Struct, frozen=True):
     """A checksum of a tool's latest output.
 
-    It outlives an output, and tells whether the next one is the same.
+    It is kept after the output expires, to tell whether the next output is the same.
     """
 
     at: float
@@ -44,9 +44,9 @@ class LastRun(Struct, frozen=True):
 
 
 class Lifetime(Struct, frozen=True):
-    """A cached tool's lifetime.
+    """A cached tool's lifetime, as set with `Toolbox.set_cache_s`.
 
-    One that was set while running. It holds until the code declares another.
+    It applies only while the lifetime that the code declares is still `instead_of`.
     """
 
     cache_s: float

@@ -60,7 +60,7 @@ def _of_function(function: Any, owner: object, seen: set[FunctionType]) -> Itera
 
 
 def _values_read(function: FunctionType, owner: object) -> Iterator[tuple[str, Any]]:
-    """From its closure, its module and its `self`. A counter that it assigns is left out."""
+    """What a function reads from its closure, its module and `self`, and never assigns."""
     closure = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it has no value yet
@@ -88,7 +88,7 @@ def _with_inner(code: CodeType) -> Iterator[CodeType]:
 
 
 def _bytecode(code: CodeType) -> list[Any]:
-    """Without its file and its line numbers, so that moving it changes nothing."""
+    """The bytecode without file names and line numbers, so that moving code changes nothing."""
     return [
         (each.co_code, each.co_names, each.co_varnames, list(map(_constant, each.co_consts)))
         for each in _with_inner(code)

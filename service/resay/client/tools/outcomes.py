@@ -67,7 +67,7 @@ class CallRecord:
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        """Keep the turn. Leaving without `record` is the same as dying."""
+        """Keep renewing the lease. To other runners, leaving without `record` is a crash."""
         renewal = asyncio.create_task(self._renew())
         try:
             yield

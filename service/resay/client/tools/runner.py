@@ -152,7 +152,7 @@ class ToolRunner:
         return ToolOutcome(call.name, call.arguments, self._content(output), seconds=seconds)
 
     def _content(self, output: object) -> str:
-        """It is stored, and a tool that prints its environment would put a provider's key in it."""
+        """The output as text to store, with the providers' keys masked in case it shows them."""
         return replace_tokens(as_content(output).encode(), self._provider_keys).decode()
 
     async def _call(self, function: Function, keywords: Json) -> object:
@@ -175,7 +175,7 @@ def _in_thread(function: Function, keywords: Json) -> object:
 
 
 def _as_doubles(value: object) -> str:
-    """A runner in JavaScript writes a large whole number back rounded."""
+    """JSON with every number as a double, since a JavaScript runner rounds large integers."""
     rounded = json.loads(
         jsontext.encode(value), parse_int=float, parse_float=lambda n: float(n) + 0
     )

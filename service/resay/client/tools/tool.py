@@ -33,7 +33,7 @@ class Tool:
     function: Function
     name: str
     description: str
-    version: str | None  # without one, its code stands for it
+    version: str | None  # without one, a description of its code serves as the version
     cache_s: float | None
     idempotent: bool
     arguments: type[Struct]
@@ -61,7 +61,7 @@ class Tool:
         return keywords | ({ID_PARAMETER: tool_call_id} if self.wants_id else {})
 
     def fingerprint(self, arguments: Any) -> str:
-        """The same for arguments that mean the same. An omitted default is the default."""
+        """A hash of the version and the arguments, with omitted defaults filled in."""
         version = describe_code(self.function) if self.version is None else self.version
         meant = (version, self.defaults | _as_object(arguments))
         return hashlib.sha256(canonical(meant)).hexdigest()
@@ -125,7 +125,7 @@ def _parameters(function: Function, name: str) -> dict[str, inspect.Parameter]:
 
 
 def _struct(parameters: dict[str, inspect.Parameter]) -> type[Struct]:
-    """An omitted argument stays UNSET, so that the function's own default applies."""
+    """The type of a tool's arguments. An omitted one stays UNSET, so that its default applies."""
     fields: list[Any] = [
         (name, Any if each.annotation is each.empty else each.annotation)
         + (() if each.default is each.empty else (UNSET,))
