@@ -2,7 +2,9 @@
 
 import functools
 import itertools
+import math
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -10,10 +12,11 @@ from typing import Any
 
 import genai_prices
 from genai_prices import Usage as Counts
-from genai_prices.types import PriceCalculation
+from genai_prices.types import PriceCalculation, TieredPrices
 from msgspec.structs import replace
 
 from resay.backends.providers.guess import Guess
+from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text
 from resay.core.settings import Price, Provider
 from resay.protocol.apis.base import Api, Charge
@@ -21,6 +24,7 @@ from resay.protocol.messages import Tier, Usage
 
 _TICKS_PER_DOLLAR = 1e10  # xAI's unit
 _BASIC = ("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens")
+_PLAIN = {"input_tokens", "output_tokens", "cache_read_tokens", "output_reasoning_tokens"}
 # Any server of these makers' models pays the maker. What has open weights may be running at home.
 _CLOSED_MAKERS = ("openai", "anthropic", "google", "x-ai")
 _OPEN_WEIGHTS = re.compile("gpt-oss|gemma", re.I)
@@ -66,7 +70,7 @@ def usage_of(
     if (cost := total(counts, tier)) is None:
         return Usage(tokens[0], tokens[1], None, tier)
     standard = cost if tier == "standard" else total(counts, "standard") or 0
-    uses_cache = any(each.reported_value(name) for each in counts for name in _BASIC[2:])
+    uses_cache = any(_count(each, name) for each in counts for name in _BASIC[2:])
     plain = total(list(map(_uncached, counts)), "standard") or 0 if uses_cache else standard
     fee = _price_of_fees(fees, models[0], provider.base_url)
     return Usage(tokens[0], tokens[1], cost + fee, tier, standard - cost, plain - standard)
@@ -108,15 +112,18 @@ def _price(
     return standard * share if listed == standard else listed
 
 
+def _count(counts: Counts, name: str) -> int:
+    """What was reported. genai-prices would infer a count that is missing, or raise."""
+    return int(vars(counts).get(name, 0))
+
+
 def _uncached(counts: Counts) -> Counts:
     return Counts(**{name: n for name, n in vars(counts).items() if n and "cache" not in name})
 
 
 def _take_fees(counts: list[Counts], shown: Mapping[str, int]) -> dict[str, int]:
     """The fees that an answer shows, or that genai-prices has read, which then leave `counts`."""
-    read = 0
-    for each in counts:
-        read, each.web_searches = read + int(each.reported_value("web_searches")), None
+    read = sum(int(vars(each).pop("web_searches", 0)) for each in counts)
     fees = {**shown, "web_searches": read or shown.get("web_searches", 0)}
     return {unit: count for unit, count in fees.items() if count}
 
@@ -195,12 +202,12 @@ def _configured(provider: Provider, models: list[str]) -> Price | None:
 
 
 def _at_price(price: Price, counts: Counts) -> float:
-    plain = int(counts.input_tokens)
-    dollars = int(counts.output_tokens) * price.output
-    hour = int(counts.reported_value("cache_write_1h_tokens"))
-    written = max(int(counts.reported_value("cache_write_tokens")) - hour, 0)
+    plain = _count(counts, "input_tokens")
+    dollars = _count(counts, "output_tokens") * price.output
+    hour = _count(counts, "cache_write_1h_tokens")
+    written = max(_count(counts, "cache_write_tokens") - hour, 0)
     for count, given, usual in (
-        (int(counts.reported_value("cache_read_tokens")), price.cached_input, 1),
+        (_count(counts, "cache_read_tokens"), price.cached_input, 1),
         (hour, price.cache_write_1h, 2),
         (written, price.cache_write, 1.25),
     ):
@@ -212,12 +219,43 @@ def _at_price(price: Price, counts: Counts) -> float:
 def _listed(models: list[str], base_url: str, counts: Counts, context: Json) -> float | None:
     """The list price at the host that the URL names, or else at a closed model's maker."""
     for model in models:
-        if (place := _price_list_for(model, base_url)) is not None:
-            with suppress(*_NOT_FOUND):
-                return float(
-                    _calculated(counts, model, place | {"price_context": context}).total_price
-                )
+        if (place := _price_list_for(model, base_url)) is None:
+            continue
+        options = place | {"price_context": context}
+        with suppress(*_NOT_FOUND):
+            if _is_plain(counts):
+                price, most = _token_price(model, jsontext.encode(options), time.time() // 60)
+                if _count(counts, "input_tokens") < most:
+                    return _at_price(price, counts)
+            return float(_calculated(counts, model, options).total_price)
     return None
+
+
+def _is_plain(counts: Counts) -> bool:
+    given = {name: count for name, count in vars(counts).items() if count}
+    cached = given.get("cache_read_tokens", 0)
+    return given.keys() <= _PLAIN and cached <= given.get("input_tokens", 0)
+
+
+@functools.lru_cache(maxsize=1024)
+def _token_price(model: str, options: bytes, _minute: float) -> tuple[Price, float]:
+    """A model's list price for plain tokens, and the input up to which that is the whole cost.
+
+    genai-prices' own sum takes a tenth of a miss's CPU. Some prices change with the time of day.
+    """
+    listed = genai_prices.calc_price(Counts(), model, **jsontext.decode(options))
+    rates, most = {}, math.inf
+    for unit, rate in vars(listed.model_price).items():
+        if isinstance(rate, TieredPrices):
+            rates[unit], most = float(rate.base), min([most, *(each.start for each in rate.tiers)])
+        elif rate is not None:
+            rates[unit] = float(rate)
+    if listed.total_price or "output_reasoning_mtok" in rates:  # a fee, or a rate of its own
+        most = 0
+    price = Price(
+        rates.get("input_mtok", 0), rates.get("output_mtok", 0), rates.get("cache_read_mtok")
+    )
+    return price, most
 
 
 @functools.lru_cache(maxsize=1024)
@@ -237,5 +275,5 @@ def _calculated(counts: Counts, model: str, options: Json) -> PriceCalculation:
     try:
         return genai_prices.calc_price(counts, model, **options)
     except ValueError:  # details that contradict each other, such as more audio than input
-        basic = Counts(**{name: counts.reported_value(name) for name in _BASIC})
+        basic = Counts(**{name: _count(counts, name) for name in _BASIC})
         return genai_prices.calc_price(basic, model, **options)
