@@ -29,8 +29,8 @@ from resay.cli.servers import run_servers
 BENCHMARKS = {
     each.__name__: each
     for each in (
-        *(gateways.hits, gateways.misses, gateways.embedded_misses),
-        *(gateways.streams, gateways.agents),
+        *(gateways.hits, gateways.misses, gateways.light_misses),
+        *(gateways.embedded_misses, gateways.run_misses, gateways.streams, gateways.agents),
         *(queue_hit.queue_hit, keying.keying, local.starting, local.large_file, bucket.bucket),
         *(capacity.in_flight, capacity.scaling, capacity.hits_behind_misses, capacity.stored_size),
         *(goodput.goodput, bill.bill, capacity.deferred),

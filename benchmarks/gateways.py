@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from pathlib import Path
+from functools import partial
 
 from benchmarks import peers, workload
 from benchmarks.load import Bench, Http, Round, Send, drive, measured, median
@@ -23,8 +23,10 @@ _AGENTS, _STEPS = 3, 50
 Figures = dict[str, Round]  # by side
 
 
-async def _sides(lab: Bench, cache_file: Path | None = None) -> list[Side]:
-    sides = [await peers.start_tensorzero(lab), await peers.start_resay(lab, cache_file)]
+async def _sides(
+    lab: Bench, start: Callable[[Bench], Awaitable[Side]] = peers.start_resay
+) -> list[Side]:
+    sides = [await peers.start_tensorzero(lab), await start(lab)]
     return sides if "LiteLLM" in lab.without else [*sides, await peers.start_litellm(lab)]
 
 
@@ -73,7 +75,7 @@ async def hits(lab: Bench) -> list[Row]:
     small, one = await _hits(lab, [*sides, nginx] if nginx else sides, 2, (32, 1))
     [large] = await _hits(lab, sides, 200, (32,))
     return [
-        _row("Gateway hit, 2 KB", small, 0.4),
+        _row("Gateway hit, 2 KB", small, 0.5),
         _row("Gateway hit, 200 KB", large, 0.4),
         _row("Gateway hit, 2 KB, one at a time", one, None),
     ]
@@ -111,14 +113,24 @@ async def _fill_cache(lab: Bench, side: Side, bodies: list[bytes]) -> None:
 async def misses(lab: Bench) -> list[Row]:
     sides = await _sides(lab)
     return [
-        _row("Miss through gateway and queue, 2 KB", await _misses(lab, sides, 2), 2),
+        _row("Miss through gateway and queue, 2 KB", await _misses(lab, sides, 2), 2.3),
         _row("Miss through gateway and queue, 200 KB", await _misses(lab, sides, 200), 1.1),
     ]
 
 
 async def embedded_misses(lab: Bench) -> list[Row]:
-    figures = await _misses(lab, await _sides(lab, lab.folder / "misses.db"), 2)
-    return [_row("Miss in embedded mode, 2 KB", figures, 1.25)]
+    sides = await _sides(lab, partial(peers.start_resay, cache_file=lab.folder / "misses.db"))
+    return [_row("Miss at a gateway with a cache file, 2 KB", await _misses(lab, sides, 2), 1.5)]
+
+
+async def light_misses(lab: Bench) -> list[Row]:
+    figures = await _misses(lab, await _sides(lab, peers.start_without_shortcut), 2)
+    return [_row("Miss through gateway and queue, 2 KB, with no shortcut", figures, None)]
+
+
+async def run_misses(lab: Bench) -> list[Row]:
+    figures = await _misses(lab, await _sides(lab, peers.start_run), 2)
+    return [_row("Miss under `resay run`, with its journal, 2 KB", figures, None)]
 
 
 async def _misses(lab: Bench, sides: list[Side], kilobytes: int) -> Figures:

@@ -11,7 +11,7 @@ import msgspec
 from benchmarks import workload
 from benchmarks.load import encoded
 from benchmarks.table import Row
-from resay.cli.serve import tune_collector
+from resay.cli.shell import tune_collector
 from resay.engine.plan import make_plan
 from tests.support.lab import Lab
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from benchmarks.load import GATEWAY_KEY, encoded
 from resay.cli.servers import free_port
 from resay.cli.servers.process import Process
-from tests.support.lab import Lab, Service, eventually
+from tests.support.lab import RESAY, Lab, Service, eventually
 
 _HERE = Path(__file__).parent
 LITELLM_BIN = _HERE.parent / ".venv-litellm/bin"
@@ -23,6 +23,13 @@ LITELLM_QUIET = {
     "LITELLM_MODE": "PRODUCTION",
     "DO_NOT_TRACK": "1",
 }
+_WITHOUT_SHORTCUT = """
+from resay.cli import main
+from resay.engine.channel.shortcuts import Shortcuts
+assert Shortcuts.note
+Shortcuts.note = lambda *_: None
+main()
+"""
 _TENSORZERO = """
 import signal, sys
 from tensorzero.tensorzero import _start_http_gateway
@@ -89,6 +96,25 @@ async def start_resay(lab: Lab, cache_file: Path | None = None) -> Side:
     services = [await lab.spawn("gateway", RESAY_GATEWAY_KEY=GATEWAY_KEY, **env)]
     services += [] if cache_file else [await lab.spawn()]
     return Side("resay", services[0].port, [each.process.pid for each in services])
+
+
+async def start_without_shortcut(lab: Lab) -> Side:
+    """Every miss goes through the workers' intake, as it does in light traffic."""
+    program = [sys.executable, "-c", _WITHOUT_SHORTCUT]
+    gateway = await lab.spawn("gateway", program=program, RESAY_GATEWAY_KEY=GATEWAY_KEY)
+    return Side("resay", gateway.port, [gateway.process.pid, (await lab.spawn()).process.pid])
+
+
+async def start_run(lab: Lab) -> Side:
+    """`resay run`, with its journal. Its command tells the base URL that it is given, and waits."""
+    command = [*RESAY, "run", "--", "sh", "-c", "echo $OPENAI_BASE_URL; exec sleep 3600"]
+    env = {
+        "OPENAI_BASE_URL": lab.provider.openai_url,
+        "RESAY_CACHE_FILE": str(lab.folder / f"{lab.prefix}.db"),
+    }
+    process = _start(lab, "run", command, env)
+    url = urlsplit((await eventually(lambda: re.search("http.*", process.log.read_text())))[0])
+    return Side("resay", url.port, [process.pid], f"{url.path}/chat/completions")
 
 
 async def start_tensorzero(lab: Lab) -> Side:

@@ -248,14 +248,14 @@ class Lab:
         await eventually(lambda: task.result() if task.done() else service.ready())
         return service
 
-    async def spawn(self, command="worker", *flags, wait=True, **env):
+    async def spawn(self, command="worker", *flags, wait=True, program=RESAY, **env):
         """Start `resay worker` or `resay gateway` as a process of its own."""
         port = free_port()
         self.settings(**env)
         ports = dict.fromkeys(("RESAY_METRICS_PORT", "RESAY_GATEWAY_PORT"), str(port))
         log = self.folder / f"{command}-{port}.log"
         process = Process(
-            [*RESAY, command, *flags], log, os.environ | NO_AUTHORITIES | self.env | ports | env
+            [*program, command, *flags], log, os.environ | NO_AUTHORITIES | self.env | ports | env
         )
         self.stack.push_async_callback(process.stop, 0)
         service = Service(self.http, port, process)
