@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from resay.backends import make_session_store
 from resay.backends.store import packing
 from resay.backends.store.base import Address, Store
-from resay.client.shared_store import SharedResource
+from resay.client.shared_resource import SharedResource
 from resay.core import jsontext
 from resay.core.errors import ResayError
 from resay.core.jsontext import Json

@@ -10,7 +10,7 @@ import msgspec
 from prometheus_client import REGISTRY, CollectorRegistry
 
 from resay.backends import make_state_store
-from resay.client.shared_store import SharedResource
+from resay.client.shared_resource import SharedResource
 from resay.client.tools.outcomes import ToolOutcome
 from resay.client.tools.runner import PendingCall, ToolRunner, metrics_in
 from resay.client.tools.tool import Function, Tool, check_cache_s, describe
