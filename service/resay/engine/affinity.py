@@ -37,7 +37,7 @@ async def holder_of(plan: Plan, body: Json, pins: Pins) -> Pin | None:
 
 
 class Placer:
-    """A provider with one endpoint that is nobody's fallback costs it no work."""
+    """Chooses the endpoints for each request, and records where its answer was made."""
 
     def __init__(self, endpoints: Sequence[Endpoint], pins: Pins, *, is_fallback: bool) -> None:
         self._accounts = {each.name: each.account for each in endpoints}

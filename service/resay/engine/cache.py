@@ -196,7 +196,7 @@ class AnswerCache:
     async def _write_by_input(
         self, call: FinishedCall, split: by_input.Split, whole: Entry
     ) -> WriteOutcome:
-        """A redelivery finds the inputs, so only a refresh needs a receipt."""
+        """Store each input's vector. A redelivery finds those, so only a refresh has a receipt."""
         plan, contents, values = call.plan, self._store.contents, split.values(call.plan, whole)
         await self._store.values.put_many(values, plan.ttl_s)
         if plan.refreshes:
@@ -235,7 +235,7 @@ class AnswerCache:
     async def _race(
         self, bucket: Bucket, call: FinishedCall, own: Entry, memory: ByteReservation
     ) -> tuple[list[Address], Entry | None]:
-        """By the store's own rules, with the objects' versions for etags."""
+        """Write to the bucket by the store's rules. Gives what it wrote, or the answer that won."""
         plan, seen, packed = call.plan, CacheLookup(), pack(own)
         places = {place: at for place, at in places_of(plan).items() if at.kind in KINDS}
         for _ in range(_MOST_RACES):
@@ -307,7 +307,7 @@ def _writes(plan: Plan, kept: WriteOutcome, seen: CacheLookup) -> list[Write]:
 
 
 def _homes(entry: Entry, plan: Plan, seen: CacheLookup) -> list[str]:
-    """A fit answer also replaces an unfit one that its request would not take."""
+    """The places to store an answer in. A fit one also replaces an unfit one."""
     if entry.flaw:
         return ["unfit"] if plan.sample is not None and entry.flaw not in _NEVER_REPLAYED else []
     return [_home_of(entry, plan, seen), *(["unfit"] if seen.unfit.entry else [])]

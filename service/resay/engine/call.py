@@ -420,7 +420,7 @@ class ProviderCaller:
     # For batches
 
     async def endpoint_for_batch(self, plan: Plan) -> str | None:
-        """The first that may have it, so that lines are not spread over many batches."""
+        """The first endpoint that may take a line, so that lines are not spread over batches."""
         allowed = (await self._placer.place(plan)).preference
         return next((name for name in self.keyring.secrets if name in allowed), None)
 

@@ -92,7 +92,8 @@ class Engine:
         self.until_drain = Interruptible()  # is closed when the process begins to stop
         self.maker = ResultMaker(store.claims, metrics.attempt_conflicts.inc, clock)
         self.workload = Workload(store.boards, clock)
-        self.on_places: Callable[[str], None] = lambda _provider: None  # when they may have changed
+        # It is told of a provider whose `places` may have changed.
+        self.on_places: Callable[[str], None] = lambda _provider: None
 
         cache, pins = AnswerCache(store, clock, metrics.corrupt_entries.inc), Pins(store.values)
         self._lookup = Lookup(settings, store, cache, self.maker, self.until_drain, clock)
@@ -218,17 +219,15 @@ class Engine:
                 "within_s": self.settings.namespace(message.namespace).within_s,
             }
             return jsontext.encode(Result(message.id, "ok", body, namespace=message.namespace))
-        name, address_of = (
-            message.id or message.run or "",
-            cancel_of_request if message.id else cancel_of_run,
-        )
+        name = message.id or message.run or ""
+        address_of = cancel_of_request if message.id else cancel_of_run
         await self._cancellations.cancel(address := address_of(message.namespace, name))
         await self._cancel_in_batches(address)
         await asyncio.sleep(KNOWN_WITHIN_S)  # so that no call begins once its sender is told
         return jsontext.encode(Result(name, "ok", namespace=message.namespace))
 
     async def _cancel_in_batches(self, address: Address) -> None:
-        """A batch's owner would see to it too, but with a cache file none may be running."""
+        """Cancel the batches that it empties. With a cache file, no other process may do so."""
         team, boards = self.settings.team_of(address.namespace), self.store.boards
         for place in (each.workplace for each in self.ways.values()):
             with suppress(CacheCommandError):
@@ -247,10 +246,10 @@ class Engine:
         self._stats.note_spent(namespace, model, dollars)
         self.metrics.dollars_spent.labels(provider).inc(dollars)
 
-    # Its life
+    # Starting and stopping
 
     def run_batches(self, parking: Parking) -> Coroutine[Any, Any, None]:
-        """The loops that deferred requests need, which can be made from this call on."""
+        """Allow requests to be deferred from now on, and give the loops that serve them."""
         deferrers = [each.deferrer for each in self.ways.values()]
         for each in deferrers:
             each.attach(parking)
@@ -279,7 +278,7 @@ class Engine:
         await until_first(self._cancellations.run(), self._quotas.run(), *throttles)
 
     def add_provider(self, name: str, provider: Provider) -> None:
-        """One that is in no settings and has no key, which a program has begun to call."""
+        """Add an address that a program under `resay run` calls, and that no settings name."""
         self.settings.providers[name] = provider
         keyring = Keyring(name, endpoints_of(provider), {}, callers_keys=True)
         self.providers[name] = ProviderCaller(name, self.settings, keyring, self._services)
@@ -327,7 +326,7 @@ class Engine:
         provider.twins.on_change = lambda: self.on_places(name)
 
     def _on_health(self) -> None:
-        """It tells of all providers, since one's pause matters to those that fall back on it."""
+        """Wake all providers, since one's pause matters to those that fall back on it."""
         for name, provider in self.providers.items():
             self.on_places(name)
             provider.throttle.wake()

@@ -109,8 +109,8 @@ class _Account(NamedTuple):
 
 
 def _account(tokens: Counter, dollars: Counter, provider: str) -> _Account:
-    counts = (tokens.labels(provider, kind) for kind in ("input", "output"))
-    return _Account(next(counts), next(counts), dollars.labels(provider))
+    input, output = tokens.labels(provider, "input"), tokens.labels(provider, "output")
+    return _Account(input, output, dollars.labels(provider))
 
 
 class TeamCounters:
@@ -181,17 +181,21 @@ class Counters:
             self._metrics.team_not_stored.labels(plan.team, why).inc()
         if spent := event.spent:
             self._spent[plan.provider].add(spent)
-            if spent.saved_by_waiting_usd > 0:
-                self._metrics.saved_by_waiting.labels(plan.provider).inc(spent.saved_by_waiting_usd)
-            if gain := spent.saved_by_prompt_cache_usd:
-                m = self._metrics
-                (m.saved_by_prompts if gain > 0 else m.spent_on_prompts).labels(plan.provider).inc(
-                    abs(gain)
-                )
+            self._count_discounts(plan.provider, spent)
         if saved := event.saved:
             self._saved[plan.provider].add(saved)
         for made in result.tool_calls:
             self._ids["path" if "/" in made else "tagged"].inc()
+
+    def _count_discounts(self, provider: str, spent: Usage) -> None:
+        m = self._metrics
+        for counter, dollars in (
+            (m.saved_by_waiting, spent.saved_by_waiting_usd),
+            (m.saved_by_prompts, spent.saved_by_prompt_cache_usd),
+            (m.spent_on_prompts, -spent.saved_by_prompt_cache_usd),
+        ):
+            if dollars > 0:
+                counter.labels(provider).inc(dollars)
 
 
 def write_log(event: Settled) -> None:

@@ -102,7 +102,7 @@ class Twins:
         self._flights: dict[Address, asyncio.Future[TwinOutcome]] = {}
 
     def flight(self, lease: Address) -> Awaitable[TwinOutcome] | None:
-        """The outcome to come, if another request of this worker is seeing to it."""
+        """The outcome to come, if another request in this process is making the call."""
         flight = self._flights.get(lease)
         return None if flight is None else asyncio.shield(flight)
 

@@ -28,8 +28,8 @@ _POLL_S = 0.2  # for a store that is away
 _MOST_NAMED = 8
 _LONGEST_RUN_S = 90 * 86400  # or a cache file would keep every run's counters for ever
 
-# How far a lookup goes after a miss in the store. One that hits may be waiting behind is `quick`,
-# and leaves a slow bucket to the `full` one that comes before the call.
+# How long a lookup waits for the bucket after a miss in the store. At intake, hits may be queued
+# behind it, so it is `quick`. The `full` one comes just before the call.
 BucketLook = Literal["quick", "full", "none"]
 
 

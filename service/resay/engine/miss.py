@@ -101,7 +101,7 @@ class MissResolver:
                 return outcome
 
     def lane_for(self, plan: Plan, priority: int) -> int | None:
-        """One that may not need a standard call does not queue for one."""
+        """The lane that a miss must join, if any. One that may get a cheaper way joins none."""
         if plan.within_s or plan.api.tier_of(plan.parameters) == "flex":
             return None
         return self.providers[plan.provider].throttle.lane_for(plan.limited_as, plan.team, priority)
@@ -172,7 +172,7 @@ class MissResolver:
     # One provider, and one call for all twins
 
     async def _ask(self, terms: MissTerms) -> tuple[_Asked, bool]:
-        """Also says whether the caller has had events, which another answer would contradict."""
+        """Ask one provider. The flag says that the caller has had events, so none can follow it."""
         request = PendingRequest(terms, self.maker.id_maker)
         try:
             outcome = await self._single_flight(request)
@@ -191,7 +191,7 @@ class MissResolver:
         plan, arrived_at = request.plan, request.requester.arrived_at
         twins = self.providers[plan.provider].twins
         outcome: _Asked | None = None
-        # It has just missed, so the lease is tried first, in one step with a look at the cache.
+        # The lookup has just missed, so take the lease and check the cache in one round trip.
         if self._may_lead_at_once(request, twins):
             outcome = await self._lead(request, twins, vacant=list(places_of(plan).values()))
         # Of twins, only the one that leads asks the bucket.
@@ -321,7 +321,7 @@ class MissResolver:
         return await self.ways[request.plan.provider].pay(request)
 
     async def _call(self, request: PendingRequest) -> _Paid:
-        """Of a list that is cached by input, it asks only for the new inputs, once each."""
+        """Get an answer. For a list of embeddings, ask only for the new inputs, once each."""
         plan, paid, request_id = request.plan, dict[str, Entry](), None
         if not plan.input_keys or plan.bypass:
             return await self._pay(request)
@@ -371,7 +371,7 @@ class MissResolver:
     async def _store(
         self, request: PendingRequest, lease: Lease, own: Entry | FailedCall
     ) -> WriteOutcome:
-        """Store this request's own outcome, before anything of it is final for the caller."""
+        """Store the outcome of this request's call, before the caller gets its end."""
         plan, requester, patience_s = request.plan, request.requester, 0.0
         call = FinishedCall(
             plan,
@@ -406,10 +406,8 @@ class MissResolver:
         if isinstance(own, FailedCall):  # its own call failed, but another's answer was there
             return await give(plan, given, request.twin_outcome, arrived_at)
         await request.memory.cover(len(given.body))
-        paid, ids = (
-            Paid(own, written.not_stored, request.split),
-            request.ids if given is own else None,
-        )
+        paid = Paid(own, written.not_stored, request.split)
+        ids = request.ids if given is own else None
         answered = await give(plan, given, request.own_outcome, arrived_at, paid, ids)
         answered.streamed = streamed
         if request.degraded and (missing := self.store.health.problems.get("permission")):

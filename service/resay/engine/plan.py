@@ -89,7 +89,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def callers_api(self) -> Api:
-        """In the form in which it was asked, where `api` has the provider's."""
+        """The API in the form that the caller used. `api` is the form that the provider takes."""
         return apis.find(self.asked_api)[0]
 
     @property
@@ -113,11 +113,11 @@ class Plan(Struct, frozen=True):
         return CacheInfo(outcome, self.key, age_s, reason, sample, self.ignored)
 
     def without_text(self) -> "Plan":
-        """Enough to store an answer by, for one that is held long after its request."""
+        """A copy without the prompt, to keep beside an answer that waits to be stored."""
         return replace(self, raw=b"", parameters={"model": self.model}, checksums=None)
 
     def handover(self) -> Handover | None:
-        """None if keying has found more than a key, which a worker must find for itself."""
+        """The key, for a worker to reuse. None if the worker needs other results of keying too."""
         if not self.checksums or self.aliases or self.ignored or self.input_keys:
             return None
         return Handover(self.scope.fingerprint(), self.key, self.checksums)

@@ -184,7 +184,7 @@ def echo_of(plan: Plan) -> bytes:
 
 
 def as_for_caller(plan: Plan, entry: Entry, origin: Origin) -> Json:
-    """A stored answer as this caller is to have it, but for the ids of its calls."""
+    """Rewrite a stored answer for this caller, except for the ids of its tool calls."""
     answer: Json = jsontext.decode(redaction.unmask(entry.body, entry.masks, plan.raw))
     if plan.aliases:
         answer = aliases.reveal(answer, plan.aliases)
@@ -203,7 +203,7 @@ def _show_present_caller(plan: Plan, answer: Json, first_caller: Json) -> None:
 
 
 class IdMaker:
-    """A stream and its result share one, so that they agree on whether ids are paths."""
+    """Makes an answer's tool call ids. A stream and its result share one, so that they agree."""
 
     def __init__(
         self, plan: Plan, answer_id: str, claims: Claims, on_conflict: Callable[[], None]
@@ -245,12 +245,9 @@ class IdMaker:
         if plan.streams and plan.api.several_choices(plan.parameters):
             self._warn("a stream of several choices does not know its calls' indexes in time")
             return False
-        namespace, ours = (
-            self.origin.namespace,
-            jsontext.encode((plan.id, self.origin.answer_id)),
-        )
+        ours = jsontext.encode((plan.id, self.origin.answer_id))
         try:
-            if await self._claims.claim_attempt(namespace, run, ours, _CLAIM_S) == ours:
+            if await self._claims.claim_attempt(plan.namespace, run, ours, _CLAIM_S) == ours:
                 return True
         except CacheDown:
             self._warn("Redis is away, so the attempt could not be claimed")
@@ -268,7 +265,7 @@ class IdMaker:
 
 
 async def save_result(answered: Answered, results: KeptResults) -> bool:
-    """If it cannot be kept, the result says so."""
+    """Keep a result if its request asks for that. If that fails, the result gets a warning."""
     plan, result = answered.plan, answered.result
     if not (answered.keep_s and result.namespace):
         return False

@@ -70,7 +70,7 @@ class StatsFlusher:
             self._keep_digest(plan, plan.checksums)
 
     def note_spent(self, namespace: str, model: str, dollars: float) -> None:
-        """On answers that no request got."""
+        """Count dollars that were spent on answers that no request got."""
         self._counts((namespace, model[:_LONGEST_MODEL])).dollars_spent += dollars
 
     def _counts(self, row: Row) -> Counts:

@@ -86,10 +86,8 @@ class GatewayHandler:
 
         async def cancel_if_unanswered(flag: CancelFlag) -> None:
             if sent is None or (isinstance(sent, Sent) and not sent.replies.answered):
-                with suppress(CacheDown):
-                    await self._engine.cancels.put(
-                        address, flag, life_s
-                    )  # its deadline is then past
+                with suppress(CacheDown):  # after `life_s`, the request's deadline has passed
+                    await self._engine.cancels.put(address, flag, life_s)
 
         # A request with an idempotency key is never cancelled, because its caller may retry.
         if new_id and (plan.bypass or self._settings.cancel_on_hang_up):
