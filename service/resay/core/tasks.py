@@ -134,17 +134,14 @@ class Batcher(Generic[_Question, _Reply]):
 
     def ask(self, question: _Question) -> Awaitable[_Reply]:
         if not self._waiting:
-            self._tasks.start(self._after_a_few_turns())
+            self._tasks.start(self._round_trip())
         future: asyncio.Future[_Reply] = asyncio.get_running_loop().create_future()
         self._waiting[future] = question
         return future
 
-    async def _after_a_few_turns(self) -> None:
+    async def _round_trip(self) -> None:
         for _ in range(_TURNS):
             await asyncio.sleep(0)
-        await self._round_trip()
-
-    async def _round_trip(self) -> None:
         waiting = {future: asked for future, asked in self._waiting.items() if not future.done()}
         self._waiting = {}
         if not waiting:

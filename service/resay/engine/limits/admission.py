@@ -134,12 +134,6 @@ def blocking_by_team(
     return by_team
 
 
-def set_aside(
-    state: ProviderState, now: float, asks: Sequence[AdmissionRequest], lanes: int
-) -> dict[AdmissionRequest, NotAdmitted]:
-    return {ask: MoveToLane(lane_of(state, now, ask.line, lanes)) for ask in asks}
-
-
 class _Turn(NamedTuple):
     """What one pass over the shared state has decided."""
 
@@ -283,7 +277,8 @@ class Throttle:
         # A worker holds twice its concurrency, so these leave enough places to fill every slot.
         waiting, may_stay = {} if shut else blocking_by_team(held, gone), self.concurrency // 2
         for of_team in waiting.values():
-            gone |= set_aside(state, now, of_team[may_stay:], self._most_lanes)
+            for ask in of_team[may_stay:]:
+                gone[ask] = MoveToLane(lane_of(state, now, ask.line, self._most_lanes))
         crowded = {
             line: (lane, asks[0].rank[0])
             for line, (wait, asks) in held.items()

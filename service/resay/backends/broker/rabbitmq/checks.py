@@ -5,7 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from aiormq import Channel
 from aiormq.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed
 from pamqp import commands
 
@@ -51,12 +50,8 @@ async def try_consuming(amqp: AmqpConnection, queue: str) -> None:
     """Raises NotAllowed or BrokerDown. The queue need not exist."""
     async with amqp.own_channel() as channel:
         with suppress(ChannelPreconditionFailed, ChannelNotFoundEntity):
-            await _subscribe_wrongly(channel, queue)
-
-
-async def _subscribe_wrongly(channel: Channel, queue: str) -> None:
-    """The broker checks the right to read before it refuses the argument, so no message moves."""
-    await channel.rpc(commands.Basic.Consume(queue=queue, arguments={"x-priority": "none"}))
+            # The broker checks the right to read, then refuses the argument, so no message moves.
+            await channel.rpc(commands.Basic.Consume(queue=queue, arguments={"x-priority": "none"}))
 
 
 async def examine(
