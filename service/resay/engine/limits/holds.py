@@ -48,24 +48,25 @@ class Holds:
     async def take(
         self, id: str, team: str, job: JobTerms | None, costs: Sequence[tuple[float, float]]
     ) -> int | None:
-        """As `ledger.hold`, for all that apply."""
+        """Do what `ledger.hold` does under each limit that applies, and give the lowest count."""
         limits, count = self.apply_to(team, job), len(costs)
         for limit in (*limits, *limits[:-1]):  # the first again, if the second allowed fewer
-
-            def take(
-                ledger: Ledger, now: float, at: _Limit = limit, most: int = count
-            ) -> int | None:
-                return rules.hold(ledger, at.dollars, at.part, now, id, costs[:most])
-
-            try:
-                allowed = await self._change(limit, take)
-            except Damaged:
-                allowed = None
+            allowed = await self._take_under(limit, id, costs[:count])
             if not allowed:
                 await self.settle(id, team, job, 0)
                 return allowed
             count = allowed
         return count
+
+    async def _take_under(
+        self, limit: _Limit, id: str, costs: Sequence[tuple[float, float]]
+    ) -> int | None:
+        def take(ledger: Ledger, now: float) -> int | None:
+            return rules.hold(ledger, limit.dollars, limit.part, now, id, costs)
+
+        with suppress(Damaged):
+            return await self._change(limit, take)
+        return None
 
     async def settle(self, id: str, team: str, job: JobTerms | None, dollars: float | None) -> None:
         """Only the first time counts. With no `dollars`, the batch costs what was likely."""
