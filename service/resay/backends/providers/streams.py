@@ -66,10 +66,10 @@ class StreamReader:
             if not detail.expired():
                 raise
         await self._take(parser.close())
-        if self._vague_error and not self._ending:
-            return Ending(error=self._vague_error)
         if self._ending:
             return self._ending
+        if self._vague_error:
+            return Ending(error=self._vague_error)
         # Gemini ends a stream that fails with its error as bare JSON.
         bare = jsontext.decode_reply(bytes(parser.stray).strip(b"[] ")) or {}
         error = bare if self._api.error_in(bare) is not None else None

@@ -150,19 +150,15 @@ class RedisJournal:
     async def lacks(self, run: Address, names: Sequence[str]) -> list[str]:
         return [
             name.decode()
-            for start in range(0, len(names), _STEP)
-            for name in await self._redis.script(
-                _LACKS, [self._names.of(run)], *names[start : start + _STEP]
-            )
+            for step in _in_steps(names)
+            for name in await self._redis.script(_LACKS, [self._names.of(run)], *step)
         ]
 
     async def get(self, run: Address, names: Sequence[str]) -> list[bytes | None]:
         return [
             record
-            for start in range(0, len(names), _STEP)
-            for record in await self._command(
-                "HMGET", self._names.of(run), *names[start : start + _STEP]
-            )
+            for step in _in_steps(names)
+            for record in await self._command("HMGET", self._names.of(run), *step)
         ]
 
     async def starting_with(self, run: Address, start: str) -> list[bytes]:
@@ -200,3 +196,7 @@ class RedisJournal:
 
     async def _command(self, *words: object) -> Any:
         return await self._redis.run(lambda client: client.execute_command(*words))  # type: ignore[no-untyped-call]
+
+
+def _in_steps(names: Sequence[str]) -> list[Sequence[str]]:
+    return [names[start : start + _STEP] for start in range(0, len(names), _STEP)]
