@@ -50,7 +50,8 @@ class Network:
 
     def proxy_for(self, url: str) -> str | None:
         parts = urlsplit(url)
-        host, exempt = parts.hostname or "", self.proxies.get("no", "").replace(",", " ").split()
+        host = parts.hostname or ""
+        exempt = self.proxies.get("no", "").replace(",", " ").split()
         if any(_covers(each, host, parts.netloc) for each in (*_LOOPBACK, *exempt)):
             return None
         proxy = self.proxies.get(parts.scheme) or self.proxies.get("all", "")

@@ -117,9 +117,8 @@ class RequestHandler:
             )
             match await self._engine.resolve(plan, requester, memory):
                 case Released() as released:
-                    return Forward(
-                        await self.queue_for(Route(provider, plan.team)), released=released
-                    )
+                    queue = await self.queue_for(Route(provider, plan.team))
+                    return Forward(queue, released=released)
                 case MoveToLane(ways.FLEX_LANE):
                     return Forward(await self.queue_for(Route(provider, FLEX)))
                 case MoveToLane(lane):
@@ -198,9 +197,8 @@ class RequestHandler:
         ):
             try:
                 if is_gzipped(raw):
-                    await for_raw.cover(
-                        size := inflated_size(raw, self._settings.max_request_bytes)
-                    )
+                    size = inflated_size(raw, self._settings.max_request_bytes)
+                    await for_raw.cover(size)
                     raw = inflate_to(raw, size)
                 action = await stage.handle(delivery, raw, memory)
             except NoRoom:

@@ -150,7 +150,8 @@ class DispatchQueues:
         for route in (Route(name, team) for name in self._engine.providers for team in teams):
             while (queue := self._queues.dispatch(*route)) not in self.stages:
                 try:
-                    self._consume_routes([route] if await self._broker.depth(queue) else [])
+                    if await self._broker.depth(queue):
+                        self._consume_routes([route])
                     break
                 except BrokerDown:
                     await asyncio.sleep(_TURN_S)

@@ -139,7 +139,9 @@ class Worker:
 
     async def _watch_queues(self) -> None:
         """Export the queues' depths, so that dashboards need no plugin on the broker."""
-        metrics, workload, states = self.metrics, self._engine.workload, dict[Queue, QueueState]()
+        metrics = self.metrics
+        workload = self._engine.workload
+        states: dict[Queue, QueueState] = {}
         await self._intake.consumer.attached.wait()
         while True:
             try:
@@ -162,7 +164,8 @@ class Worker:
 
     def _may_have_changed(self, states: dict[Queue, QueueState]) -> list[Queue]:
         """A team's queue is still empty if this worker would take from it, and holds nothing."""
-        queues, dispatch, idle = self._queues, self._dispatch, set[Queue]()
+        queues, dispatch = self._queues, self._dispatch
+        idle: set[Queue] = set()
         for queue, (provider, team) in dispatch.routes.items():
             stage, was = dispatch.stages[queue], states.get(queue)
             takes = stage.consumer.connected and self._engine.providers[provider].places()

@@ -149,7 +149,8 @@ class ProviderClient:
             timeout=aiohttp.ClientTimeout(sock_connect=sockets.CONNECT_S, sock_read=idle_s),
             allow_redirects=False,  # the key must not follow one
         ) as response:
-            request_id, stated = _request_id(response.headers), stated_in(response.headers)
+            request_id = _request_id(response.headers)
+            stated = stated_in(response.headers)
             try:
                 return Reply(await self._read(attempt, response, request_id), request_id, stated)
             except _Ended as ended:
@@ -216,10 +217,8 @@ class ProviderClient:
         raise _Ended(replace(failed, retry="no", relayed=True) if reader.begun else failed)
 
     async def _refused(self, attempt: Try, response: aiohttp.ClientResponse) -> FailedTry:
-        raw, status = (
-            without_key(await sockets.start_of(response), attempt.secrets),
-            response.status,
-        )
+        raw = without_key(await sockets.start_of(response), attempt.secrets)
+        status = response.status
         # Google puts its error in a list of one.
         body = jsontext.decode_reply(raw.strip().removeprefix(b"[").removesuffix(b"]"))
         if body and (kind := response.headers.get("x-amzn-errortype")):  # as AWS's SDKs read it

@@ -53,7 +53,7 @@ class StreamReader:
 
     async def read(self, blocks: AsyncIterator[bytes]) -> Ending:
         """Read up to the stream's last event, and nothing after it."""
-        parser, loop = self._api.parser(), asyncio.get_running_loop()
+        parser = self._api.parser()
         try:
             async with asyncio.timeout(None) as detail:
                 async for block in blocks:
@@ -61,7 +61,7 @@ class StreamReader:
                     if self._ending:
                         return self._ending
                     if self._vague_error and detail.when() is None:
-                        detail.reschedule(loop.time() + _LATER_DETAIL_S)
+                        detail.reschedule(asyncio.get_running_loop().time() + _LATER_DETAIL_S)
         except TimeoutError:
             if not detail.expired():
                 raise

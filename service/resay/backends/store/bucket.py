@@ -123,7 +123,8 @@ class Bucket:
                 if re.search("NoSuchBucket|ContainerNotFound", str(error)):
                     raise
                 return BucketObject()
-        size, meta = found.meta["size"], found.meta
+        meta = found.meta
+        size = meta["size"]
         version = {"e_tag": meta["e_tag"], "version": meta["version"]}
         if memory:
             await memory.cover(size)

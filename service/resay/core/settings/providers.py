@@ -84,7 +84,8 @@ def _with_endpoints(provider: Provider, where: str) -> Provider:
     if len(provider.endpoints) > _MOST_ENDPOINTS:
         raise ConfigError(f"{where}.endpoints has too many; use up to {_MOST_ENDPOINTS}")
     more = (_checked(each, f"{where}.endpoints[{n}]") for n, each in enumerate(provider.endpoints))
-    provider, names = replace(provider, endpoints=tuple(more)), set()
+    provider = replace(provider, endpoints=tuple(more))
+    names = set()
     for endpoint in endpoints_of(provider):
         check_name(f"a name in {where}.endpoints", endpoint.name)
         if endpoint.name in names:

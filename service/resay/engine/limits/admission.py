@@ -173,7 +173,8 @@ class Throttle:
         self._reports: list[_Reported] = []
         self._crowded: dict[WaitQueueKey, tuple[int, float]] = {}
         self._ramp, self._recent = Ramp(), Recent()
-        self._shares, self._most_lanes = Shares(weights), MOST_LANES + len(weights) - 1
+        self._shares = Shares(weights)
+        self._most_lanes = MOST_LANES + len(weights) - 1
         self._has_teams = len(weights) > 1
         self._loop = AdmissionLoop()
         self.wake = self._loop.wake
@@ -257,7 +258,8 @@ class Throttle:
             settle(state, now, ticket, report, self._recent.lately(ticket.model, now))
             for ticket, report, _ in reports
         ]
-        allowed, overdue = self._ramp.room(now), list(self._overdue.values())
+        allowed = self._ramp.room(now)
+        overdue = list(self._overdue.values())
         room = Room(dict(self._busy), self._slots, allowed, self._shares, overdue)
         made = schedule(state, now, self._lines, self.targets, room)
         health = health_of(state, now, list(self.targets.values()))
@@ -274,8 +276,9 @@ class Throttle:
         shut = health.out and self.fallbacks_paused()
         stopped = shut and health.paused
         gone = dict(in_an_outage(state, now, held, self.targets, stopped=stopped))
+        waiting = {} if shut else blocking_by_team(held, gone)
         # A worker holds twice its concurrency, so these leave enough places to fill every slot.
-        waiting, may_stay = {} if shut else blocking_by_team(held, gone), self.concurrency // 2
+        may_stay = self.concurrency // 2
         for of_team in waiting.values():
             for ask in of_team[may_stay:]:
                 gone[ask] = MoveToLane(lane_of(state, now, ask.line, self._most_lanes))

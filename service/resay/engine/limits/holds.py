@@ -37,7 +37,8 @@ class Holds:
         self._clock = clock
 
     def apply_to(self, team: str, job: JobTerms | None) -> list[_Limit]:
-        found, its = [], self._settings.teams.get(team)
+        found = []
+        its = self._settings.teams.get(team)
         if its and its.budget_usd is not None:
             found.append(_Limit(rules.name_of(team), its.budget_usd, _OF_A_TEAM, its))
         if job and job.max_cost is not None:

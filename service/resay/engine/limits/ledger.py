@@ -178,8 +178,10 @@ def admit(
         elif rate_wait_s(ledger, now) or not _has_room(ledger, rules, lost + reserved):
             break
         elif not ((made := _reservation(ledger, rules, need)).is_probe and need.model in probing):
-            decided[who], reserved = made, reserved + made.most
-            probing |= {need.model} if made.is_probe else set()
+            decided[who] = made
+            reserved += made.most
+            if made.is_probe:
+                probing.add(need.model)
             _use_rate(ledger, rules, now, 1, _reserved_tokens(rules, need))
     return decided
 
@@ -203,7 +205,9 @@ def hold(
     room -= sum(each.most for each in ledger.holds.values())
     made, count = Hold(0, 0, now + _HOLD_S), 0
     while count < len(costs) and made.most < room * part:
-        made.likely, made.most = made.likely + costs[count][0], made.most + costs[count][1]
+        likely, most = costs[count]
+        made.likely += likely
+        made.most += most
         count += 1
     if count:
         ledger.holds[id] = made

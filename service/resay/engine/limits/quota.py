@@ -150,7 +150,8 @@ class Quota:
         likely, most = sum(each.dollars for each in held), sum(each.most for each in held)
         entry = WorkerEntry(self._spent, likely, most, probing, was.until)
         if entry != was or (held and was.until - now < self._lease_s / 2):
-            entry.until, ledger.workers[self._worker] = now + self._lease_s, entry
+            entry.until = now + self._lease_s
+            ledger.workers[self._worker] = entry
         return ledger, decided
 
     def _bring_up_to_date(self, ledger: Ledger, now: float) -> None:

@@ -100,14 +100,15 @@ def take(
 
 def breakers(state: ProviderState, of: EndpointRef, model: str | None = None) -> list[Breaker]:
     """Those of all models, and those of this one."""
-    endpoint, pace = state.endpoint(of.name), None if model is None else state.pace(of.name, model)
+    endpoint = state.endpoint(of.name)
+    pace = None if model is None else state.pace(of.name, model)
     found = [endpoint.breaker if endpoint.unreachable else None, pace.breaker if pace else None]
     return [*filter(None, found), *(each.breaker for each in refusals(state, of, model))]
 
 
 def refusals(state: ProviderState, of: EndpointRef, model: str | None) -> list[RefusedKey]:
-    names, known = (of.key, refusal_name(of.key, model)), state.endpoint(of.name).refusals
-    return [each for name, each in known.items() if name in names]
+    names = (of.key, refusal_name(of.key, model))
+    return [each for name, each in state.endpoint(of.name).refusals.items() if name in names]
 
 
 def cause_at(

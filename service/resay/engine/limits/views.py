@@ -116,7 +116,8 @@ async def read_endpoints(settings: Settings, limits: Limits) -> list[EndpointVie
     """Raises CacheDown."""
     views = []
     for name, provider in settings.providers.items():
-        seen, endpoints = await limits.read(name), [each.name for each in endpoints_of(provider)]
+        seen = await limits.read(name)
+        endpoints = [each.name for each in endpoints_of(provider)]
         views += views_of(unpack(seen.state, seen.now), seen.now, name, endpoints)
     return views
 

@@ -38,10 +38,10 @@ async def try_publishing(amqp: AmqpConnection, exchange: str = "") -> None:
 async def _publish_and_roll_back(amqp: AmqpConnection, exchange: str) -> None:
     async with amqp.own_channel() as channel:
         await channel.tx_select()
-        size, probe = channel.max_content_size, Outgoing(b"0", signed=True)
-        codec.write(
-            channel, [codec.publish(channel.number, size, exchange, "", probe, "", amqp.user)]
-        )
+        size = channel.max_content_size
+        probe = Outgoing(b"0", signed=True)
+        frames = codec.publish(channel.number, size, exchange, "", probe, "", amqp.user)
+        codec.write(channel, [frames])
         with suppress(ChannelNotFoundEntity):
             await channel.tx_rollback()
 

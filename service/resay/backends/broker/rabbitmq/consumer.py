@@ -86,7 +86,8 @@ class RabbitConsumer:
             self._inbox.acks.flush()
 
     async def _consume(self, channel: Channel, inbox: "_Inbox") -> None:
-        closing, deleted = channel.closing, asyncio.Event()
+        closing = channel.closing
+        deleted = asyncio.Event()
 
         def note_deleted(_frame: object) -> None:
             deleted.set()
@@ -157,9 +158,8 @@ class _Inbox:
         self._loop = asyncio.get_running_loop()
         self._window = window
         self._receive = receive
-        self._dropped: deque[tuple[str | None, RabbitDelivery]] = (
-            deque()
-        )  # with their consumers' tags
+        # The deliveries that there was no room for, each with its consumer's tag.
+        self._dropped: deque[tuple[str | None, RabbitDelivery]] = deque()
         self._arriving: int | None = None  # the size of a body that is admitted, and not yet whole
         self._closed = False
         cast(TolerantConnection, channel.connection).receivers[channel.number] = self

@@ -112,8 +112,8 @@ class RedisLeases:
         return holder.decode(errors="replace")
 
     async def renew(self, lease: Address, token: str, life_s: float) -> None:
-        terms = (token, ms(life_s), _AWAITED_MS)
-        await self._redis.script(_RENEW, self._names.lease_keys(lease), *terms)
+        keys = self._names.lease_keys(lease)
+        await self._redis.script(_RENEW, keys, token, ms(life_s), _AWAITED_MS)
 
     async def poll(
         self, lease: Address, holder: str, memory: ByteReservation

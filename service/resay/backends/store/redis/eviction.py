@@ -62,7 +62,8 @@ class Evictor:
 
     def note_write(self, size: int) -> None:
         """Look at the memory in the background, if enough has been written or time has passed."""
-        now, self._written = asyncio.get_running_loop().time(), self._written + size
+        now = asyncio.get_running_loop().time()
+        self._written += size
         due = now >= self._look_at or self._written > self.memory.limit * _LOOK_AFTER
         if due and not self._turn.locked():
             self._written, self._look_at = 0, now + _LOOK_EVERY_S

@@ -8,6 +8,7 @@ A sorted set lists the hashes by when each was last added to.
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -94,7 +95,8 @@ class RedisDigests:
         return await write_aside(self._redis, _ADD, keys, DIGESTS_KEPT, math.ceil(life_s), *scored)
 
     async def recall(self, namespace: str) -> list[Digest]:
-        command, digests = ("ZREVRANGE", self._name(namespace), 0, -1), []
+        command = ("ZREVRANGE", self._name(namespace), 0, -1)
+        digests = []
         for packed in await self._redis.run(lambda client: client.execute_command(*command)):  # type: ignore[no-untyped-call]
             with suppress(msgspec.DecodeError):
                 digests.append(msgspec.msgpack.decode(packed, type=Digest))
@@ -125,7 +127,8 @@ class RedisBoards:
         self._redis = redis
 
     async def post(self, board: str, notes: Mapping[str, bytes], life_s: float) -> bool:
-        keys, terms = [self._redis.names.board(board)], [p for each in notes.items() for p in each]
+        keys = [self._redis.names.board(board)]
+        terms = chain.from_iterable(notes.items())
         return await write_aside(self._redis, _POST, keys, ms(life_s), *terms)
 
     async def read(self, board: str) -> dict[str, bytes]:
@@ -141,7 +144,8 @@ class RedisJournal:
         self._names = redis.names
 
     async def add(self, run: Address, records: Mapping[str, bytes], life_s: float) -> int:
-        name, terms = self._names.of(run), [part for each in records.items() for part in each]
+        name = self._names.of(run)
+        terms = [part for each in records.items() for part in each]
         sent = sum(map(len, terms))
         size = await self._redis.script(_ADD_TO_JOURNAL, [name], ms(life_s), *terms, size=sent)
         await self._redis.script(_LIST, [self._names.runs()], name, ms(life_s))

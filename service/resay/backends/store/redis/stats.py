@@ -129,6 +129,9 @@ def _rows_in(fields: dict[str, float]) -> dict[Row, Counts]:
     for field, amount in fields.items():
         if field.count(":") == 2:
             namespace, model, name = map(unquote, field.split(":"))
-            row, (group, _, why) = rows[namespace, model], name.partition(".")
-            (row[group] if why else row)[why or name] = amount
+            group, _, why = name.partition(".")
+            if why:
+                rows[namespace, model][group][why] = amount
+            else:
+                rows[namespace, model][name] = amount
     return msgspec.convert(rows, dict[Row, Counts], strict=False)
