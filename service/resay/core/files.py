@@ -204,7 +204,7 @@ class NameSet:
         return self._database.execute(select, (name,)).fetchone() is not None
 
     def count(self, name: str) -> int:
-        """How often this has been asked of the name before."""
+        """Count one more use of a name, and give the number of its earlier uses."""
         if self.add(name):
             return 0
         self._database.execute("UPDATE names SET number = number + 1 WHERE name = ?", (name,))
@@ -215,7 +215,7 @@ class NameSet:
         return int(self._database.execute(select, (name,)).fetchone()[0])
 
     def in_steps(self, size: int = 500) -> Iterator[list[str]]:
-        """In sorted order."""
+        """Give the names in sorted order, `size` at a time."""
         rows = self._database.execute("SELECT name FROM names ORDER BY name")
         while step := rows.fetchmany(size):
             yield [name for (name,) in step]

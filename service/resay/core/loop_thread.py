@@ -23,7 +23,7 @@ _EXIT_S = 5  # after that, the process ends with the resource still open
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """Python starts no thread once it is exiting. A name lookup then runs on the loop."""
+    """An executor that runs work inline once Python is exiting and will start no thread."""
 
     def submit(self, work: Callable[..., _T], /, *args: Any, **named: Any) -> Future[_T]:
         with suppress(RuntimeError):
@@ -77,7 +77,7 @@ class LoopThread(Generic[_R]):
             return asyncio.run_coroutine_threadsafe(self._until_closed(work), self._loop)
 
     async def resource(self) -> _R:
-        """Only for work that was submitted. It is opened when it is first needed."""
+        """Give the resource, opening it on first use. Only submitted work may call this."""
         async with self._opening:
             if self._resource is None:
                 self._resource = await self._opened.enter_async_context(self._open())

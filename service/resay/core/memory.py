@@ -5,15 +5,15 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
-SMALL = 64 << 10  # up to this size, a hold never waits and is not counted
+SMALL = 64 << 10  # up to this size, a reservation never waits and is not counted
 
 
 class NoRoom(Exception):
-    """A hold has waited as long as it may."""
+    """A reservation has waited for memory as long as it may."""
 
 
 class BytePool:
-    """Bytes that are shared out. One hold at a time may pass the limit, so that any size fits."""
+    """A budget of memory. One reservation at a time may pass its limit, so that any size fits."""
 
     def __init__(self, limit: float) -> None:
         self.limit = limit

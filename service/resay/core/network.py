@@ -29,7 +29,7 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICAT
 def outside(environ: Mapping[str, str]) -> dict[str, str]:
     """An environment as it was before `resay run` changed it.
 
-    A resay inside a run goes past the outer one, which would else wait for the inner one's lease.
+    A resay inside a run must bypass the outer one, or that would wait for the inner one's lease.
     """
     changed = jsontext.decode(environ.get(RUN_VARIABLE) or "{}").get("changed", {})
     before = {name: was for name, (was, now) in changed.items() if environ.get(name) == now}
@@ -61,7 +61,7 @@ class Network:
 
     @functools.cached_property
     def roots(self) -> list[bytes]:
-        """All that any of a program's libraries would trust."""
+        """The root certificates that any of a program's libraries would trust."""
         file, folder = map(self._environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
         system = ssl.get_default_verify_paths().openssl_cafile
         usual = [] if file else [system, certifi.where()]

@@ -120,7 +120,7 @@ class Stopping:
 
 
 class Batcher(Generic[_Question, _Reply]):
-    """Gathers the questions of one turn of the event loop into one round trip.
+    """Gathers the questions of a few turns of the event loop into one round trip.
 
     `send` takes all the questions, and gives their replies in the same order.
     """

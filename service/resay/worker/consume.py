@@ -143,7 +143,10 @@ class RequestHandler:
         return handle
 
     def _plan(self, delivery: Delivery, raw: bytes, provider: str | None = None) -> Plan:
-        """Raises Refused. Dispatch checks the sender too, since some publishers can reach it."""
+        """Plan a request, or raise Refused.
+
+        The sender is checked at dispatch too, since some publishers can reach those queues.
+        """
         trusted = sender_of(delivery, self._broker.user) == GATEWAY
         handed = read_handover(delivery.headers.get(KEYED)) if trusted else None
         plan, keyed = make_keyed_plan(raw, self._settings, provider, sample_of(delivery), handed)

@@ -54,7 +54,7 @@ class DispatchQueues:
         return [*self.stages.values(), *self._orphan_stages()]
 
     async def queue_for(self, route: Route) -> Queue:
-        """While a team cannot be given a queue, it uses the one that the others share."""
+        """Give a team's queue, or the shared one while the team cannot have its own."""
         if (queue := self._queues.dispatch(*route)) not in self.stages:
             listed = len(self.routes) < _MOST_TEAM_QUEUES and await self._roster.add([route])
             if not listed and route.team != FLEX:
@@ -97,7 +97,7 @@ class DispatchQueues:
         self._changed.set()
 
     async def run(self) -> None:
-        """Until it is cancelled. Raises ConfigError."""
+        """Consume the queues until cancelled. Raises ConfigError."""
         await until_first(self._run_consumers(), self._follow_roster(), self._look_for_lanes())
 
     async def _run_consumers(self) -> None:
@@ -115,7 +115,7 @@ class DispatchQueues:
             await cancel_all(running.values())
 
     async def _look_for_lanes(self) -> None:
-        """The store says when a lane is made. The broker knows of those that it has forgotten."""
+        """Ask the broker now and then which lanes exist, since the store may forget some."""
         while True:
             await next(iter(self.stages.values())).consumer.attached.wait()
             wait_s = 1

@@ -144,7 +144,7 @@ class Outbox:
         )
 
     def _passed_on(self, delivery: Delivery, more: dict[str, Any]) -> Outgoing:
-        """As it came, with its sender and its trace, and without the broker's own headers."""
+        """Copy a message to publish it again, with its sender and trace but no broker headers."""
         sender = {ON_BEHALF_OF: sender_of(delivery, self._broker.user)}
         return as_it_came(delivery)._replace(
             headers=sender | self._trace(delivery) | more, signed=True
@@ -194,7 +194,7 @@ class Outbox:
 
 
 def _is_left_running(delivery: Delivery, answered: Answered) -> bool:
-    """A job that can wait is meant to be stopped, and asks again when it is resumed."""
+    """Whether this request's job may stop and ask again later, so that it needs no dead letter."""
     with suppress(Refused):
         job = job_of(delivery)
         return bool(job and job.id and answered.plan and answered.plan.within_s)

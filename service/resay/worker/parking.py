@@ -14,7 +14,7 @@ _LOOK_EVERY_S = 0.1
 
 
 class QueueParking:
-    """The Parking in RabbitMQ. Its methods raise BrokerDown.
+    """Parks requests in RabbitMQ until their provider's batch ends. Its methods raise BrokerDown.
 
     A slot is never deleted, since a twin may be on its way there.
     """
@@ -32,7 +32,7 @@ class QueueParking:
 
     async def holds_any(self, provider: str, slot: int) -> bool:
         if (state := await self._broker.depth(self._queues.slot(provider, slot))) is None:
-            # With those before it, or `slots` would stop short.
+            # Declare the earlier slots too, since `slots` stops counting at the first gap.
             await self._broker.declare(*(self._queues.slot(provider, n + 1) for n in range(slot)))
         return bool(state and state.messages)
 

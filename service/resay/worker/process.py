@@ -113,7 +113,8 @@ class Worker:
     async def _consume(self) -> None:
         queues = self._queues
         await self._broker.declare(queues.results, queues.dead, queues.tool_calls)
-        while not await self._can_publish():  # what it took, another worker could answer
+        # Take no request before it can be answered, since another worker may be able to.
+        while not await self._can_publish():
             await base.pause_before_retry()
         await until_first(
             self._watch_queues(),
@@ -163,7 +164,7 @@ class Worker:
             await asyncio.sleep(_QUEUE_POLL_S)
 
     def _may_have_changed(self, states: dict[Queue, QueueState]) -> list[Queue]:
-        """A team's queue is still empty if this worker would take from it, and holds nothing."""
+        """The queues to measure again. A team's is skipped while this worker finds it idle."""
         queues, dispatch = self._queues, self._dispatch
         idle: set[Queue] = set()
         for queue, (provider, team) in dispatch.routes.items():

@@ -95,7 +95,7 @@ def _with_endpoints(provider: Provider, where: str) -> Provider:
 
 
 def _checked(access: _Access, where: str) -> _Access:
-    """The settings that providers and endpoints both have, in their one form."""
+    """Check and normalize the settings that providers and endpoints both have."""
     if access.base_url is not None:
         check_url(f"{where}.base_url", access.base_url, ("http", "https"))
         access = replace(access, base_url=access.base_url.rstrip("/"))
@@ -140,7 +140,7 @@ def _check_fallbacks(name: str, providers: Mapping[str, Provider]) -> None:
 def _headers(
     given: dict[str, str], where: str, form: re.Pattern[str], wanted: str
 ) -> dict[str, str]:
-    """With their names in lower case. No value is shown, since it may be a secret."""
+    """Check headers and put their names in lower case. Errors show no value: it may be secret."""
     for name, value in given.items():
         _check_header(where, name)
         if not form.fullmatch(value):

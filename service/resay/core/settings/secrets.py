@@ -1,4 +1,4 @@
-"""What an endpoint is sent that must appear nowhere else."""
+"""Reads an endpoint's API key and secret headers, which must never be logged or stored."""
 
 import hashlib
 from collections.abc import Mapping

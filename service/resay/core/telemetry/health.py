@@ -19,8 +19,9 @@ def handlers(
     warnings: Callable[[], Iterable[str]],
     of_all: Callable[[], Awaitable[bytes]] | None = None,
 ) -> dict[str, Handler]:
-    """By path. `not_ready` gives the reason why the process cannot do its work, if there is one.
+    """Make the handlers of the metrics and health routes, by path.
 
+    `not_ready` gives the reason why the process cannot do its work, if there is one.
     `warnings` gives what is wrong while it can still do some of it. `of_all` gives the metrics, if
     several processes share the port.
     """

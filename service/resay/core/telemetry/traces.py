@@ -16,7 +16,7 @@ _NO_SPAN = nullcontext()
 
 
 class Tracer:
-    """Tracing that is off."""
+    """Makes spans. This base class does nothing, and is used while tracing is off."""
 
     on = False
 

@@ -109,7 +109,10 @@ def in_an_outage(
     *,
     stopped: bool,
 ) -> Iterator[tuple[AdmissionRequest, NotAdmitted]]:
-    """`stopped` says that the worker takes no more of this provider's requests."""
+    """Give each request that should stop waiting for an outage to end, with its verdict.
+
+    `stopped` says that the worker takes no more of this provider's requests.
+    """
     for line, (wait, asks) in held.items():
         if wait.reason != "outage":
             continue
@@ -139,7 +142,7 @@ class _Turn(NamedTuple):
 
     state: ProviderState
     now: float
-    standings: list[TryFeedback]
+    feedback: list[TryFeedback]
     made: Schedule[AdmissionRequest]
     unpaced_starts: int
     leaving: dict[AdmissionRequest, NotAdmitted]
@@ -187,7 +190,7 @@ class Throttle:
         return self.health.paused and self.fallbacks_paused()
 
     async def admit(self, ask: AdmissionRequest) -> Ticket | NotAdmitted:
-        """The ticket holds a slot until `release`."""
+        """Wait until a try may start, or is refused. A ticket holds a slot until `release`."""
 
         def abandon(verdict: Ticket | NotAdmitted | None) -> None:
             self._remove(ask)
@@ -252,9 +255,9 @@ class Throttle:
             self.targets[name] = EndpointRef(name, self._keyring.secrets[name].fingerprint, *limits)
 
     def _decide(self, reports: list[_Reported], state: ProviderState, now: float) -> _Turn:
-        """It may run several times, so it changes nothing but `state`."""
+        """Decide one turn. This may run several times, so it changes nothing but `state`."""
         state.lanes_made = max(state.lanes_made, self.lanes_made)
-        standings = [
+        feedback = [
             settle(state, now, ticket, report, self._recent.lately(ticket.model, now))
             for ticket, report, _ in reports
         ]
@@ -264,9 +267,7 @@ class Throttle:
         made = schedule(state, now, self._lines, self.targets, room)
         health = health_of(state, now, list(self.targets.values()))
         gone, crowded = self._make_room(state, now, made.held, health)
-        return _Turn(
-            state, now, standings, made, int(allowed - room.unpaced), gone, crowded, health
-        )
+        return _Turn(state, now, feedback, made, int(allowed - room.unpaced), gone, crowded, health)
 
     def _make_room(
         self, state: ProviderState, now: float, held: Held, health: ProviderHealth
@@ -295,9 +296,9 @@ class Throttle:
         self._crowded = turn.crowded
         self._ramp.take(turn.unpaced_starts)
         self._note(turn.health, turn.state.lanes_made)
-        for (_, _, reply), standing in zip(reports, turn.standings, strict=True):
+        for (_, _, reply), feedback in zip(reports, turn.feedback, strict=True):
             if not reply.done():
-                reply.set_result(standing)
+                reply.set_result(feedback)
         for ask, ticket in turn.made.granted:
             if self._remove(ask):
                 self._busy[ticket.target.name] += 1
@@ -315,7 +316,7 @@ class Throttle:
         self._shares.charge([Want(a.line.team, a.line.model) for a, _ in made.granted], waiting)
 
     def _remove(self, ask: AdmissionRequest) -> bool:
-        """Gives whether it was still waiting."""
+        """Take a request out of its line, and say whether it was still waiting."""
         with suppress(KeyError, ValueError):
             self._lines[ask.line].remove(ask)
             if not self._lines[ask.line]:

@@ -29,7 +29,7 @@ class _Limit(NamedTuple):
 
 
 class Holds:
-    """Takes and settles those reservations. Its methods raise CacheDown."""
+    """Takes and settles the reservations of provider batches. Its methods raise CacheDown."""
 
     def __init__(self, settings: Settings, limits: Limits, clock: Clock) -> None:
         self._settings = settings
@@ -70,7 +70,7 @@ class Holds:
         return None
 
     async def settle(self, id: str, team: str, job: JobTerms | None, dollars: float | None) -> None:
-        """Only the first time counts. With no `dollars`, the batch costs what was likely."""
+        """Turn a reservation into spending, once. With no `dollars`, its likely cost is used."""
 
         def settle(ledger: Ledger, _now: float) -> None:
             if held := ledger.holds.pop(id, None):

@@ -107,7 +107,7 @@ Denial = Literal["over_budget", "unknown_price"]
 
 
 def name_of(team: str) -> str:
-    """In the store. No provider's name has a space."""
+    """Name a team's ledger in the store. The space keeps it apart from any provider's name."""
     return f"quota {team}"
 
 
@@ -137,7 +137,7 @@ def begin_period(ledger: Ledger, rules: Namespace, now: float) -> None:
 
 
 def settle(ledger: Ledger, rules: Namespace, now: float, outcome: Settlement) -> None:
-    """All but its dollars, which a worker adds as one sum."""
+    """Record a call's tokens and its model's price. Its worker adds the dollars, as one sum."""
     need = outcome.reservation.need
     if not outcome.tried:
         _use_rate(ledger, rules, now, -1, -_reserved_tokens(rules, need))
@@ -161,8 +161,9 @@ def admit(
     others: Sequence[WorkerEntry],
     lost_before: float,
 ) -> dict[_K, Reservation | Denial]:
-    """In order. `held` are this worker's reservations. Those who get nothing go on waiting.
+    """Reserve for the waiting calls in order, or deny them. Those left out go on waiting.
 
+    `held` are this worker's reservations.
     The `others` whose reservations ended by `lost_before` are taken to have died.
     """
     live = [each for each in others if each.until > lost_before]
@@ -248,7 +249,7 @@ def _use_rate(ledger: Ledger, rules: Namespace, now: float, requests: int, token
 
 
 def unpack(packed: bytes, now: float) -> Ledger:
-    """Raises Damaged. Taking it for empty would give its team all of its budget again."""
+    """Decode a ledger, or raise Damaged: an empty one would give a team its whole budget again."""
     try:
         ledger = msgspec.msgpack.decode(packed, type=Ledger) if packed else Ledger()
     except (msgspec.DecodeError, UnicodeError):

@@ -83,7 +83,7 @@ class Quota:
         return max((self.limits.budget_usd or 0) - ledger.total(self._shared.now()), 0)
 
     async def reserve(self, need: Need, rank: tuple[float, ...]) -> Reservation | OverQuota:
-        """A reservation must be settled."""
+        """Wait for a reservation or a refusal. The caller must settle a reservation."""
 
         def abandon(verdict: Reservation | OverQuota | None) -> None:
             with suppress(ValueError):
@@ -95,7 +95,7 @@ class Quota:
         return await self._loop.wait_for(ask.turn, abandon)
 
     def settle(self, outcome: Settlement) -> asyncio.Future[None]:
-        """The future ends once all workers can know of it. It need not be awaited."""
+        """Record what a call used. Await the future only to know that all workers can see it."""
         self._outcomes.append((outcome, told := asyncio.get_running_loop().create_future()))
         self._untold.add(told)
         told.add_done_callback(self._untold.discard)
@@ -103,7 +103,7 @@ class Quota:
         return told
 
     async def flush(self) -> None:
-        """For a worker that stops. A reservation that it did not settle would count as spent."""
+        """Wait until every settlement is written, or its reservation would count as spent."""
         if self._untold:
             await asyncio.wait(self._untold)
 
@@ -132,7 +132,7 @@ class Quota:
     def _decide(
         self, outcomes: list[Settlement], ledger: Ledger, now: float
     ) -> tuple[Ledger, dict[_BudgetRequest, Reservation | Denial]]:
-        """It may run several times, so it changes nothing but `ledger`."""
+        """Decide one turn. This may run several times, so it changes nothing but `ledger`."""
         self._bring_up_to_date(ledger, now)
         if ledger.ends_at == self._stored.ends_at:
             ledger.spent = max(ledger.spent, self._stored.spent)
@@ -230,7 +230,7 @@ class _JobQuota(Quota):
 
 
 class Quotas:
-    """Those of the teams that have one, and of the capped jobs that this worker is busy with."""
+    """The quotas of the teams that have one, and of the capped jobs that this worker serves."""
 
     def __init__(
         self,
@@ -249,7 +249,7 @@ class Quotas:
         self._tasks = Tasks()
 
     def of_job(self, job: JobTerms | None) -> Quota | None:
-        """Reserve in it at once, since it ends when it is idle."""
+        """Give a capped job's quota. Reserve in it at once, since it ends when it is idle."""
         if job is None or job.max_cost is None:
             return None
         if job not in self._jobs:

@@ -68,7 +68,7 @@ class WaitQueueKey(NamedTuple):
 
     @classmethod
     def of(cls, model: str, allowed: Iterable[str], team: str = OTHERS) -> "WaitQueueKey":
-        """A model's name is the user's text, so only so much of it is shared."""
+        """Make a key. A long model name is shortened, since it goes into the shared state."""
         if len(model) > _LONGEST_MODEL:
             model = f"{model[: _LONGEST_MODEL - 9]}~{zlib.crc32(model.encode()):08x}"
         return cls(model, frozenset(allowed), team=team)
@@ -130,7 +130,7 @@ def schedule(
     targets: Mapping[str, EndpointRef],
     room: Room,
 ) -> Schedule[_W]:
-    """Each line is sorted by rank. A line that has to wait does not hold up the others."""
+    """Grant tickets from lines that are sorted by rank. A line that must wait holds up no other."""
     made: Schedule[_W] = Schedule()
     heads: dict[str, list[tuple[tuple[float, ...], int, WaitQueueKey]]] = {}  # a heap for each team
     for line, waiters in lines.items():
@@ -164,7 +164,7 @@ def _choose(
     targets: Mapping[str, EndpointRef],
     room: Room,
 ) -> EndpointRef | Wait | None:
-    """None means that only this worker's own bounds are in the way."""
+    """Choose an endpoint or a wait. None means that only this worker's bounds are in the way."""
     waits = {
         name: tickets.wait_at(
             state, now, targets[name], line.model, waiter.estimate, again=name in line.failed

@@ -28,7 +28,7 @@ class Format(NamedTuple, Generic[_S]):
 
 
 class SharedState(Generic[_S]):
-    """While the store is away, a worker goes on with its own copy."""
+    """A state that all workers share. While the store is away, each goes on with its own copy."""
 
     def __init__(self, store: Limits, name: str, form: Format[_S], clock: Clock) -> None:
         self._store = store
@@ -52,8 +52,9 @@ class SharedState(Generic[_S]):
         return self._form.unpack(self._packed, self.now())
 
     async def change(self, step: Callable[[_S, float], _T]) -> _T:
-        """One at a time. `step` may be run several times, and only the last run counts.
+        """Apply `step` to the state and store the result. Calls must not overlap.
 
+        `step` may be run several times, and only the last run counts.
         Raises Damaged, and then asks the store again at the next change.
         """
         packed, reply = self._run(step)

@@ -87,7 +87,7 @@ class AccountError(Struct, frozen=True):
 class RefusedKey(Struct, omit_defaults=True):
     """A key that its endpoint has refused.
 
-    Is kept for each key, since workers do not all get a new one at the same time.
+    One is kept for each key, since workers do not all get a new one at the same time.
     """
 
     cause: AccountError
@@ -163,7 +163,7 @@ def pack(state: ProviderState) -> bytes:
 
 
 def unpack(packed: bytes, now: float) -> ProviderState:
-    """Without what is too old to matter. What is damaged is learned again."""
+    """Decode a state, without what is too old to matter. A damaged one is learned again."""
     if packed:
         with suppress(msgspec.DecodeError, UnicodeError):
             return _without_the_old(_decode(packed), now)

@@ -68,7 +68,10 @@ def wait_at(
     *,
     again: bool = False,
 ) -> Wait | None:
-    """A request that has failed here may be at fault itself, so others get a trial before it."""
+    """Give the wait before a try may start at this endpoint, or None if it may start now.
+
+    `again` says that the request has failed here. It may be at fault, so others get a trial first.
+    """
     late_s = _HEAD_START_S * again
     waits = (each.wait_s(now - late_s * each.is_open) for each in breakers(state, to, model))
     if seconds := max(waits, default=0):
@@ -99,7 +102,7 @@ def take(
 
 
 def breakers(state: ProviderState, of: EndpointRef, model: str | None = None) -> list[Breaker]:
-    """Those of all models, and those of this one."""
+    """The circuit breakers that apply to a whole endpoint, and to this model there."""
     endpoint = state.endpoint(of.name)
     pace = None if model is None else state.pace(of.name, model)
     found = [endpoint.breaker if endpoint.unreachable else None, pace.breaker if pace else None]
@@ -121,7 +124,7 @@ def cause_at(
 def use_ceiling(
     state: ProviderState, now: float, of: EndpointRef, requests: int, tokens: int
 ) -> None:
-    """`tokens` may be negative, to settle an estimate."""
+    """Count use against the configured limits. Negative `tokens` correct an estimate."""
     endpoint = state.endpoint(of.name)
     endpoint.requests_due = due_after(endpoint.requests_due, now, requests, of.requests_per_minute)
     endpoint.tokens_due = due_after(endpoint.tokens_due, now, tokens, of.tokens_per_minute)
