@@ -17,7 +17,7 @@ from resay.core.settings import Settings
 
 
 def make_store(settings: Settings) -> Store:
-    """It connects when it is first used, and again whenever it must. Raises ConfigError."""
+    """Make a store that connects on first use, and again whenever it must. Raises ConfigError."""
     store = make_state_store(settings)
     if settings.bucket_url:
         store.bucket = Bucket(settings.bucket_url, settings.bucket_timeout_s)
@@ -43,7 +43,7 @@ def make_session_store(settings: Settings) -> Store:
 
 @asynccontextmanager
 async def open_store(settings: Settings) -> AsyncIterator[Store]:
-    """For a command, which cannot wait for the store. Raises ConfigError if it is not there."""
+    """Open the store for a command, which cannot wait. Raises ConfigError if it is down."""
     store = make_store(settings)
     try:
         await store.check()

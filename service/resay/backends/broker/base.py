@@ -122,7 +122,7 @@ class Broker(Protocol):
 
     @property
     def user(self) -> str:
-        """Whom the broker takes this process for."""
+        """The user as whom the broker has authenticated this process."""
 
     @property
     def alarm(self) -> str | None:
@@ -194,7 +194,7 @@ class Broker(Protocol):
 async def numbered(
     broker: Broker, queue_of: Callable[[str, int], Queue], provider: str
 ) -> dict[Queue, QueueState]:
-    """The lanes or the slots that a provider has. Raises BrokerDown."""
+    """Find a provider's lanes or slots, from 1 up to the first gap. Raises BrokerDown."""
     found: dict[Queue, QueueState] = {}
     while state := await broker.depth(queue := queue_of(provider, len(found) + 1)):
         found[queue] = state

@@ -57,7 +57,7 @@ def arrival(delivery: Delivery, now: float) -> float:
 
 
 def published_at(delivery: Delivery, arrived_at: float) -> float:
-    """By its publisher's clock, if that gives a time that can be true."""
+    """When a request was published, by its publisher's clock, or else when it arrived."""
     microseconds = _number(delivery, SENT_AT)
     said = delivery.timestamp if microseconds is None else microseconds / 1e6
     return said if said and 0 <= arrived_at - said < _LONGEST_WAIT_S else arrived_at
@@ -77,7 +77,7 @@ def job_header(job: JobTerms) -> dict[str, str]:
 
 
 def job_of(delivery: Delivery) -> JobTerms | None:
-    """Raises Refused, since a cost cap that cannot be read must not be ignored."""
+    """Read a request's job. Raises Refused, since an unreadable cost cap must not be ignored."""
     if JOB not in delivery.headers:
         return None
     try:

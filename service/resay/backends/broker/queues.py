@@ -23,7 +23,7 @@ class Queue(NamedTuple):
 
     @property
     def routing_key(self) -> str:
-        """By which the inbox leads to it."""
+        """The key with which the inbox exchange routes to this queue."""
         return self.name.rpartition(".")[2]
 
 
@@ -48,7 +48,7 @@ class Queues:
         self.tool_calls = Topic(f"{prefix}.tool_calls")
 
     def dispatch(self, provider: str, team: str = OTHERS) -> Queue:
-        """The chart's keda.yaml makes the same names."""
+        """The queue of a team's misses for a provider. The chart's keda.yaml has the same names."""
         if team == FLEX:
             return Queue(f"{self._prefix}.flex.{provider}")
         if team == OTHERS:

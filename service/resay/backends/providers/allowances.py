@@ -30,7 +30,7 @@ class Allowance(NamedTuple):
 
 
 def stated_in(headers: Mapping[str, str]) -> dict[str, Allowance]:
-    """By kind: `requests`, `tokens`, `input_tokens` or `output_tokens`."""
+    """Read the limits by kind: `requests`, `tokens`, `input_tokens` or `output_tokens`."""
     stated = {}
     for kind, limit_name, remaining_name, reset_name in _NAMES:
         if limit := _count(headers.get(limit_name, "")):
@@ -47,7 +47,7 @@ def _count(text: str) -> float | None:
 
 
 def _seconds(text: str) -> float:
-    """A duration such as `2m59.56s`. One in milliseconds is as good as none."""
+    """Read a duration such as `2m59.56s`. One in milliseconds is too short to matter, and is 0."""
     parts = _DURATION.fullmatch(text)
     hours, minutes, seconds = (float(each or 0) for each in parts.groups()) if parts else (0, 0, 0)
     return hours * 3600 + minutes * 60 + seconds

@@ -42,7 +42,7 @@ class Keyring:
 
     Making it raises ConfigError. An endpoint that lacks a key that it needs is left out.
 
-    With `callers_keys` the first is not, since each request may bring a key for it.
+    With `callers_keys` the first endpoint is always kept, since a request may bring its key.
     """
 
     def __init__(

@@ -44,7 +44,7 @@ class BatchStatus(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """By what a batch is found again, if its creation got no reply."""
+    """What identifies a batch, so that it can be found if its creation got no reply."""
 
     name: str
     since: float
@@ -88,13 +88,13 @@ class BatchApi(ABC):
 
     @abstractmethod
     def line(self, custom_id: str, body: Json) -> bytes:
-        """With what ends it."""
+        """Encode one request of a batch, with the separator that follows it."""
 
     @abstractmethod
     async def create(
         self, name: str, lines: IO[bytes], before: Callable[[], Awaitable[None]]
     ) -> str:
-        """Gives the provider's id. `before` is awaited just before the step that costs money."""
+        """Create a batch and give its id. `before` is awaited just before the step that costs."""
 
     @abstractmethod
     async def find(self, wanted: Wanted) -> BatchStatus | None: ...
@@ -111,7 +111,7 @@ class BatchApi(ABC):
 
     @abstractmethod
     async def delete(self, name: str, status: BatchStatus | None) -> None:
-        """All that the provider keeps of it, also if it was never created."""
+        """Delete all that the provider keeps of a batch, even one that was never created."""
 
     async def warm(self, body: Json) -> Json:
         """Make one ordinary call."""
@@ -128,7 +128,7 @@ class BatchApi(ABC):
     async def _post_file(
         self, path: str, around: tuple[bytes, bytes], lines: IO[bytes], end: int, **headers: str
     ) -> Json:
-        """`end` is how many bytes of the lines are sent."""
+        """Post the first `end` bytes of `lines`, between the two parts of `around`."""
 
         async def blocks() -> AsyncIterator[bytes]:
             lines.seek(0)
@@ -193,7 +193,7 @@ class BatchApi(ABC):
 
 
 class OpenAiBatches(BatchApi):
-    """OpenAI's, which Azure and Groq share. It cannot delete a batch, but only its files."""
+    """OpenAI's batch API, which Azure and Groq share. It can delete only a batch's files."""
 
     most_lines, most_bytes = 50_000, 95_000_000  # Groq takes half of OpenAI's 200 MB
 
@@ -290,7 +290,7 @@ class AnthropicBatches(BatchApi):
         return _id_in(await self._post_file(self._PATH, around, lines, lines.tell() - 1))
 
     async def find(self, wanted: Wanted) -> BatchStatus | None:
-        """By its time and its size. One that has ended comes first, since its ids can tell."""
+        """Match by time and size. An ended batch is preferred, since its ids can confirm it."""
         listed = objects((await self._ask("GET", f"{self._PATH}?limit=1000")).get("data"))
         like = [
             self._status(each)
@@ -312,7 +312,7 @@ class AnthropicBatches(BatchApi):
         await self._ask("POST", f"{self._PATH}/{id}/cancel")
 
     async def answers(self, status: BatchStatus) -> AsyncGenerator[Answer]:
-        """Not from `results_url`, since the key must go to no other address."""
+        """This does not follow `results_url`, since the key must go to no other address."""
         async with aclosing(self._lines(f"{self._PATH}/{status.id}/results")) as lines:
             async for line in lines:
                 message = as_object(as_object(line.get("result")).get("message"))
@@ -324,7 +324,7 @@ class AnthropicBatches(BatchApi):
 
 
 class GeminiBatches(BatchApi):
-    """Gemini's, with the requests inline. Its reply holds every answer twice, so they are few."""
+    """Gemini's batch API, with inline requests. Batches are small: each answer comes twice."""
 
     most_lines, most_bytes = 5000, 19_000_000
 
@@ -396,7 +396,7 @@ def _object(raw: bytes) -> Json:
 
 
 def _id_in(holder: Json, field: str = "id") -> str:
-    """As it can stand in a URL."""
+    """Read an id from a reply, quoted for use in a URL. Raises BatchError if there is none."""
     if not (id := as_text(holder.get(field))):
         raise BatchError(None)
     return quote(id, safe="")

@@ -152,7 +152,7 @@ def _is_a_wait(status: int, error: Json) -> bool:
 
 
 def _reasons(error: Json) -> list[str]:
-    """The names for programs, wherever a provider puts them."""
+    """The machine-readable names of an error, wherever its provider puts them."""
     holders = (*objects(error.get("details")), as_object(error.get("metadata")))
     names = (
         error.get("type"),
@@ -163,15 +163,16 @@ def _reasons(error: Json) -> list[str]:
 
 
 def is_daily_quota(error: Json) -> bool:
-    """Google's, which is one model's, and whose `retryDelay` of seconds will not help."""
+    """Whether Google says that one model's daily quota is spent. Its `retryDelay` will not help."""
     details = objects(error.get("details"))
     violations = (each for detail in details for each in objects(detail.get("violations")))
     return any("PerDay" in as_text(each.get("quotaId")) for each in violations)
 
 
 def account_fault(status: int, error: Json) -> AccountFault | None:
-    """A 403 with no reason is none, since it is often about one model, region or prompt.
+    """The fault of the key or the account that an error shows, if it shows one.
 
+    A 403 with no reason does not count, since it is often about one model, region or prompt.
     Words count only at the start of a message, because the rest may quote a request.
     """
     status = status if status >= 300 else _implied_status(error)
@@ -183,7 +184,7 @@ def account_fault(status: int, error: Json) -> AccountFault | None:
 
 
 def classify_inside(error: Json) -> tuple[Code, Retry]:
-    """The same for an error inside a 200, where the model may already have run."""
+    """Classify an error inside a 200, where the model may already have run."""
     status = _implied_status(error)
     code, retry = classify(status, {}, error)
     turned_away = status in _TURNED_AWAY or _is_a_wait(status, error)

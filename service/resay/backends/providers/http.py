@@ -259,7 +259,7 @@ class ProviderClient:
 
 
 def _with_tokens(secrets: Secrets, signed: Mapping[str, str]) -> Secrets:
-    """An error may quote those too."""
+    """Add a sign-in's tokens to the secrets that are redacted, since an error may quote them."""
     names = signed.keys() & {"authorization", "x-amz-security-token"}
     return secrets._replace(headers=secrets.headers | {name: signed[name] for name in names})
 
@@ -293,7 +293,7 @@ def _is_stream(start: bytes, content_type: str, api: Api) -> bool:
 
 
 async def _whole(blocks: AsyncIterator[bytes], expected: int, memory: ByteReservation) -> bytes:
-    """While it waits for room it reads nothing, and so the provider waits too."""
+    """Read a whole reply. While this waits for memory it reads nothing, so the provider waits."""
     await memory.cover(expected)
     raw = io.BytesIO()
     async for block in blocks:
@@ -303,7 +303,7 @@ async def _whole(blocks: AsyncIterator[bytes], expected: int, memory: ByteReserv
 
 
 async def _until_broken(blocks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-    """Whether a stream that breaks or stalls was whole is for its assembler to say."""
+    """End quietly if a stream breaks or stalls. Its assembler says whether it was whole."""
     with suppress(aiohttp.ClientError):
         async for block in blocks:
             yield block

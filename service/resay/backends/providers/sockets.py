@@ -24,7 +24,7 @@ NOT_CONNECTED = (
 
 
 class _ProviderRequest(aiohttp.ClientRequest):
-    """The hook of `resay run` knows resay's own calls by this mark."""
+    """A request that is marked, so that the hook of `resay run` knows it for resay's own."""
 
     resay_role = "provider"
 
@@ -33,7 +33,7 @@ def open_session(
     proxy: str | None,
     trust: ssl.SSLContext | None = None,
 ) -> aiohttp.ClientSession:
-    """It is given its proxy, since aiohttp's trust_env would look one up for every request."""
+    """Open a session with a fixed proxy. aiohttp's trust_env would look one up for each request."""
     # Idle connections go before the 5 s at which many servers close them, because a request on
     # a closed one looks as if it may have been billed.
     connector = aiohttp.TCPConnector(
@@ -129,7 +129,7 @@ async def next_block(response: aiohttp.ClientResponse, gather_s: float) -> bytes
 
 @contextmanager
 def _left_in_the_kernel(response: aiohttp.ClientResponse) -> Iterator[None]:
-    """Waking for each event costs more than handling it.
+    """Pause reading the socket, since waking for each event costs more than handling it.
 
     TLS is not paused: it would go on reading, and drop what it had read if the peer reset.
     """

@@ -136,7 +136,7 @@ class Turn(Enum):
 
 
 class ToolCalls(Protocol):
-    """An idempotency record for each tool call. `answers.get_many` reads its outcome."""
+    """An idempotency record for each tool call. `values.get_many` reads its outcome."""
 
     async def take(
         self, call: Address, token: str, lease_s: float, keep_s: float
@@ -221,7 +221,7 @@ class Journal(Protocol):
         """The records whose names start with these letters, in any order."""
 
     async def runs(self) -> list[RunSize]:
-        """Those of all namespaces, in any order."""
+        """The runs of all namespaces, in any order."""
 
     async def drop(self, run: Address) -> None: ...
 
@@ -240,14 +240,14 @@ class Threads(Protocol):
         *,
         replace: bool = True,
     ) -> None:
-        """All in one atomic step. None removes a value."""
+        """Write all the values in one atomic step. None removes a value."""
 
     async def read(
         self, thread: Address, names: Sequence[str], life_s: float
     ) -> list[bytes | None]: ...
 
     async def names(self, thread: Address, start: str, life_s: float, most: int = -1) -> list[str]:
-        """Those that start with these letters, from the last to the first. -1 gives all."""
+        """Up to `most` names with this start, from the last to the first. -1 gives all."""
 
     async def drop(self, thread: Address) -> None: ...
 

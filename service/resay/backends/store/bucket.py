@@ -107,7 +107,7 @@ class Bucket:
     async def get_many(
         self, addresses: Sequence[Address], memory: ByteReservation | None = None
     ) -> list[BucketObject]:
-        """In order, and also those that have expired."""
+        """Read the objects in order, including those that have expired."""
         reads = [asyncio.create_task(self._get(name_of(each), memory)) for each in addresses]
         try:
             return await asyncio.gather(*reads)
@@ -247,7 +247,7 @@ class Bucket:
 
 
 def _open(url: str) -> tuple["ObjectStore", str]:
-    """With no I/O. A folder is reached from the root, since it need not exist yet."""
+    """Make the client, with no I/O. A folder is reached from the root, since it may not exist."""
     try:
         from obstore.exceptions import BaseError
         from obstore.store import LocalStore, from_url

@@ -61,7 +61,7 @@ class Corrupt(Unreadable):
 
 
 class UnknownFormat(Unreadable):
-    """What a later release may have written, and so must be left alone."""
+    """An entry that a later release may have written, and that must be left alone."""
 
 
 _encode = msgspec.msgpack.Encoder().encode

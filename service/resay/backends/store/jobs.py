@@ -97,11 +97,11 @@ class Cancels:
 
 
 async def announce_cancel(boards: Boards, address: Address, now: float) -> bool:
-    """For the batches that are out, which could not ask for the flag of each of their lines."""
+    """Post a cancel for the provider batches under way, which cannot poll a flag for each line."""
     return await boards.post("cancels", {jsontext.encode(address).decode(): b"%f" % now}, 2 * 86400)
 
 
 async def recent_cancels(boards: Boards, since: float) -> dict[Address, float]:
-    """With the time of each."""
+    """The cancels that were announced since then, with the time of each."""
     notes = (await boards.read("cancels")).items()
     return {Address(*jsontext.decode(name)): float(at) for name, at in notes if float(at) >= since}

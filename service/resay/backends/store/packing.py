@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 class _Codecs(threading.local):
-    """Making one costs more than using it, and two threads must not use the same."""
+    """Each thread's zstd codecs. They are costly to make, and threads must not share them."""
 
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(level=3).compress

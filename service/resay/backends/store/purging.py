@@ -144,7 +144,7 @@ async def find_expired(
 async def _narrowed(
     store: Store, selection: Selection, addresses: list[Address]
 ) -> AsyncIterator[Address]:
-    """Those that match by what they hold. Steps share their text, so a run goes as a whole."""
+    """The addresses whose values match. Steps share their text, so a run goes as a whole."""
     for run in (each for each in addresses if each.kind == "journal"):
         steps = await steps_of(store.journal, run)
         if any(selection.takes_copy(run.namespace, step) for step in steps):
@@ -161,7 +161,7 @@ async def _narrowed(
 async def _entries(
     read: _Read, selection: Selection, addresses: list[Address]
 ) -> AsyncIterator[Address]:
-    """Only those are read whose addresses cannot tell."""
+    """The entries that match. One is read only if its address is not enough to decide."""
     unsure = []
     for address in addresses:
         by_payer = selection.keys and address.kind == "vector"

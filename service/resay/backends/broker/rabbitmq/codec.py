@@ -121,7 +121,7 @@ def _short(payload: bytes, at: int) -> tuple[str, int]:
 
 
 def read_method(payload: bytes) -> Frame:
-    """Methods hold a publisher's bytes too: its routing key, or its `reply_to` in a return."""
+    """Decode a method frame, whose routing key comes from a publisher and may not be UTF-8."""
     method: Frame = commands.INDEX_MAPPING[int.from_bytes(payload[:4])]()
     at, bit = 4, 0
     value: Any

@@ -126,7 +126,7 @@ class RabbitConsumer:
         return True
 
     async def _unless_stuck(self, command: Awaitable[_T], inbox: "_Inbox") -> _T:
-        """A quorum queue with no leader answers nothing, while its connection stays up."""
+        """Await a command with a timeout, since a quorum queue with no leader never answers."""
         loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(_STUCK_AFTER_S) as timeout:
@@ -188,7 +188,10 @@ class _Inbox:
             self.on_message()
 
     def requeue_dropped(self, subscribed: set[str]) -> None:
-        """One whose consumer is still subscribed would come straight back, so it waits for room."""
+        """Requeue the deliveries that there was no room for.
+
+        One whose consumer is still subscribed would come straight back, so it waits for room.
+        """
         waiting: deque[tuple[str | None, RabbitDelivery]] = deque()
         for consumer, delivery in self._dropped:
             if consumer in subscribed:

@@ -22,7 +22,7 @@ _LARGE = 1 << 20
 
 
 class Confirms:
-    """Stands in for `Channel.basic_publish`. aiormq still matches confirms and returns to it."""
+    """Publishes on one channel, in place of `basic_publish`. aiormq still matches the confirms."""
 
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
@@ -101,7 +101,7 @@ class Publisher:
                 declared = True
 
     async def submit(self, inbox: Topic, queue: Queue, message: Outgoing) -> None:
-        """The default exchange comes first, since there is no inbox until a worker has run."""
+        """Try the default exchange and then the inbox, which exists only once a worker has run."""
         self.amqp.has_inbox = True
         if self._refusal is None:
             try:

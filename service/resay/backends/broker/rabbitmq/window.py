@@ -24,9 +24,9 @@ class Subscription(NamedTuple):
 
 
 class Window:
-    """The prefetch window of a consumer.
+    """The prefetch window of a queue that workers share.
 
-    For a queue that workers share. What one has no room for is left to the others.
+    What one worker has no room for is left to the others.
     """
 
     def __init__(self, prefetch: int, budget: BytePool) -> None:
@@ -97,7 +97,7 @@ class Window:
 class ReplyWindow(Window):
     """The prefetch window of a client's reply queue.
 
-    For a queue with one consumer. Large replies wait for room, while small ones pass them.
+    That queue has no other consumer, so large replies wait for room while small ones pass them.
     """
 
     def _has_room_for(self, size: int) -> bool:

@@ -43,7 +43,7 @@ class SignIn(Protocol):
 
 
 class CloudSignIn:
-    """Works on a thread of its own, so that one refresh serves all the calls that wait for it."""
+    """Signs calls with a cloud's credentials, on one thread, so that one refresh serves all."""
 
     def __init__(self, auth: Auth) -> None:
         self._auth = auth

@@ -77,7 +77,7 @@ class Evictor:
                         pass
 
     async def make_room(self, size: int, evicted_before: int) -> bool:
-        """After Redis has refused a write. Says whether anything was evicted since it was sent."""
+        """Evict for a write that Redis refused. Says whether anything went since it was sent."""
         async with self._turn:
             if self.memory.evicted == evicted_before:
                 with suppress(*FAILURES):

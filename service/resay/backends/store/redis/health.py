@@ -73,8 +73,9 @@ def refusal_text(error: Exception) -> str:
 
 
 class Watchdog:
-    """Redis is silent when commands wait and it has answered none, nor a probe, for the timeout.
+    """Ends the commands that wait when Redis has gone silent.
 
+    It is silent when commands wait and it has answered none, nor a probe, for the timeout.
     Time is counted in ticks of the event loop. A late tick counts for little, since replies may
     lie unread while the process is busy.
     """
@@ -222,7 +223,7 @@ class RedisHealth:
         return await self._refusal() is None
 
     async def _try_write(self) -> Exception | None:
-        """A replica, or a server that cannot save, still answers a ping."""
+        """Probe with a write, since a replica or a server that cannot save still answers a ping."""
         return await self._failure_of(self._redis.set(self._probe_key, b"", px=1000))
 
     async def _refusal(self) -> Exception | None:

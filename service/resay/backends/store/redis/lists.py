@@ -1,8 +1,9 @@
 """The lists in Redis: digests, recent purges, boards and the journal.
 
-Format 1: a sorted set of MessagePack records, scored by when each entry was stored.
+Format 1 of the digests: a sorted set of MessagePack records, scored by when each entry was stored.
 
-A sorted set lists the hashes by when each was last added to.
+Format 1 of the journal: a hash of records for each run, with its size under the empty name. A
+sorted set lists those hashes by when each was last added to.
 """
 
 import math
@@ -174,7 +175,7 @@ class RedisJournal:
         return list(found.values())
 
     async def runs(self) -> list[RunSize]:
-        """It also forgets those that have expired, or were evicted or purged."""
+        """List the runs, and drop from the index those that expired or were evicted or purged."""
         index = self._names.runs()
         listed: Any = await self._redis.run(
             lambda client: client.zrange(index, 0, -1, withscores=True)
