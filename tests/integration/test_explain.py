@@ -51,6 +51,13 @@ async def test_a_miss_is_explained_by_the_parts_that_differ(lab, client, provide
     assert provider.calls == 2
 
 
+async def test_content_behind_a_url_is_explained_with_the_way_to_cache_it(lab):
+    image = {"type": "image_url", "image_url": {"url": "https://example.com/chart.png"}}
+    facts = await explain(lab, ask([image]))
+    assert facts["reason"] == "remote_content"
+    assert "cache.ttl_s" in facts["message"]
+
+
 async def test_diff_works_offline_and_its_exit_code_says_whether_the_keys_differ(lab):
     files = {"a": {"id": "1", "body": agent()}, "same": agent(user="ann")}
     files |= {"other": agent(description="\x1b[2J\x9b"), "bad": {"id": "1", "body": {}, "n": 1}}

@@ -28,6 +28,8 @@ _REASONS = {
     "mode_off": "it bypasses the cache, since its cache mode is `off`",
     "provider_tools": "it bypasses the cache, since the provider runs a tool or searches the web. "
     "Set cache.ttl_s to cache it all the same",
+    "remote_content": "it bypasses the cache, since it gives an image or a file by a URL, whose "
+    "content can change. Set cache.ttl_s to cache it all the same",
     "provider_state": "it bypasses the cache, since it uses state that changes at the provider",
     "ambiguous_ids": "it bypasses the cache, since its tool results' ids are not distinct",
 }
