@@ -117,6 +117,17 @@ async def test_credentials_that_end_in_mid_job_lose_no_request_and_never_leak(la
     assert not any(each in kept for each in tokens.issued)
 
 
+@pytest.mark.parametrize("way", SIGN_INS.values(), ids=SIGN_INS)
+async def test_a_worker_that_starts_with_no_credentials_loses_no_request(lab, tokens, way):
+    tokens.is_up = False
+    worker, client = await lab.worker(), await lab.client()
+    waiting = asking(client, way, 5)
+    await worker.until("resay_provider_paused", 1, provider=way[0])
+    tokens.is_up = True
+    assert outcomes(await waiting) == ["miss"] * 5
+    assert await lab.depth("dead") == 0
+
+
 async def test_each_try_is_signed_and_an_id_fits_bedrocks_rule(client, tokens, provider):
     provider.then(Http({"message": "slow down"}, 429, {"x-amzn-errortype": "ThrottlingException"}))
     provider.make_id = lambda *_: f"functions.{'x' * 50}:0"

@@ -17,6 +17,7 @@ from resay.core.jsontext import Json, as_object, as_text, objects
 FAILURE_CODES = (
     *(Code.PROVIDER_REJECTED, Code.OUT_OF_QUOTA, Code.RATE_LIMITED, Code.PROVIDER_ERROR),
     *(Code.PROVIDER_UNREACHABLE, Code.PROVIDER_TIMEOUT, Code.STREAM_CUT, Code.RESULT_TOO_LARGE),
+    Code.NO_API_KEY,
 )
 MAX_BILLED_TRIES = 2
 _FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 20
