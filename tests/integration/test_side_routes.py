@@ -12,7 +12,8 @@ from tests.support.bodies import COMPLETIONS, MESSAGES, ask, continued, outcomes
 
 
 async def test_every_api_misses_once_and_then_hits(anywhere, provider):
-    gateway, client = await anywhere()
+    bedrock = f'providers.bedrock = {{ base_url = "{provider.url}", cloud = "bedrock" }}'
+    gateway, client = await anywhere(bedrock)
     for calls, api in enumerate(APIS, 1):
         reply = await gateway.post(ask(api=api), api=api)
         result = await client.request(ask(api=api), api=api)

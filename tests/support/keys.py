@@ -1,10 +1,11 @@
 import json
 import os
 
-from resay.core.settings import load_settings
+from resay.core.settings import Provider, load_settings
 from resay.engine.plan import make_plan
 
 DEFAULTS = load_settings({"RESAY_CONFIG": os.devnull})
+DEFAULTS.providers["bedrock"] = Provider("https://bedrock.invalid", cloud="bedrock")  # for Converse
 
 
 def plan_of(body, api="openai.chat", settings=DEFAULTS, **members):
