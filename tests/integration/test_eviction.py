@@ -1,6 +1,7 @@
 """A Redis that is full loses answers, and nothing else."""
 
 import asyncio
+import itertools
 import re
 import secrets
 from pathlib import Path
@@ -143,6 +144,26 @@ async def test_each_node_of_a_cluster_makes_its_own_room(lab, on_cluster, cluste
             keys = (Address("answer", "a", f"{step} {n}") for n in range(20))
             await asyncio.gather(*(store.values.put_many({at: b"-" * ANSWER}, 600) for at in keys))
         assert await store.values.get_many(list(state)) == list(state.values())
+        assert store.memory.evicted > 0
+    finally:
+        await cluster.config_set("maxmemory", 0, target_nodes=RedisCluster.PRIMARIES)
+
+
+@pytest.mark.parametrize("place", [0, -1])
+async def test_a_node_that_is_full_of_state_keeps_no_other_from_making_room(
+    lab, on_cluster, cluster_url, place
+):
+    store, cluster = lab.store(), open_client(cluster_url, 1, 5)
+    lab.stack.push_async_callback(cluster.aclose)
+    await cluster.initialize()
+    node = sorted(cluster.get_primaries(), key=lambda each: each.name)[place]
+    addresses = (Address("answer", "a", str(n)) for n in itertools.count())
+    its = (at for at in addresses if cluster.get_node_from_key(store.contents.name_of(at)) == node)
+    await cluster.config_set("maxmemory", "1mb", target_nodes=RedisCluster.PRIMARIES)
+    try:
+        await cluster.config_set("maxmemory", "8mb", target_nodes=node)
+        for address in itertools.islice(its, 1000):
+            await store.values.put_many({address: b"-" * ANSWER}, 600)
         assert store.memory.evicted > 0
     finally:
         await cluster.config_set("maxmemory", 0, target_nodes=RedisCluster.PRIMARIES)

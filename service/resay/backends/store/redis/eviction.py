@@ -58,7 +58,8 @@ class Evictor:
         self._turn = asyncio.Lock()
         self._cursors: dict[str, bytes] = defaultdict(lambda: b"0")  # by node
         self._written = 0
-        self._look_at = self._no_answers_until = -math.inf
+        self._look_at = -math.inf
+        self._no_answers_until: dict[str, float] = {}  # by node
 
     def note_write(self, size: int) -> None:
         """Look at the memory in the background, if enough has been written or time has passed."""
@@ -108,7 +109,7 @@ class Evictor:
     async def _evict_some(self, node: str) -> bool:
         """False if the node has no answers. It is then left alone for as long as that took."""
         clock = asyncio.get_running_loop().time
-        if (began := clock()) < self._no_answers_until:
+        if (began := clock()) < self._no_answers_until.get(node, -math.inf):
             return False
         for _round in range(2):  # the first may begin half way
             cursor = None
@@ -120,7 +121,7 @@ class Evictor:
                     self.memory.evicted += count
                     self.memory.on_evicted(count)
                     return True
-        self._no_answers_until = clock() + (clock() - began)
+        self._no_answers_until[node] = clock() + (clock() - began)
         return False
 
     def _nodes(self) -> list[str]:
