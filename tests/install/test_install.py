@@ -9,7 +9,10 @@ from textwrap import dedent
 
 import pytest
 
+from resay.cli.servers import free_port
+from resay.cli.servers.process import Process
 from resay.testing import default_script
+from tests.support.lab import eventually
 from tests.support.project import ASK
 
 ROOT = Path(__file__).parents[2]
@@ -23,18 +26,43 @@ def run(*command, cwd):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_runs(tmp_path, source):
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
-    python = tmp_path / "venv/bin/python"
+async def test_the_demo_and_the_three_ways_in_run(project, source):
+    folder, scripts = project.folder, project.folder / "venv/bin"
+    run(sys.executable, "-m", "venv", "venv", cwd=folder)
     url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips demand a host
     if source == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
-        url = next(tmp_path.glob("resay-*.whl")).as_uri()
-    run(python, "-m", "pip", "install", f"resay[local] @ {url}", cwd=tmp_path)
-    assert list(tmp_path.glob("venv/lib/*/site-packages/resay/py.typed"))
-    assert "100 tool calls with 100 different ids" in run(
-        python.with_name("resay"), "demo", cwd=tmp_path
-    )
+        run(scripts / "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+        url = next(folder.glob("resay-*.whl")).as_uri()
+    run(scripts / "pip", "install", f"resay[local] @ {url}", cwd=folder)
+    assert list(folder.glob("venv/lib/*/site-packages/resay/py.typed"))
+    assert "100 tool calls with 100 different ids" in run(scripts / "resay", "demo", cwd=folder)
+
+    readme = (ROOT / "README.md").read_text().partition("## Three ways in")[2]
+    cached, mapped, _, published = re.findall(r"^```\w+\n(.*?)^```", readme, re.S | re.M)
+    (folder / "agent.py").write_text(ASK + 'print(say("agent"))')
+    (folder / "tickets.csv").write_text("text\nMy parcel is late\n")
+    project.provider.script = default_script
+    project.env |= {
+        "PATH": f"{scripts}:{os.environ['PATH']}",
+        "RESAY_OPENAI_BASE_URL": project.provider.openai_url,
+        "RESAY_ANTHROPIC_BASE_URL": project.provider.url,
+    }
+    ran = await project.program("sh", "-ec", cached + mapped)
+    assert ran.out.startswith("You said: agent\n" * 2), ran
+    assert "You said: Classify: My parcel is late" in (folder / "labelled.csv").read_text()
+    assert project.provider.calls_by_tier == {"standard": 1, "batch": 1}
+
+    amqp, redis, gateway, metrics = (str(free_port()) for _ in range(4))
+    project.env |= {"RESAY_GATEWAY_PORT": gateway, "RESAY_METRICS_PORT": metrics}
+    options = ("--data-dir", folder / "data", "--amqp-port", amqp, "--redis-port", redis)
+    up = Process([scripts / "resay", "up", *options], folder / "up.log", project.env)
+    try:
+        await eventually(lambda: "Ctrl-C stops it" in up.log.read_text(), 120)
+        url = f"amqp://127.0.0.1:{amqp}"
+        ran = await project.program(scripts / "python", "-c", published, RESAY_AMQP_URL=url)
+    finally:
+        await up.stop(60)
+    assert ran.out == "miss You said: ping\nhit You said: ping\n", ran.err
 
 
 MARKED = f"""{ASK}
