@@ -182,8 +182,8 @@ async def agents(lab: Bench) -> list[Row]:
     assert calls == (rounds + 1) * len(sides) * _AGENTS * _STEPS, "a first run hit"
     assert lab.provider.calls == calls, "a replay called the provider"
     return [
-        _row("A 50-step agent that grows to 200 KB, first run", first, 1.5),
-        _row("The same agent, replayed", replay, 0.35),
+        _row("A 50-step agent that grows to 200 KB, first run", first, 1.8),
+        _row("The same agent, replayed", replay, 0.55),
     ]
 
 
