@@ -44,7 +44,8 @@ async def test_a_tool_conversation_replays_with_no_call(client, worker, api):
     (call,) = paid[0].tool_calls.values()
     assert (call.name, call.arguments) == ("get_tide", {"port": "Brest"})
     assert "14:10" in text_of(paid[1])
-    assert replayed[1].body == paid[1].body
+    # A Responses hit has ids of its own, which are the provider's with a tag.
+    assert re.sub(r"ri-\w{13}", "", repr(replayed[1].body)) == repr(paid[1].body)
     assert outcomes(paid + replayed) == ["miss", "miss", "hit", "hit"]
     assert len(set(all_ids(paid + replayed))) == 2
     assert await provider_calls(worker) == 2
