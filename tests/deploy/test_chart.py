@@ -406,3 +406,13 @@ async def test_only_the_workers_get_a_clouds_identity(release):
     assert workers["serviceAccountName"] == account["metadata"]["name"]
     assert "serviceAccountName" not in gateways
     assert [each["name"] for each in workers["containers"]] == ["worker", "proxy"]
+
+
+@pytest.mark.parametrize(
+    ("page", "rendered"), [("deploying", "LOCAL_KEY"), ("clouds", "eks.amazonaws.com/role-arn")]
+)
+async def test_the_manual_s_values_install(release, tmp_path, page, rendered):
+    text = (ROOT / f"docs/how-to/{page}.md").read_text()
+    (tmp_path / "values.yaml").write_text(re.search("```yaml\n(.*?)```", text, re.S)[1])
+    await release.apply("-f", tmp_path / "values.yaml")
+    assert rendered in json.dumps(release.resources)

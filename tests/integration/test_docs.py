@@ -1,5 +1,6 @@
 """The manual's examples run, and its tables miss nothing."""
 
+import itertools
 import json
 import os
 import re
@@ -16,10 +17,12 @@ from resay.core.errors import RESULT_CODES
 from resay.core.telemetry.metrics import Metrics
 from resay.protocol import messages
 from resay.protocol.apis import APIS
-from tests.support.lab import run_program
+from tests.support.bodies import ask
+from tests.support.lab import eventually, run_program
 from tests.support.project import ASK, Project, counting
 
 ROOT = Path(__file__).parents[2]
+PATH = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
@@ -75,7 +78,7 @@ async def test_the_first_tutorial_runs(project):
     page = named("first-steps").read_text()
     _, program, *steps = map(textwrap.dedent, re.findall(r"   ```\w+\n(.*?)   ```", page, re.S))
     (project.folder / "ask.py").write_text(program)
-    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "OPENAI_API_KEY": "-"}
+    env = {"PATH": PATH, "OPENAI_API_KEY": "-"}
     twice, changed, replayed = [await project.program("sh", "-ec", each, **env) for each in steps]
     assert twice.out == "answer 0\n" * 2, twice.err
     assert "was: High tide on Monday?" in changed.out
@@ -125,14 +128,74 @@ async def test_the_examples_on_tools_run(lab, worker):
     assert await lab.keys("tool") == []
 
 
-async def test_the_example_requests_and_batch_line_are_answered(lab, worker):
+async def test_the_example_requests_are_answered(lab, worker):
     await lab.publish(*map(json.loads, blocks("docs/reference/adapters.md", "json")))
     assert [call["name"] for call in (await lab.result())["tool_calls"].values()] == ["get_tide"]
     await lab.publish(*map(json.loads, blocks("docs/reference/apis.md", "json")))
     assert (await lab.result())["provider"] == "gemini"
-    (lab.folder / "evals.jsonl").write_text(*blocks("docs/how-to/evals.md", "json"))
-    assert (await lab.cli("batch", "evals.jsonl", "-o", "results.jsonl")).code == 0
-    assert "You said: 2+2?" in (lab.folder / "results.jsonl").read_text()
+
+
+async def shell(lab, script, **env):
+    env = os.environ | lab.env | {"PATH": PATH} | env
+    ran = await run_program("sh", "-ec", script, env=env, cwd=lab.folder)
+    assert ran.code == 0, ran
+    return ran.out
+
+
+@pytest.mark.parametrize(
+    ("page", "input", "output", "tier"),
+    [
+        ("evals", "evals.jsonl", "results.jsonl", "standard"),
+        ("waiting", "tickets.jsonl", "out.jsonl", "batch"),
+    ],
+)
+async def test_the_example_jobs_are_quoted_and_answered(lab, page, input, output, tier):
+    lab.configure("providers.openai.batch_poll_s = 0.1")
+    await lab.worker()
+    (lab.folder / input).write_text(*blocks(named("evals"), "json"))
+    assert "They would cost" in await shell(lab, *blocks(named(page), "sh"))
+    assert "You said: 2+2?" in (lab.folder / output).read_text()
+    assert lab.provider.calls_by_tier == {tier: 1}
+
+
+async def test_the_example_purges_erase(lab, client):
+    await client.request(ask(user="customer-42"))
+    await client.request(ask(), namespace="support")
+    await shell(lab, *blocks(named("data"), "sh"))
+    assert await lab.keys("answer") == []
+
+
+async def test_the_example_cancel_stops_its_run(lab, client):
+    await lab.publish(*map(json.loads, blocks(named("jobs"), "json")), queue="control")
+    numbers = itertools.count()
+
+    async def is_cancelled():
+        asked = ask(str(next(numbers)))
+        result = await client.request(asked, run={"id": "nightly-7"}, check=False)
+        return result.error and result.error.code == "cancelled"
+
+    await eventually(is_cancelled)
+
+
+async def test_the_examples_of_an_export_replay_a_test(lab, gateway):
+    _, export, replay = blocks(named("replay-in-ci"), "sh")
+    (lab.folder / "tests").mkdir()
+    (lab.folder / "tests/test_a.py").write_text(ASK + 'def test(): assert "You" in say("ping")')
+    await shell(lab, export.replace("http://127.0.0.1:8080", gateway.url))
+    await shell(lab, "resay purge --namespace ci --yes")
+    assert "1 passed" in await shell(lab, replay.replace("http://127.0.0.1:8080", gateway.url))
+    assert lab.provider.calls == 1
+
+
+async def test_the_examples_of_a_recording_and_a_bucket_pay_once(project):
+    (project.folder / "agent.py").write_text(ASK + 'print(say("ping"))')
+    (project.folder / "tests").mkdir()
+    [bucket] = re.findall("^RESAY_BUCKET_URL.*", named("bucket").read_text(), re.M)
+    bucket = bucket.replace("s3:/", project.folder.as_uri())
+    recording = blocks(named("replay-in-ci"), "sh")[0]
+    script = f"{bucket}; rm -r .resay; {bucket}; {recording}"
+    ran = await project.program("sh", "-ec", script, PATH=PATH)
+    assert ran.out == "answer 0\n" * 4, ran.err
 
 
 @pytest.mark.parametrize(
