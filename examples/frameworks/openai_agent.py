@@ -23,8 +23,9 @@ print(response.output_text)
 
 # resay's controls travel as headers.
 hello = [{"role": "user", "content": "Hello"}]
+controls = {"x-resay-namespace": "evals", "x-resay-sample": "0"}  # repeats share one answer
 for _ in range(2):
     raw = client.chat.completions.with_raw_response.create(
-        model="gpt-4o-mini", messages=hello, extra_headers={"x-resay-namespace": "evals"}
+        model="gpt-4o-mini", messages=hello, extra_headers=controls
     )
 print(raw.headers["x-resay-cache"])  # hit
