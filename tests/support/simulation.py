@@ -33,10 +33,12 @@ class Worker:
 
 
 class Simulation:
-    """`provider(now)` gives a Reply. Its times begin at 0."""
+    """`provider(now)` gives a Reply. Its times begin at 0. A 429 takes about `lag_s` to return."""
 
-    def __init__(self, provider, *, estimate=(100, 0), used=(100, 20), answer_s=0.3, slots=64):
-        self.refused, self.taken_at = 0, []
+    def __init__(
+        self, provider, *, estimate=(100, 0), used=(100, 20), answer_s=0.3, slots=64, lag_s=0.02
+    ):
+        self.refused, self.taken_at, self._lag_s = 0, [], lag_s
         self._provider, self._answer_s, self._slots = provider, answer_s, {"1": slots}
         self._estimate, self._used = Tokens(*estimate), Tokens(*used)
         self._events, self._numbers, self._random = [], itertools.count(), random.Random(1)
@@ -81,7 +83,9 @@ class Simulation:
         reply = self._provider(self._now - START)
         if not reply.refused:
             self.taken_at.append(self._now - START)
-        takes_s = 0.02 if reply.refused else self._answer_s * self._random.uniform(0.5, 1.5)
+        takes_s = (self._lag_s if reply.refused else self._answer_s) * self._random.uniform(
+            0.5, 1.5
+        )
         self._after(takes_s, self._end, worker, ticket, reply)
 
     def _end(self, worker, ticket, reply):

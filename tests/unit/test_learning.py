@@ -107,3 +107,20 @@ def test_limits_as_real_providers_have_them_are_found(true, requests, how):
     done = Simulation(provider).run(requests)
     assert requests / (true.per_second * done.taken_at[-1]) > 0.9
     assert len(needless) < 0.15 * requests
+
+
+@pytest.mark.parametrize("lag_s", [0.1, 0.3])
+@pytest.mark.parametrize(
+    ("limiter", "requests"),
+    [
+        (lambda: TokenBucket(80), 3000),
+        (lambda: FixedWindow(80, 5), 6000),
+        (lambda: TokenBucket(1), 600),
+    ],
+    ids=["a bucket", "5 s windows", "one a second"],
+)
+def test_429s_that_are_slow_to_come_back_start_no_flood(limiter, requests, lag_s):
+    provider, needless = bare(true := limiter())
+    done = Simulation(provider, lag_s=lag_s).run(requests)
+    assert requests / (true.per_second * done.taken_at[-1]) > 0.85
+    assert len(needless) < 0.2 * requests

@@ -162,9 +162,8 @@ def _first_guess(pace: Pace, now: float, ticket: Ticket, lately: RecentTraffic) 
         bucket.per_second / max(tickets.reserved(kind, ticket.estimate) * bucket.scale, 1)
         for kind, bucket in pace.stated.items()
     ]
-    if rates:
-        return ProbedRate.starting(now, min(rates), guessed=False)
-    return ProbedRate.starting(now, max(lately.calls_per_second, _LEAST_GUESS), guessed=True)
+    rate = min(rates, default=max(lately.calls_per_second, _LEAST_GUESS))
+    return ProbedRate.starting(now, rate, now - ticket.at, guessed=not rates)
 
 
 class Ramp:

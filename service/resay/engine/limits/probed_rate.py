@@ -3,7 +3,8 @@
 At a 429 the provider's allowance is empty. So the calls that it took between two 429s, over the
 time between them, are its rate, whether it has a bucket or windows. The next span goes a little
 faster than that, and each second with no 429 speeds up by more than the last. A call counts as
-taken until it is refused, so slow answers do not slow the search.
+taken until it is refused, so slow answers do not slow the search. A 429 takes time to come back,
+so the latest calls of a span are expected to fare as the earlier ones did.
 
 A window that is used up refuses every call, which says nothing of the rate. Single calls then
 probe for its end. A provider that is short of capacity refuses a share of calls at any rate. That
@@ -31,13 +32,17 @@ _FIRST_PROBE_S, _LAST_PROBE_S = 0.1, 1
 # Refusals by chance. Two spans with this much more than the known share start a test.
 _SUSPECT = 0.04
 _MOST_CHANCE = 0.45  # a larger share is taken for a limit
-_UNSURE = 0.1  # by which a measured share may be too low
+_UNSURE = 0.04  # by which a measured share may be too low
 _LUCK = 1.5  # the standard deviations by which 429s may exceed that share
 _TESTING = 0.85  # a test's rate, over the rate that was just taken
-_PLENTY = 16  # enough calls to judge by
+_STEEPEST_CUT = 0.85  # under chance, the least rate after a span, over the best that was taken
+_STEEPEST_GROWTH = 1.2  # under chance, where 429s tell of the limit later
+_TEST_CALLS = 40
+_PLENTY = 16  # 429s, which are enough to judge by
 _SETTLING_S = 0.25  # the start of a test, in which the allowance may still be empty
 _SPARED = 3  # further suspect spans that are needed after a test has found nothing
 # Pacing.
+_MOST_LAG_S = 2
 _SLOWEST = 0.1  # calls a second
 _BURST_S = 0.05
 _IDLE_GAP_S = 0.1  # of a longer gap between calls, only this counts as calling
@@ -57,9 +62,10 @@ class ProbedRate(Struct, omit_defaults=True):
     last_taken: float = 0  # calls a second
     best_taken: float = 0  # lately
     chance: float = 0  # the share of calls that is refused at any rate
-    suspect: int = 0  # spans in a row with more than that
+    suspect: float = 0  # recent spans with more than that
     testing: bool = False  # whether this span measures `chance`
     probe_s: float = 0  # between single calls, while all are refused
+    lag_s: float = 0  # from admitting a call to hearing that it is refused, on average
     # The present span.
     sent: int = 0
     refused: int = 0
@@ -67,10 +73,12 @@ class ProbedRate(Struct, omit_defaults=True):
     quiet_s: float = 0  # of calling, since the last 429 or step up
 
     @classmethod
-    def starting(cls, now: float, per_second: float, *, guessed: bool) -> Self:
+    def starting(cls, now: float, per_second: float, lag_s: float, *, guessed: bool) -> Self:
         """A `guessed` rate may be far too low, so it begins by climbing."""
         per_second = max(per_second, _SLOWEST)
-        return cls(per_second, now + 1 / per_second, now, now, now, guessed)
+        return cls(
+            per_second, now + 1 / per_second, now, now, now, guessed, lag_s=min(lag_s, _MOST_LAG_S)
+        )
 
     def is_unneeded(self, now: float) -> bool:
         return now - self.needed_at > _KEPT_S
@@ -85,9 +93,9 @@ class ProbedRate(Struct, omit_defaults=True):
         self.quiet_s += min(gap_s, turn_s) * (gap_s < 2 * turn_s + _IDLE_GAP_S)
         if self.probe_s and self.needed_at < self.sent_at:  # the last probe was not refused
             self.busy_s, self.probe_s = max(self.busy_s - self.probe_s, turn_s), 0
-        if self.testing and self.busy_s >= max(_ROUND_S, _PLENTY * turn_s) + _SETTLING_S:
+        if self.testing and self._heard_s >= max(_ROUND_S, _TEST_CALLS * turn_s) + _SETTLING_S:
             self._end_test()
-        elif not self.testing and self.quiet_s >= self._round_s():
+        elif not self.testing and self.quiet_s >= self._round_s() + self.lag_s:
             self._speed_up(now)
         if self.clean_rounds < _TRUSTED_ROUNDS:
             self.per_second = min(self.per_second, stated_per_second)
@@ -99,18 +107,22 @@ class ProbedRate(Struct, omit_defaults=True):
 
     def refuse(self, now: float, admitted_at: float) -> None:
         self.needed_at = now
+        self.lag_s += (min(now - admitted_at, _MOST_LAG_S) - self.lag_s) / 4
         if admitted_at < self.cut_at + _SETTLING_S * self.testing:
             return
         self.refused += 1
-        by_chance = self.chance * self.sent
+        heard = self._heard(self.sent_at - admitted_at)
+        by_chance = (self.chance + _UNSURE * (self.chance > _SUSPECT)) * heard
         is_limit = self.refused > by_chance + _LUCK * by_chance**0.5 and not self.testing
-        self.quiet_s *= not is_limit
+        if is_limit and (self.chance <= _SUSPECT or heard > _TEST_CALLS):
+            self.quiet_s = 0
         if self.probe_s:
-            self.probe_s = min(self.probe_s * 2, _LAST_PROBE_S)
-        elif is_limit and self._span_tells():
-            self._end_span(now)
+            if admitted_at >= self.sent_at:
+                self.probe_s = max(min(self.probe_s * 2, _LAST_PROBE_S), 2 * self.lag_s)
+        elif is_limit and self._span_tells(heard):
+            self._end_span(now, self.refused / heard)
             self.due = min(self.due, now + 0.15 / self.per_second)  # that call took no turn
-        elif self.refused >= max(min(_WALL_CALLS, self.per_second + 1), _WALL_SHARE * self.sent):
+        elif self.refused >= max(min(_WALL_CALLS, self.per_second + 1), _WALL_SHARE * heard):
             self._meet_wall(now)
 
     def _meet_wall(self, now: float) -> None:
@@ -118,14 +130,25 @@ class ProbedRate(Struct, omit_defaults=True):
             self.per_second = max(self.per_second / 2, _SLOWEST)
         elif self.best_taken > _ROUND_CALLS:  # what the next window is not asked for is lost
             self.per_second = max(self.per_second, _AFTER_WALL * self.best_taken)
-        self.probe_s, self.climbing, self.testing = _FIRST_PROBE_S, False, False
+        self.climbing = self.testing = False
+        self.probe_s = max(_FIRST_PROBE_S, 2 * self.lag_s)
         self.due = now + self.probe_s
 
-    def _span_tells(self) -> bool:
+    def _heard(self, unheard_s: float) -> float:
+        """The calls of the span, less those of its last `unheard_s`."""
+        rate = min(self.per_second, self.sent / max(self.busy_s, _BURST_S))  # workers may be slower
+        return max(self.sent - max(unheard_s, 0) * rate, self.refused, 1)
+
+    @property
+    def _heard_s(self) -> float:
+        """The part of the span whose 429s have come back."""
+        return max(self.busy_s - self.lag_s, 0)
+
+    def _span_tells(self, heard: float) -> bool:
         least_s = self._round_s() if self.climbing else _ROUND_S
-        is_far_over = self.refused >= max(_PLENTY / 2, (self.chance + _FAR) * self.sent)
+        is_far_over = self.refused >= max(_PLENTY / 2, (self.chance + _FAR) * heard)
         is_far_over &= self.per_second > (1 + _FAR) * self.best_taken or self.refused > 2 * _PLENTY
-        return self.sent > self.refused and self.busy_s >= (_CLIMBING_S if is_far_over else least_s)
+        return heard > self.refused and self._heard_s >= (_CLIMBING_S if is_far_over else least_s)
 
     def _round_s(self) -> float:
         if self.climbing:
@@ -134,26 +157,31 @@ class ProbedRate(Struct, omit_defaults=True):
 
     def _speed_up(self, now: float) -> None:
         growth = _FIRST_GROWTH * 2.0 ** min(self.clean_rounds, 10)
-        self.per_second *= _CLIMB if self.climbing else min(1 + growth, 2)
+        self.per_second *= (
+            _CLIMB
+            if self.climbing
+            else min(1 + growth, _STEEPEST_GROWTH if self.chance > _SUSPECT else 2)
+        )
         self.clean_rounds, self.quiet_s = self.clean_rounds + 1, 0
         if self.climbing or self.chance:
             self._begin_span(now)
 
-    def _end_span(self, now: float) -> None:
-        taken, share = max(self.sent - self.refused, 0) / self.busy_s, self.refused / self.sent
+    def _end_span(self, now: float, share: float) -> None:
+        """`share` is the part of its calls that is refused."""
+        taken = self.sent * (1 - share) / self.busy_s
         rose = taken > _WORTH_CLIMBING * self.last_taken
-        is_suspect = self.chance + _SUSPECT < share < _WALL_SHARE and self.busy_s < 2 * _ROUND_S
+        is_suspect = self.chance + _SUSPECT < share < _WALL_SHARE and self._heard_s < 2 * _ROUND_S
         self.climbing &= self.refused < _WALL_CALLS or (rose and share < _MOST_CHANCE)
         was_modest = self.sent / self.busy_s * (1 - self.chance) < (1 + _FAR) * self.last_taken
         is_suspect &= was_modest and not (self.climbing or rose)
-        self.suspect = self.suspect + 1 if is_suspect else min(self.suspect, 0)
+        self.suspect = self.suspect + 1 if is_suspect else self.suspect - (self.suspect > 0) / 2
+        if self.chance > _SUSPECT:  # one span may just have been unlucky
+            taken = max(taken, _STEEPEST_CUT * self.best_taken)
         allowed = taken / (1 - self.chance)
         if self.climbing:
             self.per_second = _CLIMB * min(self.per_second, self.sent / self.busy_s)
         elif self.suspect >= 2:
             self.per_second, self.testing, self.suspect = taken * _TESTING, True, 0
-        elif self.chance > _SUSPECT and share < self.chance + _UNSURE:
-            self.per_second = max(allowed, 0.98 * self.per_second)
         else:
             self.per_second = allowed * (_ABOVE if allowed > _ROUND_CALLS else 1)
         self.per_second, self.last_taken = max(self.per_second, _SLOWEST), taken
@@ -164,12 +192,14 @@ class ProbedRate(Struct, omit_defaults=True):
 
     def _end_test(self) -> None:
         """The span goes on, so that it includes what the provider has saved up meanwhile."""
-        share = self.refused / (self.sent * (1 - _SETTLING_S / self.busy_s))
+        share = self.refused / self._heard(self.lag_s + _SETTLING_S)
+        # If chance is news, its 429s may have taken the rate far below the limit.
+        self.climbing = self.chance <= _SUSPECT < share < _MOST_CHANCE
         if share < _MOST_CHANCE:
             agrees = share > self.chance / 2 > 0  # or else the last test may have met the limit
             self.chance = (self.chance + share) / 2 if agrees else share
         self.suspect = 0 if share > _SUSPECT else -_SPARED
-        taken = min(max(self.best_taken, self.last_taken), self.last_taken / (1 - self.chance))
+        taken = max(self.best_taken * (share > _SUSPECT), self.last_taken)
         self.per_second = max(taken / (1 - self.chance) * _ABOVE, _SLOWEST)
         self.testing, self.quiet_s, self.clean_rounds = False, 0, 1
 
