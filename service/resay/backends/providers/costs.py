@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import re
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 
 from resay.backends.providers.guess import Guess
 from resay.core import jsontext
+from resay.core.clock import SYSTEM_CLOCK
 from resay.core.jsontext import Json, as_count, as_object, as_text
 from resay.core.settings import Price, Provider
 from resay.protocol.apis.base import Api, Charge
@@ -224,7 +224,8 @@ def _listed(models: list[str], base_url: str, counts: Counts, context: Json) -> 
         options = place | {"price_context": context}
         with suppress(*_NOT_FOUND):
             if _is_plain(counts):
-                price, most = _token_price(model, jsontext.encode(options), time.time() // 60)
+                minute = SYSTEM_CLOCK.now() // 60  # genai-prices goes by this clock too
+                price, most = _token_price(model, jsontext.encode(options), minute)
                 if _count(counts, "input_tokens") < most:
                     return _at_price(price, counts)
             return float(_calculated(counts, model, options).total_price)
