@@ -24,6 +24,7 @@ _TRUSTED_ROUNDS = 30  # after so many, a limit that a header has stated may be p
 _CLIMBING_S, _CLIMBING_CALLS = 0.2, 8
 _CLIMB = 1.7
 _WORTH_CLIMBING = 1.1  # it goes on while the rate that is taken rises by this factor
+_DOUBTED_ROUNDS = 3  # after a steep cut, the rate grows as if it had been clean for so many
 _FAR = 0.3  # a share of 429s that ends a span early
 # A wall is a window that is used up. So many 429s, and so large a share of a span, mean one.
 _WALL_CALLS, _WALL_SHARE = 7, 0.75
@@ -35,7 +36,7 @@ _MOST_CHANCE = 0.45  # a larger share is taken for a limit
 _UNSURE = 0.04  # by which a measured share may be too low
 _LUCK = 1.5  # the standard deviations by which 429s may exceed that share
 _TESTING = 0.85  # a test's rate, over the rate that was just taken
-_STEEPEST_CUT = 0.85  # under chance, the least rate after a span, over the best that was taken
+_STEEPEST_CUT = 0.85  # after a span that tells little
 _STEEPEST_GROWTH = 1.2  # under chance, where 429s tell of the limit later
 _TEST_CALLS = 40
 _PLENTY = 16  # 429s, which are enough to judge by
@@ -65,6 +66,7 @@ class ProbedRate(Struct, omit_defaults=True):
     suspect: float = 0  # recent spans with more than that
     testing: bool = False  # whether this span measures `chance`
     probe_s: float = 0  # between single calls, while all are refused
+    steep_cut_to: float = 0  # the rate that was taken when it was last cut by half or more
     lag_s: float = 0  # from admitting a call to hearing that it is refused, on average
     # The present span.
     sent: int = 0
@@ -168,7 +170,7 @@ class ProbedRate(Struct, omit_defaults=True):
 
     def _end_span(self, now: float, share: float) -> None:
         """`share` is the part of its calls that is refused."""
-        taken = self.sent * (1 - share) / self.busy_s
+        taken, before = self.sent * (1 - share) / self.busy_s, self.per_second
         rose = taken > _WORTH_CLIMBING * self.last_taken
         is_suspect = self.chance + _SUSPECT < share < _WALL_SHARE and self._heard_s < 2 * _ROUND_S
         self.climbing &= self.refused < _WALL_CALLS or (rose and share < _MOST_CHANCE)
@@ -177,6 +179,8 @@ class ProbedRate(Struct, omit_defaults=True):
         self.suspect = self.suspect + 1 if is_suspect else self.suspect - (self.suspect > 0) / 2
         if self.chance > _SUSPECT:  # one span may just have been unlucky
             taken = max(taken, _STEEPEST_CUT * self.best_taken)
+        elif self.refused == 1 and before < _ROUND_CALLS:  # a small bucket may have overflowed
+            taken = max(taken, _STEEPEST_CUT * before)
         allowed = taken / (1 - self.chance)
         if self.climbing:
             self.per_second = _CLIMB * min(self.per_second, self.sent / self.busy_s)
@@ -184,11 +188,22 @@ class ProbedRate(Struct, omit_defaults=True):
             self.per_second, self.testing, self.suspect = taken * _TESTING, True, 0
         else:
             self.per_second = allowed * (_ABOVE if allowed > _ROUND_CALLS else 1)
+        self.clean_rounds = 0
+        if self.per_second < before / 2 and not self.testing:
+            self._doubt_cut(taken)
         self.per_second, self.last_taken = max(self.per_second, _SLOWEST), taken
         is_steady = share < _MOST_CHANCE and not self.climbing
         self.best_taken = max(taken if is_steady else 0, self.best_taken * 0.95)
-        self.clean_rounds, self.chance = 0, self.chance * 0.99 * (self.chance > 0.01)
+        self.chance *= 0.99 * (self.chance > 0.01)
         self._begin_span(now)
+
+    def _doubt_cut(self, taken: float) -> None:
+        """A steep cut may come from a short, unlucky span. Climb again, until two cuts agree."""
+        if not self.steep_cut_to / 3 < taken < _CLIMB * self.steep_cut_to:
+            # Under a very low limit, a climb would cost more 429s than it gains calls.
+            self.climbing = max(self.last_taken, self.sent - self.refused) > _ROUND_CALLS
+            self.clean_rounds = _DOUBTED_ROUNDS
+        self.steep_cut_to = taken
 
     def _end_test(self) -> None:
         """The span goes on, so that it includes what the provider has saved up meanwhile."""
