@@ -28,7 +28,7 @@ def test_an_input_has_the_key_of_the_list_that_holds_only_it(inputs, model):
 @given(st.lists(singles | doubles | st.integers(-200, 200) | st.none(), max_size=5))
 def test_any_embedding_comes_back_with_the_same_numbers(embedding):
     packed = splitting.pack(embedding, asked_base64=False)
-    assert json.loads(splitting.as_json(packed, as_base64=False)) == embedding
+    assert json.loads(splitting._as_json(packed, as_base64=False)) == embedding
 
 
 @given(st.lists(singles, min_size=1, max_size=5))
@@ -37,7 +37,7 @@ def test_floats_and_base64_are_one_vector_of_four_bytes_a_dimension(numbers):
     packed = splitting.pack(text, asked_base64=True)
     assert packed == splitting.pack(numbers, asked_base64=False)
     assert len(packed) == 1 + 4 * len(numbers)
-    assert json.loads(splitting.as_json(packed, as_base64=True)) == text
+    assert json.loads(splitting._as_json(packed, as_base64=True)) == text
 
 
 @given(total=st.integers(0, 10**9), weights=st.lists(st.integers(1, 999), min_size=1))
