@@ -46,6 +46,7 @@ commonAnnotations: {owner: platform}
 worker:
   podLabels: {tier: batch}
   priorityClassName: high
+  serviceAccount: {create: true, annotations: {example.com/role: resay}}
   envFrom: [{configMapRef: {name: proxies}}]
   extraVolumes: [{name: scratch, emptyDir: {}}]
   extraVolumeMounts: [{name: scratch, mountPath: /scratch}]

@@ -106,5 +106,6 @@ def _copy(stage, words, sources):
             shutil.copy(path, target)
     # In an image both stages have the same root, so a script's first line stays true.
     for script in target.glob("bin/*"):
-        if not script.is_symlink() and (text := script.read_bytes()).startswith(b"#!"):
+        is_plain = script.is_file() and not script.is_symlink()
+        if is_plain and (text := script.read_bytes()).startswith(b"#!"):
             script.write_bytes(text.replace(bytes(source.root), bytes(stage.root)))
