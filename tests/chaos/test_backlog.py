@@ -29,7 +29,8 @@ async def test_a_worker_stays_under_150_mb(lab, provider):
         return await reached()
 
     async def all_forwarded():
-        return await lab.depth("dispatch.openai") == BACKLOG - 128
+        # To the dispatch queue, or to a lane once the provider has been silent for a minute.
+        return await lab.depth("requests") == 0
 
     async def many_answered():
         return await lab.depth("results") >= BACKLOG // 10
