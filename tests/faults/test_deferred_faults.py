@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from resay.backends.store.redis.answers import RedisValues
+from resay.core.errors import CacheDown
 from tests.support.bodies import CHAT, GEMINI, MESSAGES
 from tests.support.lab import eventually
 from tests.support.waiting import defer, quick, tiers, until_cleaned_up, until_lines
@@ -84,3 +86,23 @@ async def test_if_the_record_and_the_worker_are_both_lost_no_request_is(lab, red
     provider.batches.stall_after = None
     await lab.worker()
     assert tiers(await results) == ["batch"] * 20
+
+
+async def test_twins_share_a_line_although_redis_failed_as_it_was_added(lab, provider, monkeypatch):
+    put_many, failed = RedisValues.put_many, asyncio.Event()
+
+    async def fail_once(self, values, *arguments, **options):
+        if not failed.is_set() and any(address.kind == "deferred" for address in values):
+            failed.set()
+            raise CacheDown("Redis is restarting")
+        await put_many(self, values, *arguments, **options)
+
+    monkeypatch.setattr(RedisValues, "put_many", fail_once)
+    provider.batches.delay_s = 3
+    await lab.worker()
+    client = await lab.client()
+    first = defer(client, 1, within_s=3600)
+    await failed.wait()
+    second = defer(client, 1, within_s=36000)  # which would go into another batch
+    assert [each.status for each in (*await first, *await second)] == ["ok", "ok"]
+    assert provider.calls_by_tier == {"batch": 1}

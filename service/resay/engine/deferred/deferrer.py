@@ -27,6 +27,7 @@ _MOST_SLOTS = 256
 _FIRST_QUIET_S = 2
 _FRESH_S = 0.5  # how long a twin may rely on the last reading of the book
 _LAST_S = 10  # how long a stopping process waits for a batch to be created or deleted
+_MOST_WRITES, _WRITE_AGAIN_S = 20, 0.5  # long enough for Redis to restart
 
 
 class Deferrer:
@@ -111,10 +112,17 @@ class Deferrer:
             batch = gathering.batch
             batch.due_at = min(batch.due_at, due_at)
             await request.requester.park(batch.slot)
-            with suppress(CacheDown):
-                named = {_address(request): batch.id.encode()}
-                await place.services.store.values.put_many(named, due_at - self._now() + 3600)
+            await self._tell_twins(request, batch, due_at - self._now() + 3600)
         return True
+
+    async def _tell_twins(self, request: PendingRequest, batch: Batch, life_s: float) -> None:
+        """Record which batch has a line. Without that, a twin would pay for a line of its own."""
+        values, named = self._place.services.store.values, {_address(request): batch.id.encode()}
+        for _ in range(_MOST_WRITES):
+            with suppress(CacheDown):
+                await values.put_many(named, life_s)
+                return
+            await asyncio.sleep(_WRITE_AGAIN_S)
 
     async def _open_batch(self, group: Group, due_at: float) -> bool:
         """Start gathering a batch, or return False if no slot is free.
