@@ -26,6 +26,8 @@ class Paid(NamedTuple):
     prompt: str
     answer: str
     worker: str
+    tier: str = "standard"
+    at: float = 0  # seconds into the run
 
 
 class Verdict(NamedTuple):
@@ -33,7 +35,7 @@ class Verdict(NamedTuple):
     wrong_answers: list[str]
     shared_ids: list[str]
     paid_twice: int
-    unexcused: int  # of those, all but the calls that a killed worker had in flight
+    unexcused: list[str]  # the prompts of those, but for calls that a killed worker had in flight
     errors: Counter
     duplicates: int
 
@@ -61,7 +63,7 @@ def judge(sent: list[Sent], seen: list[Seen], paid: list[Paid], killed=()) -> Ve
         ],
         shared_ids=[call_id for call_id, owners in calls.items() if len(owners) > 1],
         paid_twice=twice.total(),
-        unexcused=(twice - lost).total(),
+        unexcused=list((twice - lost).elements()),
         errors=Counter(result.error for result in first.values() if result.error),
         duplicates=len(seen) - len(first),
     )

@@ -90,8 +90,17 @@ class Run:
         self.answered = set()
         self.workers = []
         self.outage = False
+        self.began = time.monotonic()
         lab.provider.script, lab.provider.batches.delay_s = self.answer, 2
         lab.provider.make_id = lambda *_: self.rng.choice(["call_0", ""])
+
+    def seconds(self):
+        return round(time.monotonic() - self.began, 2)
+
+    def story_of(self, prompts):
+        """What is needed to tell why these were paid for twice."""
+        calls = [call for call in self.paid if call.prompt in prompts]
+        return "\n".join(map(str, (*calls, f"faults: {self.faults}", f"killed: {self.killed}")))
 
     async def answer(self, asked):
         await asyncio.sleep(self.rng.uniform(0, 0.2))
@@ -101,7 +110,8 @@ class Run:
         if luck < 0.025:
             return Drop() if luck < 0.0245 else Http({}, 429, {"retry-after-ms": "200"})
         worker = asked.headers.get("x-api-key") or asked.headers["authorization"].split()[1]
-        self.paid.append(call := Paid(asked.prompt, str(len(self.paid)), worker))
+        call = Paid(asked.prompt, str(len(self.paid)), worker, asked.tier, self.seconds())
+        self.paid.append(call)
         said = json.dumps([call.prompt, call.answer])
         return Say(said, [("get_tide", {"port": "Brest"})] * 2)
 
@@ -165,7 +175,7 @@ class Run:
 
     async def strike(self, fault, after):
         await eventually(lambda: len(self.sent) >= after, 600)
-        self.faults.append(fault)
+        self.faults.append((fault, self.seconds()))
         await getattr(self, fault)()
 
     async def start_worker(self, number):
@@ -259,16 +269,16 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
         assert [worker.process.exit_code for worker in run.workers] == [None] * 3
     print(
         f"\nseed {SEED}, {node_count} node(s), {on_cache_down}: {len(run.sent)} requests"
-        f"\nfaults: {dict(Counter(run.faults))}"
+        f"\nfaults: {dict(Counter(faults))}"
         f"\ncalls by tier: {dict(lab.provider.calls_by_tier)}"
         f"\n{len(run.paid)} calls paid, {verdict.paid_twice} of them twice, "
-        f"{verdict.unexcused} of those not on a killed worker; "
+        f"{len(verdict.unexcused)} of those not on a killed worker; "
         f"{verdict.duplicates} duplicate results; error results {dict(verdict.errors)}"
     )
     assert (verdict.without_result, verdict.wrong_answers, verdict.shared_ids) == ([], [], [])
     assert len(run.sent) == REQUESTS
     assert lab.provider.calls_by_tier["batch"] > REQUESTS / 40
-    assert verdict.unexcused == 0 or on_cache_down == "call"
+    assert not verdict.unexcused or on_cache_down == "call", run.story_of(verdict.unexcused)
     # Errors are results too, but only the provider's own failures may cause them.
     assert set(verdict.errors) <= {"provider_error", "provider_unreachable", "rate_limited"}
     assert verdict.errors.total() < REQUESTS / 100

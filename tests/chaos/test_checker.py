@@ -34,6 +34,6 @@ def test_an_id_on_two_calls_is_found():
 def test_a_call_paid_twice_is_excused_only_if_a_killed_worker_had_it_in_flight():
     again = [Paid("tide", "3", "killed"), Paid("wind", "4", "a worker")]
     verdict = judge(SENT, [A, B, C], PAID + again, {"killed"})
-    assert (verdict.paid_twice, verdict.unexcused) == (2, 1)
+    assert (verdict.paid_twice, verdict.unexcused) == (2, ["wind"])
     published = judge(SENT, [A._replace(answer="3"), B, C], PAID + again, {"killed"})
-    assert published.unexcused == 2
+    assert published.unexcused == ["tide", "wind"]
