@@ -4,11 +4,13 @@ import asyncio
 
 import pytest
 
+from resay.backends.broker.headers import CHEAPEST, LEFT_BATCH
 from resay.backends.store.redis.answers import RedisValues
 from resay.core.errors import CacheDown
-from tests.support.bodies import CHAT, GEMINI, MESSAGES
+from resay.engine.deferred.deferrer import Deferrer
+from tests.support.bodies import CHAT, GEMINI, MESSAGES, ask
 from tests.support.lab import eventually
-from tests.support.waiting import defer, quick, tiers, until_cleaned_up, until_lines
+from tests.support.waiting import LONG, defer, quick, tiers, until_cleaned_up, until_lines
 
 
 @pytest.fixture(autouse=True)
@@ -105,4 +107,53 @@ async def test_twins_share_a_line_although_redis_failed_as_it_was_added(lab, pro
     await failed.wait()
     second = defer(client, 1, within_s=36000)  # which would go into another batch
     assert [each.status for each in (*await first, *await second)] == ["ok", "ok"]
+    assert provider.calls_by_tier == {"batch": 1}
+
+
+async def test_a_request_that_left_a_batch_joins_its_twins_line(lab, provider):
+    _, client, provider.batches.stall_after = await lab.worker(), await lab.client(), 0
+    twin = defer(client, 1)
+    await until_lines(provider, 1)
+    headers = {LEFT_BATCH: "earlier", CHEAPEST: "flex"}
+    await lab.publish(
+        {"id": "left", "body": ask("q0"), "within_s": LONG}, "dispatch.openai", headers=headers
+    )
+
+    async def has_chosen():
+        return provider.calls_by_tier["standard"] or await lab.depth("deferred.openai.1") == 2
+
+    await eventually(has_chosen)
+    provider.batches.finish()
+    assert ((await lab.result())["status"], (await twin)[0].status) == ("ok", "ok")
+    assert +provider.calls_by_tier == {"batch": 1}
+
+
+async def test_a_request_gets_no_line_while_its_twin_is_at_flex(lab, provider):
+    _, client, body = await lab.worker(), await lab.client(), {"model": "gpt-5"}
+    provider.hold()
+    sooner = defer(client, 1, within_s=80, body=body)
+    await provider.wait_for_calls(1)
+    later = defer(client, 1, body=body)
+    await asyncio.sleep(1.5)  # in which its batch would be submitted
+    provider.release()
+    assert [each.status for each in (*await sooner, *await later)] == ["ok", "ok"]
+    assert (provider.calls_by_tier, provider.batches.made) == ({"flex": 1}, [])
+
+
+async def test_a_twin_gets_no_line_if_the_batch_ends_just_after_its_lookup(
+    lab, provider, monkeypatch
+):
+    _, client, provider.batches.stall_after = await lab.worker(), await lab.client(), 0
+    first, join_twin = defer(client, 1), Deferrer.join_twin
+    await until_lines(provider, 1)
+
+    async def too_late(deferrer, *arguments):
+        monkeypatch.undo()
+        provider.batches.stall_after = None
+        provider.batches.finish()
+        await eventually(lambda: not deferrer.book.latest.batches)
+        return await join_twin(deferrer, *arguments)
+
+    monkeypatch.setattr(Deferrer, "join_twin", too_late)
+    assert [each.status for each in (*await defer(client, 1), *await first)] == ["ok", "ok"]
     assert provider.calls_by_tier == {"batch": 1}

@@ -27,6 +27,11 @@ class Parked:
 
 
 @dataclass(frozen=True)
+class LookAgain:
+    """A request is to let go of its lease and look in the cache again, before it pays."""
+
+
+@dataclass(frozen=True)
 class Released:
     """A batch has no answer for a request, which is to be taken up afresh."""
 

@@ -23,7 +23,7 @@ from resay.engine.affinity import holder_of
 from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, lease_of, places_of
 from resay.engine.call import CallOutcome, NotCalled, ProviderCaller
 from resay.engine.cancels import Cancellation, Cancellations
-from resay.engine.collected import Collected, Parked, Released, line_of
+from resay.engine.collected import Collected, LookAgain, Parked, Released, line_of
 from resay.engine.decide import CacheLookup, Hit, Miss, StoredValue, decide, expired, usable_entry
 from resay.engine.lease import Lease, TwinOutcome, Twins
 from resay.engine.limits.admission import MoveToLane, Requeue, Unavailable
@@ -32,7 +32,7 @@ from resay.engine.lookup import BucketLook, Lookup
 from resay.engine.pending import Deadline, MissTerms, PendingRequest, Requester
 from resay.engine.plan import Plan, make_keyed_plan, with_checksums
 from resay.engine.results import Answered, Paid, ResultMaker
-from resay.engine.ways import OtherLease, Ways
+from resay.engine.ways import Ways
 from resay.engine.workload import Workload
 from resay.engine.write_behind import LONGEST_OUTAGE_S, WriteBehind
 from resay.protocol.apis import APIS
@@ -40,7 +40,7 @@ from resay.protocol.messages import Error, FallbackInfo
 
 Resolved = Answered | Requeue | MoveToLane | Parked | Released
 _Asked = Answered | NotCalled | Parked
-_Paid = CallOutcome | Parked | OtherLease
+_Paid = CallOutcome | Parked | LookAgain
 
 _CANNOT_ANSWER = (
     *(Code.NO_API_KEY, Code.OUT_OF_QUOTA, Code.RATE_LIMITED, Code.PROVIDER_ERROR),
@@ -254,7 +254,7 @@ class MissResolver:
                 return answered
             request.stream.outcome = request.own_outcome
             if not isinstance(own := await self._call(request), Entry | FailedCall):
-                return None if isinstance(own, OtherLease) else own
+                return None if isinstance(own, LookAgain) else own
             written = await self._store(request, lease, own)
             for_twins = written.for_twins
             return await self._give_own(request, own, written)

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
 
 from resay.backends.providers.guess import Guess, estimate_tokens
 from resay.backends.store.entries import Entry, FailedCall
@@ -15,7 +14,7 @@ from resay.core.tasks import Tasks
 from resay.engine import prompt_cache
 from resay.engine.cache import lease_of
 from resay.engine.call import CallOutcome, CallServices, ProviderCaller
-from resay.engine.collected import Parked
+from resay.engine.collected import LookAgain, Parked
 from resay.engine.deferred.book import SharedBook, has_time
 from resay.engine.deferred.deferrer import Deferrer
 from resay.engine.deferred.driver import Workplace
@@ -36,11 +35,6 @@ _NO_FLEX_S = 3600
 _SAYS_NO_FLEX = re.compile(r"flex|service_?tier", re.I)
 _USUAL_OUTPUT = 300  # tokens, if a request allows more
 _WARMING_S = 90
-
-
-@dataclass(frozen=True)
-class OtherLease:
-    """A request is to begin again under the lease of flex calls, for which no urgent twin waits."""
 
 
 def due_at(plan: Plan, requester: Requester) -> float:
@@ -92,19 +86,20 @@ class Ways:
         if self._flex:
             await self._flex.close()
 
-    async def pay(self, request: PendingRequest) -> CallOutcome | Parked | OtherLease:
+    async def pay(self, request: PendingRequest) -> CallOutcome | Parked | LookAgain:
         """Raises Interrupted if a wait ends early."""
-        plan, requester = request.plan, request.requester
+        plan, requester, flex_until = request.plan, request.requester, self._flex_until(request)
+        # Twins that can wait choose their way under a lease for which no urgent twin waits.
+        if flex_until > self._now() and request.lease == lease_of(plan) != lease_of(
+            plan, flex=True
+        ):
+            request.lease, request.stops_waiting_at = lease_of(plan, flex=True), flex_until
+            return LookAgain()
         if plan.within_s and self._may_batch(request) and (parked := await self._defer(request)):
             return parked
-        if (flex_until := self._flex_until(request)) > self._now():
-            is_long = flex_until - self._now() > _LONG_FLEX_S
-            if is_long and requester.blocks_queue and not requester.no_wait:
-                return MoveToLane(FLEX_LANE)
-            if request.lease == lease_of(plan) != (own := lease_of(plan, flex=True)):
-                request.lease = own
-                request.stops_waiting_at = flex_until
-                return OtherLease()
+        is_long = flex_until - self._now() > _LONG_FLEX_S
+        if is_long and requester.blocks_queue and not requester.no_wait:
+            return MoveToLane(FLEX_LANE)
         async with self._prefix_written(request) as written:
             outcome = await self._by_flex(request, flex_until) if flex_until > self._now() else None
             outcome = outcome or await self._standard.call(request)
@@ -116,17 +111,19 @@ class Ways:
     def _may_batch(self, request: PendingRequest) -> bool:
         """A program's own key is never stored, so nobody could collect a batch that it paid for."""
         plan, requester = request.plan, request.requester
-        if requester.cheapest != "batch" or requester.caller or request.terms.stands_in:
+        if requester.caller or request.terms.stands_in:
             return False
         left_s = due_at(plan, requester) - self._now()
         return has_time(self._provider, left_s) and suits_a_batch(plan, self._settings)
 
-    async def _defer(self, request: PendingRequest) -> Parked | Requeue | None:
+    async def _defer(self, request: PendingRequest) -> Parked | LookAgain | Requeue | None:
         """It waits for a server that is away, since its line may be in a batch already."""
         due = due_at(request.plan, request.requester)
         try:
-            if await self.deferrer.join_twin(request, due):
-                return Parked()
+            if joined := await self.deferrer.join_twin(request, due):
+                return joined
+            if request.requester.cheapest != "batch":  # it may share a line, but gets no new one
+                return None
             dollars = await self._price_in_batch(request)
             return Parked() if dollars and await self.deferrer.add(request, due, dollars) else None
         except CacheCommandError:

@@ -15,7 +15,7 @@ from resay.core.errors import BrokerDown, CacheDown
 from resay.core.settings import shown_url
 from resay.core.tasks import cancel_all
 from resay.engine import prompt_cache
-from resay.engine.collected import Member, Parking, line_of
+from resay.engine.collected import LookAgain, Member, Parked, Parking, line_of
 from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State
 from resay.engine.deferred.driver import BatchDriver, Workplace
 from resay.engine.deferred.gathering import Gathering, Line
@@ -49,18 +49,18 @@ class Deferrer:
 
     # A request
 
-    async def join_twin(self, request: PendingRequest, due_at: float) -> bool:
-        """Park a request with the batch that has its line already. Raises CacheDown."""
+    async def join_twin(self, request: PendingRequest, due_at: float) -> Parked | LookAgain | None:
+        """Park a request with the batch that has its line already, if any. Raises CacheDown."""
         [named] = await self._place.services.store.values.get_many([_address(request)])
         if not named or (id := named.decode(errors="replace")) == request.requester.left_batch:
-            return False
+            return None
         if id not in self.book.latest.batches or self._now() - self._read_at > _FRESH_S:
             self._read_at = self._now()
             await self.book.read()
-        if (batch := self.book.latest.batches.get(id)) is None:
-            return False
-        if batch.released or batch.state == "deleting":
-            return False
+        batch = self.book.latest.batches.get(id)
+        if batch is None or batch.released or batch.state == "deleting":
+            request.requester.left_batch = id
+            return LookAgain()  # its answers may have been stored since this request looked
         if due_at < batch.due_at - 1:
 
             def bring_forward(book: Book, _now: float) -> None:
@@ -69,7 +69,7 @@ class Deferrer:
 
             await self.book.change(bring_forward)
         await request.requester.park(batch.slot)
-        return True
+        return Parked()
 
     async def add(
         self, request: PendingRequest, due_at: float, dollars: tuple[float, float]
