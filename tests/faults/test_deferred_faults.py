@@ -91,15 +91,15 @@ async def test_if_the_record_and_the_worker_are_both_lost_no_request_is(lab, red
 
 
 async def test_twins_share_a_line_although_redis_failed_as_it_was_added(lab, provider, monkeypatch):
-    put_many, failed = RedisValues.put_many, asyncio.Event()
+    put_many, failed, failures = RedisValues.put_many, asyncio.Event(), iter(range(21, 0, -1))
 
-    async def fail_once(self, values, *arguments, **options):
-        if not failed.is_set() and any(address.kind == "deferred" for address in values):
+    async def fail_for_long(self, values, *arguments, **options):
+        if any(each.kind == "deferred" and each.namespace for each in values) and next(failures, 0):
             failed.set()
             raise CacheDown("Redis is restarting")
         await put_many(self, values, *arguments, **options)
 
-    monkeypatch.setattr(RedisValues, "put_many", fail_once)
+    monkeypatch.setattr(RedisValues, "put_many", fail_for_long)
     provider.batches.delay_s = 3
     await lab.worker()
     client = await lab.client()

@@ -11,9 +11,9 @@ from resay.backends.providers.batches import FORMATS
 from resay.backends.providers.guess import estimate_tokens
 from resay.backends.store.base import Address
 from resay.core import jsontext
-from resay.core.errors import BrokerDown, CacheDown
+from resay.core.errors import BrokerDown, CacheCommandError, CacheDown
 from resay.core.settings import shown_url
-from resay.core.tasks import cancel_all
+from resay.core.tasks import Interrupted, cancel_all
 from resay.engine import prompt_cache
 from resay.engine.collected import LookAgain, Member, Parked, Parking, line_of
 from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State
@@ -27,7 +27,6 @@ _MOST_SLOTS = 256
 _FIRST_QUIET_S = 2
 _FRESH_S = 0.5  # how long a twin may rely on the last reading of the book
 _LAST_S = 10  # how long a stopping process waits for a batch to be created or deleted
-_MOST_WRITES, _WRITE_AGAIN_S = 20, 0.5  # long enough for Redis to restart
 
 
 class Deferrer:
@@ -117,12 +116,17 @@ class Deferrer:
 
     async def _tell_twins(self, request: PendingRequest, batch: Batch, life_s: float) -> None:
         """Record which batch has a line. Without that, a twin would pay for a line of its own."""
-        values, named = self._place.services.store.values, {_address(request): batch.id.encode()}
-        for _ in range(_MOST_WRITES):
-            with suppress(CacheDown):
-                await values.put_many(named, life_s)
-                return
-            await asyncio.sleep(_WRITE_AGAIN_S)
+        services, named = self._place.services, {_address(request): batch.id.encode()}
+        with suppress(Interrupted):
+            while True:
+                try:
+                    return await services.store.values.put_many(named, life_s)
+                except CacheCommandError:
+                    return None
+                except CacheDown:
+                    async with services.until_drain.wait(request.patience_s(self._now())):
+                        await asyncio.sleep(0.1)
+                        await services.store.health.usable.wait()
 
     async def _open_batch(self, group: Group, due_at: float) -> bool:
         """Start gathering a batch, or return False if no slot is free.
