@@ -19,6 +19,7 @@ _CHECK_EVERY_S = 5
 
 # A message over the broker's limit closes its channel, so a large one gets a channel of its own.
 _LARGE = 1 << 20
+_MOST_PROVEN = 10_000
 
 
 class Confirms:
@@ -27,6 +28,7 @@ class Confirms:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self._loop = asyncio.get_running_loop()
+        self.proven: set[str] = set()  # the queues that have taken a message since it was opened
         self._frames: list[bytes] = []
         self._waiting: dict[asyncio.Future[Any], float] = {}  # since when
         self._check = self._loop.call_later(_CHECK_EVERY_S, self._end_overdue)
@@ -86,6 +88,7 @@ class Publisher:
         # A channel for each exchange: a refusal closes it, and fails all that is in flight there.
         self._shared: dict[str, Confirms] = {}
         self._opening = asyncio.Lock()
+        self._trials: dict[str, asyncio.Future[bool]] = {}  # by queue. False if it took nothing
         self._refusal: str | None = None  # why it uses the inbox, if it does
 
     async def put(self, queue: Queue, message: Outgoing) -> None:
@@ -141,11 +144,18 @@ class Publisher:
     async def send_once(self, routing_key: str, message: Outgoing, exchange: str = "") -> None:
         """Raises BrokerDown, NotTaken or TooLarge."""
         if len(message.body) > _LARGE:
-            async with self.amqp.own_channel(confirms=True) as own:
-                return await _publish(Confirms(own), exchange, routing_key, message, self.amqp.user)
-        shared = self._shared.get(exchange)
-        if shared is None or shared.channel.is_closed:
-            shared = await self._reopen(exchange)
+            return await self._send_alone(routing_key, message, exchange)
+        while True:
+            shared = self._shared.get(exchange)
+            if shared is None or shared.channel.is_closed:
+                shared = await self._reopen(exchange)
+            # A name that RabbitMQ has chosen is never a quorum queue's.
+            if exchange or routing_key in shared.proven or routing_key.startswith("amq."):
+                break
+            if (trial := self._trials.get(routing_key)) is None:
+                return await self._try_queue(routing_key, message, shared.proven)
+            if not await asyncio.shield(trial):
+                raise _not_taken(routing_key)
         try:
             return await _publish(shared, exchange, routing_key, message, self.amqp.user)
         except NotAllowed as refusal:
@@ -154,6 +164,27 @@ class Publisher:
         except BrokerDown as down:
             self.amqp.note_user(down)
             raise
+
+    async def _try_queue(self, name: str, message: Outgoing, proven: set[str]) -> None:
+        """Send a queue's first message alone, while any others for that queue wait.
+
+        The first message to a quorum queue with no leader stops its channel for a minute.
+        """
+        self._trials[name], may_take = asyncio.get_running_loop().create_future(), True
+        try:
+            await self._send_alone(name, message)
+            if len(proven) >= _MOST_PROVEN:
+                proven.clear()
+            proven.add(name)
+        except NotTaken:
+            may_take = False
+            raise
+        finally:
+            self._trials.pop(name).set_result(may_take)
+
+    async def _send_alone(self, routing_key: str, message: Outgoing, exchange: str = "") -> None:
+        async with self.amqp.own_channel(confirms=True) as own:
+            await _publish(Confirms(own), exchange, routing_key, message, self.amqp.user)
 
     async def declare(self, *places: Queue | Topic) -> None:
         """Declare queues and topics, waiting for the broker if it is away."""
@@ -185,10 +216,14 @@ async def _publish(
     try:
         await confirms.publish(exchange, routing_key, message, user)
     except (DeliveryError, TimeoutError):
-        raise NotTaken(f"No queue took the message for {routing_key!r}") from None
+        raise _not_taken(routing_key) from None
     except ChannelClosed as error:
         # Every publish in flight on a channel gets the error that closed it.
         if f"message size {len(message.body)} is larger" in str(error):
             size = f"{len(message.body):,} bytes"
             raise TooLarge(f"{size} is over RabbitMQ's max_message_size; raise that") from None
         raise as_broker_down(error) from None
+
+
+def _not_taken(routing_key: str) -> NotTaken:
+    return NotTaken(f"No queue took the message for {routing_key!r}")
