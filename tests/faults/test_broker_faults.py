@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import shlex
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import aio_pika
@@ -18,6 +19,7 @@ from resay.cli.servers.install import install
 from resay.testing import Http
 from tests.support.bodies import ask, outcomes, with_tool
 from tests.support.lab import Lab, eventually, run_program
+from tests.support.waiting import defer, quick, tiers, until_lines
 
 DEPLOYING = (Path(__file__).parents[2] / "docs/how-to/deploying.md").read_text()
 ALARMS = {
@@ -300,3 +302,42 @@ async def test_dead_letters_can_be_listed_by_a_user_who_may_not_publish(lab, bro
     await broker.control("set_permissions", "narrow", ".*", "^$", ".*")
     assert (await lab.cli("dead", "list", RESAY_AMQP_URL=broker.narrow_url)).code == 0
     await lab.until_depth("dead", 1)
+
+
+@asynccontextmanager
+async def without_leader(lab, broker, queue):
+    """A queue that answers nothing, as one does that RabbitMQ was killed in making."""
+    await lab.declare(queue)
+    await broker.control("eval", f"sys:suspend('%2F_{lab.name(queue)}').")
+    try:
+        yield lab.name(queue)
+    finally:
+        await broker.control("eval", f"sys:resume('%2F_{lab.name(queue)}').")
+
+
+async def test_a_reply_queue_with_no_leader_holds_up_no_other_result(lab, broker, provider):
+    _, client = await lab.worker(), await lab.client()
+    async with without_leader(lab, broker, "silent") as silent:
+        for number in range(3):
+            await lab.publish({"id": str(number), "body": ask(str(number))}, reply_to=silent)
+        await provider.wait_for_calls(3)
+        assert (await client.request(ask("another"), timeout=20)).status == "ok"
+    await lab.until_depth("silent", 3)
+
+
+async def test_no_request_is_parked_in_a_queue_with_no_leader(lab, broker):
+    lab.configure(quick())
+    async with without_leader(lab, broker, "deferred.openai.1"):
+        _, client = await lab.worker(), await lab.client()
+        assert tiers(await defer(client, 3)) == ["batch"] * 3
+
+
+async def test_a_request_outlives_a_broker_that_is_killed_as_it_is_parked(lab, broker, provider):
+    lab.configure(quick())
+    _, client, provider.batches.stall_after = await lab.worker(), await lab.client(), 0
+    results = defer(client, 3)
+    await until_lines(provider, 3)
+    await broker.process.stop(0)
+    await broker.start()
+    provider.batches.finish()
+    assert tiers(await results) == ["batch"] * 3

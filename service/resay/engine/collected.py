@@ -144,5 +144,8 @@ class Parking(Protocol):
 
     async def holds_any(self, provider: str, slot: int) -> bool: ...
 
+    async def make_ready(self, provider: str, slot: int) -> bool:
+        """Whether a slot can take the requests of a new batch."""
+
     async def release(self, provider: str, slot: int, collected: Collected) -> None:
         """Give each of its requests to the engine with these answers, until none is left."""

@@ -176,6 +176,9 @@ class Broker(Protocol):
     async def depth(self, queue: Queue) -> QueueState | None:
         """None if there is no such queue."""
 
+    async def has_leader(self, queue: Queue) -> bool:
+        """Whether a queue answers in time. It may requeue the message at its head."""
+
     async def may_have_queue(self, reply_to: str) -> bool:
         """False if a caller's queue is known to be gone."""
 

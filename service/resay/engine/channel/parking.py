@@ -67,6 +67,9 @@ class FileParking:
     async def holds_any(self, provider: str, slot: int) -> bool:
         return bool(await self._threads.names(_slot(provider, slot), "", math.inf, 1))
 
+    async def make_ready(self, provider: str, slot: int) -> bool:
+        return not await self.holds_any(provider, slot)
+
     async def release(self, provider: str, slot: int, collected: Collected) -> None:
         await self._serve_all(_slot(provider, slot), math.inf, collected)
 

@@ -140,12 +140,12 @@ class Deferrer:
             if batch is None:
                 return False
             try:
-                if not await self._parking.holds_any(self._place.name, batch.slot):
+                if await self._parking.make_ready(self._place.name, batch.slot):
                     break
             except BaseException:
                 self._drive(batch)
                 raise
-            self._drive(batch)  # with no lines, it only releases what was left in its slot
+            self._drive(batch)  # with no lines, it keeps the slot until that answers and is empty
         others = self.book.latest.batches.values()
         out = sum(each.is_out and each.group.quota == group.quota for each in others)
         spare_s = due_at - now - provider.batch_reserve_s

@@ -87,6 +87,9 @@ class RabbitBroker(Broker):
     async def depth(self, queue: Queue) -> QueueState | None:
         return await self._consuming.queue_state(queue.name)
 
+    async def has_leader(self, queue: Queue) -> bool:
+        return await self._consuming.has_leader(queue.name)
+
     async def may_have_queue(self, reply_to: str) -> bool:
         return await self._publishing.may_have_queue(reply_to)
 

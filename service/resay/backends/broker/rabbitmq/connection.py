@@ -35,6 +35,7 @@ _USER = re.compile(r" for user '.*", re.S)
 
 _HEARTBEAT_S = 15
 _CONNECT_TIMEOUT_S = 10
+_LEADER_TIMEOUT_S = 5
 _REFUSALS = (AuthenticationError, ProbableAuthenticationError, ConnectionNotAllowed)
 _TRUE_USER = re.compile(r"but authenticated user was '(.*)'", re.S)
 _REFUSAL_STANDS_S = 8  # what is refused is tried again sooner than this
@@ -227,6 +228,13 @@ class AmqpConnection:
             except ChannelNotFoundEntity:
                 return None
         return QueueState(found.message_count or 0, found.consumer_count or 0)
+
+    async def has_leader(self, name: str) -> bool:
+        """Only a command that the queue must answer tells. A passive declare calls it empty."""
+        async with self.own_channel() as channel:
+            with suppress(TimeoutError):
+                return bool(await channel.basic_get(name, timeout=_LEADER_TIMEOUT_S))
+        return False
 
     async def may_have_queue(self, name: str) -> bool:
         """False if a queue is known to be gone, or can have no such name."""
