@@ -157,3 +157,15 @@ async def test_a_twin_gets_no_line_if_the_batch_ends_just_after_its_lookup(
     monkeypatch.setattr(Deferrer, "join_twin", too_late)
     assert [each.status for each in (*await defer(client, 1), *await first)] == ["ok", "ok"]
     assert provider.calls_by_tier == {"batch": 1}
+
+
+async def test_a_batch_stops_gathering_once_those_before_it_have_ended(lab, provider):
+    _, client, provider.batches.stall_after = await lab.worker(), await lab.client(), 0
+    # Each has another urgency, and so its own batch. With eight out, the next waits for minutes.
+    earlier = [defer(client, 1, within_s=LONG * 2**n / 4, text=str(n)) for n in range(8)]
+    await until_lines(provider, 8)
+    last = defer(client, 1)
+    await lab.until_depth("deferred.openai.9", 1)
+    provider.batches.stall_after = None
+    provider.batches.finish()
+    assert [tiers(await each) for each in (*earlier, last)] == [["batch"]] * 9

@@ -351,7 +351,7 @@ class Lab:
     def _slots_and_flex(self, queues):
         if "batch_poll_s" not in (self.folder / "resay.toml").read_text():
             return []
-        slots = [queues.slot(name, number) for name in self._providers for number in range(1, 9)]
+        slots = [queues.slot(name, number) for name in self._providers for number in range(1, 11)]
         return slots + [queues.dispatch(name, FLEX) for name in self._providers]
 
     async def _delete_queues(self):

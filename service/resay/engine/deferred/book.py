@@ -19,6 +19,7 @@ from resay.engine.collected import EndedBatch
 from resay.protocol.messages import JobTerms, Tier
 
 KEPT_S = 10 * 86400  # longer than any request may wait
+_FIRST_QUIET_S = 2
 _LIVE_CALL_S = 3  # a guess, for the time that a backlog needs
 _LEAST_TIME = 1.5  # times the reserve. With less, a batch would be cancelled almost at once
 
@@ -105,6 +106,19 @@ class Book(Struct):
 
 def has_time(provider: Provider, left_s: float) -> bool:
     return left_s > provider.batch_reserve_s * _LEAST_TIME
+
+
+def gathering_times(batch: Batch, book: Book, provider: Provider) -> tuple[float, float]:
+    """How long a batch waits for its next line, and how long it gathers in all.
+
+    The more batches its model has at the provider just now, the longer both are.
+    """
+    others = book.batches.values()
+    out = sum(each.is_out and each.group.quota == batch.group.quota for each in others)
+    spare_s = batch.due_at - batch.begun_at - provider.batch_reserve_s
+    first_s = min(5 * provider.batch_poll_s, _FIRST_QUIET_S)
+    quiet_s = min(first_s * 2 ** min(out, 16), spare_s / 8)
+    return quiet_s, min(max(10 * provider.batch_poll_s, 10 * first_s, quiet_s), spare_s / 4)
 
 
 def cancel_at(batch: Batch, book: Book, provider: Provider) -> float:

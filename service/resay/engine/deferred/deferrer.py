@@ -16,7 +16,7 @@ from resay.core.settings import shown_url
 from resay.core.tasks import Interrupted, cancel_all
 from resay.engine import prompt_cache
 from resay.engine.collected import LookAgain, Member, Parked, Parking, line_of
-from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State
+from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State, gathering_times
 from resay.engine.deferred.driver import BatchDriver, Workplace
 from resay.engine.deferred.gathering import Gathering, Line
 from resay.engine.pending import PendingRequest
@@ -24,7 +24,6 @@ from resay.engine.results import echo_of
 from resay.protocol.apis import APIS
 
 _MOST_SLOTS = 256
-_FIRST_QUIET_S = 2
 _FRESH_S = 0.5  # how long a twin may rely on the last reading of the book
 _LAST_S = 10  # how long a stopping process waits for a batch to be created or deleted
 
@@ -129,10 +128,7 @@ class Deferrer:
                         await services.store.health.usable.wait()
 
     async def _open_batch(self, group: Group, due_at: float) -> bool:
-        """Start gathering a batch, or return False if no slot is free.
-
-        The more batches a model has at the provider, the longer the next one gathers.
-        """
+        """Start gathering a batch, or return False if no slot is free."""
         assert self._parking
         provider, now = self._place.provider, self._now()
         while True:
@@ -146,14 +142,10 @@ class Deferrer:
                 self._drive(batch)
                 raise
             self._drive(batch)  # with no lines, it keeps the slot until that answers and is empty
-        others = self.book.latest.batches.values()
-        out = sum(each.is_out and each.group.quota == group.quota for each in others)
-        spare_s = due_at - now - provider.batch_reserve_s
-        first_s = min(5 * provider.batch_poll_s, _FIRST_QUIET_S)
-        quiet_s = min(first_s * 2 ** min(out, 16), spare_s / 8)
-        longest_s = min(max(10 * provider.batch_poll_s, 10 * first_s, quiet_s), spare_s / 4)
         limits = FORMATS[APIS[group.api].batch_format]
-        self._open[group] = gathering = Gathering(batch, limits, quiet_s, longest_s)
+        self._open[group] = gathering = Gathering(
+            batch, limits, lambda: gathering_times(batch, self.book.latest, provider)
+        )
         self._drive(batch, gathering)
         return True
 

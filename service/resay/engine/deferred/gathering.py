@@ -20,6 +20,7 @@ _LEAST_READERS = 5  # an hour's write costs as much as four reads save
 _LEAST_IF_AUTOMATIC = 50  # such a cache may be cold again by the time that the batch is run
 _KEPT_PREFIXES = 4  # how many of a line's first prefixes are kept, and of its last
 _LINES_AT_ONCE = 50
+_LOOK_AGAIN_S = 1
 
 
 class Line(NamedTuple):
@@ -38,19 +39,20 @@ class Line(NamedTuple):
 class Gathering:
     """Collects the lines of an open batch in a temporary file. Close it.
 
-    It ends when it is full, when no line has come for `quiet_s`, or after `longest_s`.
+    It ends when it is full, when no line has come for `quiet_s`, or after `longest_s`. `times`
+    gives those two, and the shortest that it has given count.
     """
 
     def __init__(
-        self, batch: Batch, limits: type[BatchApi], quiet_s: float, longest_s: float
+        self, batch: Batch, limits: type[BatchApi], times: Callable[[], tuple[float, float]]
     ) -> None:
         self.batch = batch
         self.lines: dict[str, Line] = {}
         self.refusals = 0
         self._limits = limits
         self._clock = asyncio.get_running_loop().time
-        self._quiet_s, self._added_at = quiet_s, self._clock()
-        self._ends_at = self._added_at + longest_s
+        self._times, self._shortest = times, times()
+        self._opened_at = self._added_at = self._clock()
         self._inputs = self._bytes = self._coming = 0
         self._ended = asyncio.Event()
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -87,13 +89,17 @@ class Gathering:
             self._coming, self._added_at = self._coming - 1, self._clock()
 
     async def complete(self) -> None:
-        while (left_s := min(self._added_at + self._quiet_s, self._ends_at) - self._clock()) > 0:
+        while (left_s := self._left_s()) > 0:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._ended.wait(), left_s)
+                await asyncio.wait_for(self._ended.wait(), min(left_s, _LOOK_AGAIN_S))
                 break
         self.end()
         while self._coming:
             await asyncio.sleep(0.01)
+
+    def _left_s(self) -> float:
+        quiet_s, longest_s = self._shortest = min(self._shortest, self._times())
+        return min(self._added_at + quiet_s, self._opened_at + longest_s) - self._clock()
 
     def body_of(self, line: Line, api: Api, mark: tuple[Prefix, bool] | None) -> Json:
         """A line's body. `mark` says which prefix is to be marked, and whether for an hour."""
