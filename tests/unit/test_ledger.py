@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from resay.core.settings import Namespace
 from resay.engine.limits import ledger
 from resay.engine.limits.ledger import Ledger, Need, Reservation, WorkerEntry
-from resay.engine.limits.schedule import Shares, Want
+from resay.engine.limits.schedule import Demand, Shares
 
 
 def at(*date):
@@ -71,7 +71,7 @@ def test_the_sample_of_a_ledger_opens():
 
 def next_team(shares, teams, model="m"):
     team = min(teams, key=shares.lead_of)
-    shares.charge([Want(team, model)], [Want(each, "m") for each in teams])
+    shares.charge([Demand(team, model)], [Demand(each, "m") for each in teams])
     return team
 
 
@@ -79,5 +79,5 @@ def test_a_team_saves_nothing_up_and_is_not_charged_for_what_nobody_else_wants()
     shares = Shares({"a": 3, "b": 1})
     for _ in range(100):
         next_team(shares, "a")
-        shares.charge([Want("a", "another model")], [Want("b", "m")])
+        shares.charge([Demand("a", "another model")], [Demand("b", "m")])
     assert Counter(next_team(shares, "ab") for _ in range(40)) == {"a": 30, "b": 10}

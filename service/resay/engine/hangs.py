@@ -21,7 +21,7 @@ from resay.engine.limits.learning import TryReport
 from resay.engine.limits.tickets import Ticket
 from resay.engine.pending import LiveStream
 from resay.engine.plan import Plan
-from resay.protocol.apis.base import Step
+from resay.protocol.apis.base import StreamPart
 
 _T = TypeVar("_T")
 
@@ -63,10 +63,10 @@ class Watch:
         if self.left:
             raise _Late
 
-    async def relay(self, steps: list[Step]) -> None:
-        self.answering() if steps else self._heard()
+    async def relay(self, parts: list[StreamPart]) -> None:
+        self.answering() if parts else self._heard()
         if not self.left:
-            await self._stream.relay(steps)
+            await self._stream.relay(parts)
 
     def _heard(self) -> None:
         self._on_heard()

@@ -17,7 +17,7 @@ from resay.engine.plan import Plan
 from resay.engine.prompt_cache import Sharing
 from resay.engine.results import IdMaker
 from resay.protocol import aliases
-from resay.protocol.apis.base import Step
+from resay.protocol.apis.base import StreamPart
 from resay.protocol.apis.texts import Piece, pieces_in
 from resay.protocol.messages import Chunk, FallbackInfo, JobTerms, Outcome, Tier
 
@@ -112,11 +112,11 @@ class LiveStream:
             self._quiet_since = asyncio.get_running_loop().time()
             self._first_sign = asyncio.create_task(self._sign_of_life_soon())
 
-    async def relay(self, steps: list[Step]) -> None:
+    async def relay(self, parts: list[StreamPart]) -> None:
         """Pass a provider's events on, with our ids in them."""
-        for step in steps:
-            await self._ids.assign(step.calls, whole=False)
-        events = [event for step in steps for event in step.events]
+        for part in parts:
+            await self._ids.assign(part.calls, whole=False)
+        events = [event for part in parts for event in part.events]
         if events := self._revealer.take(events) if self._revealer else events:
             await self._send(events)
         elif asyncio.get_running_loop().time() - self._quiet_since >= _KEEP_ALIVE_S:

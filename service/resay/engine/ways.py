@@ -19,7 +19,7 @@ from resay.engine.deferred.book import SharedBook, has_time
 from resay.engine.deferred.deferrer import Deferrer
 from resay.engine.deferred.driver import Workplace
 from resay.engine.limits.admission import MoveToLane, Requeue
-from resay.engine.limits.holds import Holds
+from resay.engine.limits.holds import BatchBudgets
 from resay.engine.limits.quota import OverQuota
 from resay.engine.pending import PendingRequest, Requester
 from resay.engine.plan import Plan
@@ -74,7 +74,7 @@ class Ways:
         book = SharedBook(services.store.limits, name)
         self.workplace = Workplace(name, settings, standard, services, warming, book)
         self.deferrer = Deferrer(self.workplace)
-        self._holds = Holds(settings, services.store.limits, services.clock)
+        self._holds = BatchBudgets(settings, services.store.limits, services.clock)
         self._sightings = Sightings()
         self._flex: ProviderCaller | None = None
         self._no_flex_until: dict[str, float] = {}  # by model

@@ -43,7 +43,7 @@ class BatchStatus(NamedTuple):
     reply: Json = {}  # noqa: RUF012
 
 
-class Wanted(NamedTuple):
+class BatchTraits(NamedTuple):
     """What identifies a batch, so that it can be found if its creation got no reply."""
 
     name: str
@@ -97,7 +97,7 @@ class BatchApi(ABC):
         """Create a batch and give its id. `before` is awaited just before the step that costs."""
 
     @abstractmethod
-    async def find(self, wanted: Wanted) -> BatchStatus | None: ...
+    async def find(self, wanted: BatchTraits) -> BatchStatus | None: ...
 
     @abstractmethod
     async def status(self, id: str) -> BatchStatus: ...
@@ -220,7 +220,7 @@ class OpenAiBatches(BatchApi):
         batch |= {"completion_window": "24h", "metadata": {"resay": name}}
         return _id_in(await self._ask("POST", "/batches", batch))
 
-    async def find(self, wanted: Wanted) -> BatchStatus | None:
+    async def find(self, wanted: BatchTraits) -> BatchStatus | None:
         after = ""
         for _ in range(_MOST_PAGES):
             page = await self._ask("GET", f"/batches?limit=100{after}")
@@ -289,7 +289,7 @@ class AnthropicBatches(BatchApi):
         around = (b'{"requests":[', b"]}")
         return _id_in(await self._post_file(self._PATH, around, lines, lines.tell() - 1))
 
-    async def find(self, wanted: Wanted) -> BatchStatus | None:
+    async def find(self, wanted: BatchTraits) -> BatchStatus | None:
         """Match by time and size. An ended batch is preferred, since its ids can confirm it."""
         listed = objects((await self._ask("GET", f"{self._PATH}?limit=1000")).get("data"))
         like = [
@@ -343,7 +343,7 @@ class GeminiBatches(BatchApi):
         made = await self._post_file(path, (start.encode(), b"]}}}}"), lines, lines.tell() - 1)
         return self._status(made).id
 
-    async def find(self, wanted: Wanted) -> BatchStatus | None:
+    async def find(self, wanted: BatchTraits) -> BatchStatus | None:
         token = ""
         for _ in range(_MOST_PAGES):
             page = await self._ask("GET", f"/batches?pageSize=100{token}")

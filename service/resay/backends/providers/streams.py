@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from resay.core import jsontext
 from resay.core.jsontext import Json
 from resay.protocol.apis import sse
-from resay.protocol.apis.base import Api, Assembler, Step
+from resay.protocol.apis.base import Api, Assembler, StreamPart
 from resay.protocol.apis.texts import EventDecoder
 
 _LATER_DETAIL_S = 1
@@ -22,8 +22,8 @@ class StreamListener(Protocol):
     def answering(self) -> None:
         """A reply that is not a stream has begun its answer."""
 
-    async def relay(self, steps: list[Step]) -> None:
-        """Some bytes have come. There are no steps if those held no event that is due."""
+    async def relay(self, parts: list[StreamPart]) -> None:
+        """Some bytes have come. There are no parts if those held no event that is due."""
 
     def rest_s(self) -> float:
         """How long further events are to gather before they are relayed."""
@@ -47,7 +47,7 @@ class StreamReader:
         self._listener = listener
         self._decoder = EventDecoder()
         # The events before the first of substance are held, so that a failed try can be repeated.
-        self._due: list[Step] = []
+        self._due: list[StreamPart] = []
         self._ending: Ending | None = None
         self._vague_error: Json | None = None
 
@@ -81,8 +81,8 @@ class StreamReader:
                 self._ending = self._step(data)
         if self._ending and self._ending.answer:
             self.begun = True
-        steps, self._due = (self._due, []) if self.begun else ([], self._due)
-        await self._listener.relay(steps)
+        parts, self._due = (self._due, []) if self.begun else ([], self._due)
+        await self._listener.relay(parts)
 
     def _step(self, data: bytes) -> Ending | None:
         if data.strip() == sse.DONE:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from resay.backends.providers.batches import BatchApi, BatchError, BatchStatus, Wanted
+from resay.backends.providers.batches import BatchApi, BatchError, BatchStatus, BatchTraits
 from resay.backends.store import packing
 from resay.backends.store.base import Address
 from resay.backends.store.jobs import cancel_of_request, cancel_of_run, recent_cancels
@@ -23,7 +23,7 @@ from resay.engine.collected import Cancels, Collected, Member, Parking
 from resay.engine.deferred import book as rules
 from resay.engine.deferred.book import KEPT_S, Batch, Book, SharedBook, State
 from resay.engine.deferred.gathering import Gathering, Line, shared_prefixes, within_quota
-from resay.engine.limits.holds import Holds
+from resay.engine.limits.holds import BatchBudgets
 from resay.engine.prompt_cache import LONG_LIFE_S, Prefix, Warming
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Tier
@@ -113,7 +113,9 @@ class BatchDriver:
         self._gathering = gathering
         self._store = place.services.store
         self._now = place.services.clock.now
-        self._holds = Holds(place.settings, place.services.store.limits, place.services.clock)
+        self._holds = BatchBudgets(
+            place.settings, place.services.store.limits, place.services.clock
+        )
         self._unsure_since = self._now()
         self._cancels_seen: Cancels = {}
         self._cancelled = self._ending = False
@@ -256,7 +258,9 @@ class BatchDriver:
         """Look for a batch whose creation got no reply, and adopt it only if it is surely ours."""
         batch, api = self.batch, self._place.api_of(self.batch)
         known = {each.provider_id or "" for each in self._place.book.latest.batches.values()}
-        wanted = Wanted(batch.name, batch.submitted_at, batch.lines, {*known, *batch.not_these})
+        wanted = BatchTraits(
+            batch.name, batch.submitted_at, batch.lines, {*known, *batch.not_these}
+        )
         if (found := await api.find(wanted)) is None:
             if self._now() - self._unsure_since > self._place.lease_s:
                 await self._go_on("collecting", "batch")

@@ -15,11 +15,11 @@ from resay.engine.limits import tickets
 from resay.engine.limits.learning import Ramp, Recent, TryFeedback, TryReport, settle
 from resay.engine.limits.schedule import (
     MOST_LANES,
+    Demand,
     Room,
     Schedule,
     Shares,
     WaitQueueKey,
-    Want,
     keep_lane,
     lane_of,
     schedule,
@@ -312,8 +312,8 @@ class Throttle:
 
     def _charge_shares(self, made: Schedule[AdmissionRequest]) -> None:
         own = {line for line, (wait, _) in made.held.items() if wait.reason != "ceiling"}
-        waiting = {Want(line.team, line.model if line in own else None) for line in self._lines}
-        self._shares.charge([Want(a.line.team, a.line.model) for a, _ in made.granted], waiting)
+        waiting = {Demand(line.team, line.model if line in own else None) for line in self._lines}
+        self._shares.charge([Demand(a.line.team, a.line.model) for a, _ in made.granted], waiting)
 
     def _remove(self, ask: AdmissionRequest) -> bool:
         """Take a request out of its line, and say whether it was still waiting."""

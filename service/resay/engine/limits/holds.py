@@ -28,7 +28,7 @@ class _Limit(NamedTuple):
     spent: float = 0  # at least
 
 
-class Holds:
+class BatchBudgets:
     """Takes and settles the reservations of provider batches. Its methods raise CacheDown."""
 
     def __init__(self, settings: Settings, limits: Limits, clock: Clock) -> None:

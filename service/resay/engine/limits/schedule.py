@@ -24,7 +24,7 @@ _LANE_RENEWAL_S = 20
 _LONGEST_MODEL = 100
 
 
-class Want(NamedTuple):
+class Demand(NamedTuple):
     """A team, with the model that it waits for if only that model is held up."""
 
     team: str
@@ -44,7 +44,7 @@ class Shares:
     def stride_of(self, team: str) -> float:
         return self._strides.get(team, 1)
 
-    def charge(self, begun: Collection[Want], waiting: Collection[Want]) -> None:
+    def charge(self, begun: Collection[Demand], waiting: Collection[Demand]) -> None:
         """A call counts only if another team waits for what it took. Idle teams save nothing up."""
         for team, model in begun:
             if any(each.team != team and each.model in (None, model) for each in waiting):

@@ -65,7 +65,7 @@ class ToolOutput(NamedTuple):
     is_error: bool = False
 
 
-class Step(NamedTuple):
+class StreamPart(NamedTuple):
     """The events to relay for one event of a provider's stream.
 
     `calls` are the tool calls in them that still need an id. Each one's holder is in `events`.
@@ -82,11 +82,11 @@ class Assembler(ABC):
     habit: str | None = None  # a quirk of the stream that `replay` is to repeat
 
     @abstractmethod
-    def feed(self, event: Json) -> Step: ...
+    def feed(self, event: Json) -> StreamPart: ...
 
-    def flush(self) -> Step:
+    def flush(self) -> StreamPart:
         """Release what has been held back, at the end of the stream."""
-        return Step([])
+        return StreamPart([])
 
     @abstractmethod
     def answer(self, *, saw_done: bool) -> Json | None:

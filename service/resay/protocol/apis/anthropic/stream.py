@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.base import Assembler, Call, Cut, Step, parsed_arguments
+from resay.protocol.apis.base import Assembler, Call, Cut, StreamPart, parsed_arguments
 
 _WITH_INPUT = ("tool_use", "server_tool_use", "mcp_tool_use")
 _INCOMPLETE = "incomplete_"
@@ -28,16 +28,16 @@ class MessagesAssembler(Assembler):
         self._calls = 0
         self._incomplete: list[Json] = []
 
-    def feed(self, event: Json) -> Step:
+    def feed(self, event: Json) -> StreamPart:
         index = as_count(event.get("index"))
         match event.get("type"):
             case "message_start":
                 self._message = copy.deepcopy(as_object(event.get("message")))
                 given = objects(as_object(event.get("message")).get("content"))
                 calls = [each for at, block in enumerate(given) for each in self._open(at, block)]
-                return Step([event], calls)
+                return StreamPart([event], calls)
             case "content_block_start":
-                return Step([event], self._open(index, as_object(event.get("content_block"))))
+                return StreamPart([event], self._open(index, as_object(event.get("content_block"))))
             case "content_block_delta":
                 self._add(index, as_object(event.get("delta")))
             case "content_block_stop" if event.get("incomplete"):
@@ -46,7 +46,7 @@ class MessagesAssembler(Assembler):
                 self._finish(event)
             case "message_stop":
                 self.ended = True
-        return Step([event])
+        return StreamPart([event])
 
     def _open(self, index: int, block: Json) -> list[Call]:
         self._blocks[index] = copy.deepcopy(block)

@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.base import Assembler, Call, Cut, Step
+from resay.protocol.apis.base import Assembler, Call, Cut, StreamPart
 from resay.protocol.apis.chat.deltas import ObjectEnd, joined, merge
 
 _CUT = ("reasoning_content", "reasoning", "content", "refusal")
@@ -165,7 +165,7 @@ class ChatAssembler(Assembler):
         self._head: Json = {}
         self._choices: dict[int, _Growing] = {}
 
-    def feed(self, event: Json) -> Step:
+    def feed(self, event: Json) -> StreamPart:
         first_id = self._head.get("id")  # Groq's systems end with a chunk whose id is "stub"
         for name, value in event.items():
             if name not in _NOT_IN_HEAD and (value or name not in self._head):
@@ -178,7 +178,7 @@ class ChatAssembler(Assembler):
             if index not in self._choices:
                 self._choices[index] = self.new_choice(index)
             calls += self._choices[index].feed(choice)
-        return Step([event] if self._note_usage(event) else [], calls)
+        return StreamPart([event] if self._note_usage(event) else [], calls)
 
     def _note_usage(self, event: Json) -> bool:
         """Note where the provider puts usage, and say whether to relay this chunk.
@@ -196,7 +196,7 @@ class ChatAssembler(Assembler):
             return self._usage_asker == "caller"
         return True
 
-    def flush(self) -> Step:
+    def flush(self) -> StreamPart:
         """Calls that have no id are held until their names are whole, or a finish reason comes."""
         events, calls = [], []
         for choice in self._choices.values():
@@ -205,7 +205,7 @@ class ChatAssembler(Assembler):
                 piece = {"index": choice.index, "delta": delta, "finish_reason": None}
                 events.append({**_head_of(self._head), "choices": [piece]})
                 calls += opened
-        return Step(events, calls)
+        return StreamPart(events, calls)
 
     def answer(self, *, saw_done: bool) -> Json | None:
         choices = [self._choices[index].whole() for index in sorted(self._choices)]

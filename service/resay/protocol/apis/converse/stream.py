@@ -7,7 +7,7 @@ from typing import Any
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.base import Assembler, Call, Cut, Step, parsed_arguments
+from resay.protocol.apis.base import Assembler, Call, Cut, StreamPart, parsed_arguments
 
 _AT_THE_STOP = ("stopReason", "additionalModelResponseFields")
 
@@ -34,7 +34,7 @@ class ConverseAssembler(Assembler):
         self._starts: dict[int, Json] = {}
         self._deltas: dict[int, list[Json]] = defaultdict(list)
 
-    def feed(self, event: Json) -> Step:
+    def feed(self, event: Json) -> StreamPart:
         kind, said = next(((name, as_object(each)) for name, each in event.items()), ("", {}))
         index = as_count(said.get("contentBlockIndex"))
         match kind:
@@ -44,13 +44,13 @@ class ConverseAssembler(Assembler):
                 self._starts[index] = copy.deepcopy(start := as_object(said.get("start")))
                 if is_call(use := as_object(start.get("toolUse"))):
                     self._calls += 1
-                    return Step([event], [call(use, self._calls - 1)])
+                    return StreamPart([event], [call(use, self._calls - 1)])
             case "contentBlockDelta":
                 self._deltas[index].append(as_object(said.get("delta")))
             case "messageStop" | "metadata":
                 self._rest |= said
                 self.ended = kind == "metadata" and "stopReason" in self._rest
-        return Step([event])
+        return StreamPart([event])
 
     def answer(self, *, saw_done: bool) -> Json | None:
         if not self.ended:

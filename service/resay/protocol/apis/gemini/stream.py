@@ -14,7 +14,7 @@ import msgspec
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.base import Assembler, Call, Cut, Step
+from resay.protocol.apis.base import Assembler, Call, Cut, StreamPart
 
 # For each event, its pieces: a part's position, and where in that part's text the piece starts.
 # An event with no content has None.
@@ -108,13 +108,13 @@ class GeminiAssembler(Assembler):
         self._head: Json = {}
         self._candidates: dict[int, _Candidate] = {}
 
-    def feed(self, event: Json) -> Step:
+    def feed(self, event: Json) -> StreamPart:
         self._head |= event
         calls = []
         for candidate in objects(event.get("candidates")):
             index = as_count(candidate.get("index"))
             calls += self._candidates.setdefault(index, _Candidate(index)).feed(candidate)
-        return Step([event], calls)
+        return StreamPart([event], calls)
 
     def answer(self, *, saw_done: bool) -> Json | None:
         candidates = [self._candidates[index] for index in sorted(self._candidates)]

@@ -9,7 +9,7 @@ from operator import itemgetter
 
 from resay.core import jsontext
 from resay.core.jsontext import Json, as_count, as_object, as_text, objects
-from resay.protocol.apis.base import Assembler, Call, Cut, Step
+from resay.protocol.apis.base import Assembler, Call, Cut, StreamPart
 from resay.protocol.apis.responses import items
 
 _ENDINGS = ("response.completed", "response.incomplete")
@@ -72,10 +72,10 @@ class ResponsesAssembler(Assembler):
         self._done: list[tuple[int, Json]] = []
         self._answer: Json | None = None
 
-    def feed(self, event: Json) -> Step:
+    def feed(self, event: Json) -> StreamPart:
         event.setdefault("sequence_number", next(self._numbers))
         if item := as_object(event.get("item")):
-            return Step([event], self._take_item(event, item))
+            return StreamPart([event], self._take_item(event, item))
         if "item_id" in event and (owner := self._owner(event, event["item_id"])):
             owner.place(event)
         response = as_object(event.get("response"))
@@ -83,7 +83,7 @@ class ResponsesAssembler(Assembler):
             if not response.get("output") and self._done:
                 response["output"] = [item for _, item in sorted(self._done, key=itemgetter(0))]
             self._answer, self.ended = copy.deepcopy(response), True
-        return Step([event], items.calls(objects(response.get("output"))))
+        return StreamPart([event], items.calls(objects(response.get("output"))))
 
     def _take_item(self, event: Json, item: Json) -> list[Call]:
         kind, is_call = event.get("type"), items.is_call(item)
