@@ -6,10 +6,13 @@ import random
 from typing import NamedTuple
 
 from resay.backends.providers.allowances import stated_in
+from resay.backends.providers.failures import FailedTry
+from resay.core.errors import Code
 from resay.engine.limits.learning import Ramp, Recent, TryReport, settle
 from resay.engine.limits.schedule import Room, WaitQueueKey, schedule
 from resay.engine.limits.state import pack, unpack
 from resay.engine.limits.tickets import EndpointRef, Tokens
+from resay.engine.retries import report_of_failure
 
 START = 1.8e9
 LINE, TARGETS = WaitQueueKey("m", frozenset("1")), {"1": EndpointRef("1")}
@@ -93,6 +96,9 @@ class Simulation:
         self.refused += reply.refused
         self._left += reply.refused
         worker.recent.ended(ticket, self._now, answered=not reply.refused)
-        verdict, used = ("limited", Tokens()) if reply.refused else ("answered", self._used)
-        report = TryReport(verdict, used, stated_in(reply.headers), reply.retry_after_s)
+        report = TryReport("answered", self._used, stated := stated_in(reply.headers))
+        if reply.refused:
+            told = {"retry_after_s": reply.retry_after_s, "allowances": stated}
+            failure = FailedTry(Code.RATE_LIMITED, "", "free", **told)
+            report = report_of_failure(failure, 600, repeated=False)
         self._turn(worker, ticket, report)

@@ -10,7 +10,7 @@ from resay.backends.providers.failures import FailedTry
 from resay.backends.store.entries import FailedCall
 from resay.core import jsontext
 from resay.core.errors import Code
-from resay.engine.limits.learning import SHORTEST_WHOLE_WAIT_S, TryFeedback, TryReport, Verdict
+from resay.engine.limits.learning import TryFeedback, TryReport, Verdict
 from resay.engine.limits.state import AccountError
 from resay.engine.limits.tickets import Estimate, Tokens, reserved
 from resay.protocol.messages import Error, Usage
@@ -85,7 +85,7 @@ class RetryState:
                 return None
             in_a_row = 0 if any_up(others - self.failed) else len(self._counted)
         asked_s = 0 if too_long else failure.retry_after_s or 0
-        if limited and asked_s == SHORTEST_WHOLE_WAIT_S:
+        if asked_s and failure.wait_is_rounded:  # admission may not have that wait
             return failures.wait_s(failure, 1, jitter)
         if in_a_row <= 0 or asked_s > (0 if limited else _KEEPS_SLOT_S):  # admission has that wait
             return 0
@@ -138,6 +138,7 @@ def report_of_failure(failure: FailedTry, deadline_s: float, *, repeated: bool) 
         cause=cause_of(failure),
         repeated=repeated and verdict == "failing",
         hung_s=failure.left_after_s,
+        pause_is_rounded=failure.wait_is_rounded,
     )
 
 

@@ -98,6 +98,11 @@ class FailedTry(Struct, frozen=True):
     left_after_s: float = 0  # of silence, if it was given up for somewhere else
     allowances: dict[str, Allowance] = field(default_factory=dict)
 
+    @property
+    def wait_is_rounded(self) -> bool:
+        """`Retry-After` has whole seconds, so a 429's one second may stand for a millisecond."""
+        return self.code is Code.RATE_LIMITED and self.retry_after_s == 1
+
 
 def may_try_again(failures: Sequence[FailedTry], max_tries: int) -> bool:
     """`failures` are those that count as tries."""

@@ -20,9 +20,6 @@ from resay.engine.limits.state import (
 from resay.engine.limits.tickets import Ticket, Tokens
 
 OUTAGE_FROM = 8  # failures in a row
-# `Retry-After` has whole seconds, so this may stand for a millisecond. Once calls are paced, only
-# the request that was told to wait so long does.
-SHORTEST_WHOLE_WAIT_S = 1
 FIRST_FEW = 3  # requests that are given a refused account's error, before the rest wait
 
 # `rejected` is about the request alone, `limited` is a 429, and `refused` is about the account.
@@ -47,6 +44,7 @@ class TryReport(NamedTuple):
     cause: AccountError | None = None
     repeated: bool = False  # whether its request has failed so often that it may be at fault
     hung_s: float = 0
+    pause_is_rounded: bool = False  # if so, it pauses no other request once calls are paced
 
 
 class RecentTraffic(NamedTuple):
@@ -127,7 +125,7 @@ def _learn(
     was_news = [_note_stated(pace, kind, now, ticket, report) for kind in report.allowances]
     if report.verdict != "limited":
         return
-    is_rounded = pace.found is not None and report.pause_s == SHORTEST_WHOLE_WAIT_S
+    is_rounded = pace.found is not None and report.pause_is_rounded
     pace.paused_until = max(pace.paused_until, now + (0 if is_rounded else report.pause_s))
     if pace.found:
         pace.found.refuse(now, ticket.at)
