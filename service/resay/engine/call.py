@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from resay.backends.providers.auth import Caller, Keyring
-from resay.backends.providers.batches import BatchApi
 from resay.backends.providers.failures import FAILURE_CODES, FailedTry
 from resay.backends.providers.guess import Guess, estimate_tokens
 from resay.backends.providers.http import ProviderClient, Reply, Try
@@ -33,7 +32,6 @@ from resay.core.telemetry.metrics import Metrics
 from resay.core.telemetry.traces import Tracer
 from resay.engine import prompt_cache, retries
 from resay.engine.affinity import Placement, Placer
-from resay.engine.collected import Prepaid
 from resay.engine.hangs import Hangs, Watch, left_hanging
 from resay.engine.lease import Twins
 from resay.engine.limits import state
@@ -56,7 +54,7 @@ from resay.engine.results import echo_of
 from resay.engine.retries import RetryState
 from resay.engine.workload import Silence
 from resay.protocol import redaction
-from resay.protocol.apis.base import PROVIDER_TOOLS, Api
+from resay.protocol.apis.base import PROVIDER_TOOLS
 from resay.protocol.messages import Error, Tier, Usage
 from resay.protocol.redaction import KnownSecrets
 
@@ -147,7 +145,7 @@ class ProviderCaller:
         stands_in = any(
             to.provider == name for each in settings.providers.values() for to in each.fallbacks
         )
-        self._placer = Placer(endpoints_of(self._provider), services.pins, is_fallback=stands_in)
+        self.placer = Placer(endpoints_of(self._provider), services.pins, is_fallback=stands_in)
         self.silence = Silence(self._monotonic)
         self._hangs = Hangs(self.throttle)
         self._clients: dict[str, ProviderClient] = {}  # each is opened at its first try
@@ -184,7 +182,7 @@ class ProviderCaller:
 
     async def call(self, request: PendingRequest) -> CallOutcome:
         """Raises Interrupted if a wait ends early."""
-        placement, missing = await self._placer.place(request.plan), self.keyring.missing
+        placement, missing = await self.placer.place(request.plan), self.keyring.missing
         if self._lends_key(request):
             placement = Placement([FIRST_ENDPOINT])
         if not (allowed := [name for name in placement.preference if name not in missing]):
@@ -303,7 +301,7 @@ class ProviderCaller:
         (entry, report), self._has_answered = outcome, True
         request.terms.cancellation.after_answer()
         self.throttle.report(ticket, report)
-        await self._placer.remember(request.plan, call.placement, endpoint, entry)
+        await self.placer.remember(request.plan, call.placement, endpoint, entry)
         return entry
 
     async def _send(
@@ -333,7 +331,7 @@ class ProviderCaller:
                 request.memory,
             )
             with self._in_flight.track_inprogress(), self._seconds.time(), self.silence:
-                reply = await self._client(endpoint).call(attempt, left_s)
+                reply = await self.client(endpoint).call(attempt, left_s)
             if not isinstance(reply, FailedTry) or reply.http_status:
                 self.silence.end()
             if isinstance(reply, FailedTry):
@@ -344,43 +342,10 @@ class ProviderCaller:
             usage = usage_of(self._provider, api, plan.model, reply.answer, "standard")
             if tracer.on:
                 tracer.note(_span_attributes(plan, usage))
-        entry = self._entry(request, call.decoded, call.begun_at, reply, usage)
+        entry = entry_of(request, call.decoded, call.begun_at, reply, usage, self._services)
         entry.habit = assembler.habit if assembler else None
         unmetered = api.unmetered_tokens(reply.answer)
         return entry, retries.report_of_answer(usage, unmetered, reply.allowances)
-
-    def _entry(
-        self,
-        request: PendingRequest,
-        sent: Json | None,
-        begun_at: float,
-        reply: Reply,
-        usage: Usage,
-    ) -> Entry:
-        plan, api, answer = request.plan, request.plan.api, reply.answer
-        flaw = api.uncacheable_reason(sent or plan.upstream_body(), answer)
-        perishable = api.used_provider_tools(answer)
-        if perishable and not (flaw or plan.policy.ttl_s):
-            flaw = PROVIDER_TOOLS.reason
-        credentials = (*self._services.secrets.tokens, *redaction.in_fields(plan.parameters))
-        body, masks = redaction.mask(jsontext.encode(answer), plan.raw, credentials)
-        return Entry(
-            answer_id=request.answer_id,
-            api=api.name,
-            model=plan.model,
-            body=body,
-            begun_at=begun_at,
-            stored_at=self._now(),
-            usage=usage,
-            has_calls=bool(api.calls(answer)),
-            echo=echo_of(plan),
-            flaw=flaw,
-            payer=plan.id,
-            request_id=reply.request_id,
-            perishable=perishable,
-            masks=masks,
-            users=plan.users,
-        )
 
     async def _back_off(
         self, call: _Call, ticket: Ticket, failure: FailedTry
@@ -417,33 +382,6 @@ class ProviderCaller:
             await asyncio.sleep(wait_s)
         return None
 
-    # For batches
-
-    async def endpoint_for_batch(self, plan: Plan) -> str | None:
-        """The first endpoint that may take a line, so that lines are not spread over batches."""
-        allowed = (await self._placer.place(plan)).preference
-        return next((name for name in self.keyring.secrets if name in allowed), None)
-
-    def batch_api(self, endpoint: str, api: Api, model: str, headers: dict[str, str]) -> BatchApi:
-        secrets, sign_in = self.keyring.secrets[endpoint], self.keyring.sign_ins.get(endpoint)
-        return self._client(endpoint).batch_api(secrets, sign_in, api, model, headers)
-
-    async def from_batch(self, request: PendingRequest, prepaid: Prepaid) -> Entry:
-        """The entry for a line's answer, as if this request had just made the call."""
-        plan, batch, extra = request.plan, prepaid.batch, prepaid.warming_usd
-        request.begun = self._monotonic() - (self._now() - batch.begun_at)
-        usage_of = (await self._services.prices.load()).usage_of
-        usage = usage_of(self._provider, plan.api, plan.model, prepaid.body, "batch")
-        if extra and usage.cost_usd is not None:
-            saved = usage.saved_by_prompt_cache_usd - extra
-            usage = replace(usage, cost_usd=usage.cost_usd + extra, saved_by_prompt_cache_usd=saved)
-        reply = Reply(prepaid.body, prepaid.request_id, {})
-        entry = self._entry(request, None, batch.submitted_at, reply, usage)
-        if prepaid.member:  # which may be a twin
-            entry.echo = prepaid.member.echo
-        await self._placer.remember(plan, Placement([]), batch.endpoint, entry)
-        return entry
-
     def _is_likely_misconfigured(self, call: _Call) -> bool:
         """Whether a program has never reached this provider, and has no other way to go."""
         has_way_out = call.request.terms.has_fallback or call.tries.allowed[1:]
@@ -468,7 +406,7 @@ class ProviderCaller:
     def _asks_for_usage(self, plan: Plan) -> bool:
         return plan.streams and self._provider.stream_usage
 
-    def _client(self, endpoint: str) -> ProviderClient:
+    def client(self, endpoint: str) -> ProviderClient:
         if endpoint not in self._clients:
             access = next(each.settings for each in self.keyring.usable if each.name == endpoint)
             shown = (
@@ -479,6 +417,40 @@ class ProviderCaller:
                 shown, access, most, services.clock, services.program
             )
         return self._clients[endpoint]
+
+
+def entry_of(
+    request: PendingRequest,
+    sent: Json | None,
+    begun_at: float,
+    reply: Reply,
+    usage: Usage,
+    services: CallServices,
+) -> Entry:
+    plan, api, answer = request.plan, request.plan.api, reply.answer
+    flaw = api.uncacheable_reason(sent or plan.upstream_body(), answer)
+    perishable = api.used_provider_tools(answer)
+    if perishable and not (flaw or plan.policy.ttl_s):
+        flaw = PROVIDER_TOOLS.reason
+    credentials = (*services.secrets.tokens, *redaction.in_fields(plan.parameters))
+    body, masks = redaction.mask(jsontext.encode(answer), plan.raw, credentials)
+    return Entry(
+        answer_id=request.answer_id,
+        api=api.name,
+        model=plan.model,
+        body=body,
+        begun_at=begun_at,
+        stored_at=services.clock.now(),
+        usage=usage,
+        has_calls=bool(api.calls(answer)),
+        echo=echo_of(plan),
+        flaw=flaw,
+        payer=plan.id,
+        request_id=reply.request_id,
+        perishable=perishable,
+        masks=masks,
+        users=plan.users,
+    )
 
 
 def _settled(reservation: Reservation, call: _Call, outcome: CallOutcome | None) -> Settlement:

@@ -305,7 +305,7 @@ class MissResolver:
                 elif answered := await self._from_cache(request, "none"):
                     return answered
                 elif not plan.input_keys:  # the answer is not fit for the cache
-                    entry = await self.providers[plan.provider].from_batch(request, prepaid)
+                    entry = await self.ways[plan.provider].workplace.entry_for(request, prepaid)
                     return await self._share(request, entry) or collected.without_answer(line)
         except CacheDown:
             await asyncio.sleep(1)
@@ -316,9 +316,8 @@ class MissResolver:
 
     async def _pay(self, request: PendingRequest) -> _Paid:
         prepaid, request.prepaid = request.prepaid, None
-        if prepaid:
-            return await self.providers[request.plan.provider].from_batch(request, prepaid)
-        return await self.ways[request.plan.provider].pay(request)
+        ways = self.ways[request.plan.provider]
+        return await (ways.workplace.entry_for(request, prepaid) if prepaid else ways.pay(request))
 
     async def _call(self, request: PendingRequest) -> _Paid:
         """Get an answer. For a list of embeddings, ask only for the new inputs, once each."""

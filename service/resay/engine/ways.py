@@ -17,7 +17,7 @@ from resay.engine.call import CallOutcome, CallServices, ProviderCaller
 from resay.engine.collected import LookAgain, Parked
 from resay.engine.deferred.book import SharedBook, has_time
 from resay.engine.deferred.deferrer import Deferrer
-from resay.engine.deferred.driver import Workplace
+from resay.engine.deferred.workplace import Workplace
 from resay.engine.limits.admission import MoveToLane, Requeue
 from resay.engine.limits.holds import BatchBudgets
 from resay.engine.limits.quota import OverQuota

@@ -17,8 +17,9 @@ from resay.core.tasks import Interrupted, cancel_all
 from resay.engine import prompt_cache
 from resay.engine.collected import LookAgain, Member, Parked, Parking, line_of
 from resay.engine.deferred.book import Batch, Book, Group, SharedBook, State, gathering_times
-from resay.engine.deferred.driver import BatchDriver, Workplace
+from resay.engine.deferred.driver import BatchDriver
 from resay.engine.deferred.gathering import Gathering, Line
+from resay.engine.deferred.workplace import Workplace
 from resay.engine.pending import PendingRequest
 from resay.engine.results import echo_of
 from resay.protocol.apis import APIS
@@ -74,7 +75,7 @@ class Deferrer:
     ) -> bool:
         """Park a request, and give it a line. False if it can have none. Raises CacheDown."""
         plan, place = request.plan, self._place
-        endpoint = await place.caller.endpoint_for_batch(plan)
+        endpoint = await place.endpoint_for(plan)
         if endpoint is None or self.book.latest.no_route_until > self._now():
             return False
         body = plan.api.as_sent(plan.upstream_body(), with_usage=False)

@@ -1,30 +1,26 @@
 """Takes one batch from its lines to its deletion. Each step can be done again after a crash."""
 
 import asyncio
-import secrets
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, closing, suppress
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from resay.backends.providers.batches import BatchApi, BatchError, BatchStatus, BatchTraits
 from resay.backends.store import packing
-from resay.backends.store.base import Address
-from resay.backends.store.jobs import cancel_of_request, cancel_of_run, recent_cancels
+from resay.backends.store.jobs import recent_cancels
 from resay.core import jsontext
 from resay.core.errors import BrokerDown, CacheDown
-from resay.core.settings import Provider, Settings, shown_url
 from resay.core.telemetry.logs import Logger
-from resay.engine.call import CallServices, ProviderCaller
-from resay.engine.collected import Cancels, Collected, Member, Parking
+from resay.engine.collected import Cancels, Collected, Parking
 from resay.engine.deferred import book as rules
-from resay.engine.deferred.book import KEPT_S, Batch, Book, SharedBook, State
+from resay.engine.deferred.book import KEPT_S, Batch, Book, State
 from resay.engine.deferred.gathering import Gathering, Line, shared_prefixes, within_quota
+from resay.engine.deferred.workplace import Workplace, is_cancelled, members_at
 from resay.engine.limits.holds import BatchBudgets
-from resay.engine.prompt_cache import LONG_LIFE_S, Prefix, Warming
+from resay.engine.prompt_cache import LONG_LIFE_S, Prefix
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Tier
 
@@ -34,63 +30,6 @@ _NO_ROUTE = (404, 405, 501)
 _LEARNED_S = 3600  # how long a missing route or a quota is remembered
 _MOST_REFUSALS = 3  # OpenAI may not yet know a file that it has just been given
 _MOST_WARMED = 16
-# Once this share of its requests is cancelled, so is a batch, and the rest go into a new one.
-_CANCELLED_PART = 0.1
-
-
-@dataclass
-class Workplace:
-    """What the deferrer and the drivers of one provider share within a process."""
-
-    name: str
-    settings: Settings
-    caller: ProviderCaller
-    services: CallServices
-    warming: Warming
-    book: SharedBook
-    owner: str = field(default_factory=lambda: secrets.token_hex(6))
-
-    @property
-    def provider(self) -> Provider:
-        return self.settings.providers[self.name]
-
-    @property
-    def lease_s(self) -> float:
-        return 3 * self.settings.lease_s
-
-    def can_drive(self, batch: Batch) -> bool:
-        """Whether this process has the batch's endpoint and address.
-
-        Under other settings, its answers would not be found by their keys.
-        """
-        has_key = batch.group.endpoint in ("", *self.caller.keyring.secrets)
-        return has_key and batch.group.base_url == shown_url(self.provider.base_url)
-
-    def api_of(self, batch: Batch) -> BatchApi:
-        group = batch.group
-        return self.caller.batch_api(
-            group.endpoint, APIS[group.api], group.model, dict(group.headers)
-        )
-
-    async def members_of(self, batch: Batch) -> dict[str, Member]:
-        """The request behind each line of a batch, in the order in which they were sent."""
-        [packed] = await self.services.store.values.get_many([_members_at(batch)])
-        return packing.unpack(packed, dict[str, Member]) or {}
-
-    async def cancel_if_unwanted(self, batch: Batch, cancels: Cancels) -> bool:
-        """Cancel a batch if enough of its requests were. Raises CacheDown or BatchError."""
-        members = (await self.members_of(batch)).values()
-        count = sum(_is_cancelled(each, batch, cancels) for each in members)
-        if unwanted := bool(count and count >= _CANCELLED_PART * len(members)):
-            await self.cancel(batch)
-        return unwanted
-
-    async def cancel(self, batch: Batch) -> None:
-        try:
-            await self.api_of(batch).cancel(batch.provider_id or "")
-        except BatchError as error:
-            if error.status not in (400, 404, 409):  # it has ended, or is being cancelled
-                raise
 
 
 class _TakenOver(Exception):
@@ -152,7 +91,7 @@ class BatchDriver:
         lines: Sequence[Line] = [
             each
             for each in gathering.lines.values()
-            if not _is_cancelled(each.member, batch, cancels)
+            if not is_cancelled(each.member, batch, cancels)
         ]
         if not lines:
             return await self._go_on("collecting", "flex" if gathering.lines else "batch")
@@ -170,7 +109,7 @@ class BatchDriver:
         batch, api = self.batch, self._place.api_of(self.batch)
         batch.lines, batch.tokens = len(lines), sum(each.tokens for each in lines)
         members = packing.pack(jsontext.encode({each.id: each.member for each in lines}))
-        await self._store.values.put_many({_members_at(batch): members}, KEPT_S)
+        await self._store.values.put_many({members_at(batch): members}, KEPT_S)
         marks = await self._warm(gathering, lines)
 
         def as_sent(line: Line) -> bytes:
@@ -300,7 +239,7 @@ class BatchDriver:
             again = "batch"
         elif again != "standard" and (cancels := await self._cancels()):
             members = (await self._place.members_of(batch)).values()
-            again = "batch" if any(_is_cancelled(e, batch, cancels) for e in members) else again
+            again = "batch" if any(is_cancelled(e, batch, cancels) for e in members) else again
 
         def raise_quota(book: Book, _now: float) -> None:
             if its := book.quotas.get(batch.group.quota):
@@ -361,7 +300,7 @@ class BatchDriver:
         batch, contents = self.batch, self._store.contents
         if batch.submitted_at:
             await self._place.api_of(batch).delete(batch.name, await self._status())
-            await contents.remove([contents.name_of(_members_at(batch))])
+            await contents.remove([contents.name_of(members_at(batch))])
         await self._forget()
 
     # Its record
@@ -409,21 +348,3 @@ class BatchDriver:
         place, group = self._place, self.batch.group
         usage_of = (await place.services.prices.load()).usage_of
         return usage_of(place.provider, APIS[group.api], group.model, answer, tier).cost_usd or 0
-
-
-def _members_at(batch: Batch) -> Address:
-    return Address("deferred", "", batch.id)
-
-
-def _is_cancelled(member: Member, batch: Batch, cancels: Cancels) -> bool:
-    """Whether a line's request, run or job has been cancelled.
-
-    A resumable job withdraws its own run when it stops. That must leave its batches running, so
-    such a job counts by its id.
-    """
-    if not cancels:
-        return False
-    job = batch.group.job
-    runs = filter(None, (member.run, job and (job.id or job.run)))
-    named = (cancel_of_run(member.namespace, str(each)) for each in runs)
-    return not cancels.keys().isdisjoint((cancel_of_request(member.namespace, member.id), *named))
