@@ -39,12 +39,20 @@ class Simulation:
     """`provider(now)` gives a Reply. Its times begin at 0. A 429 takes about `lag_s` to return."""
 
     def __init__(
-        self, provider, *, estimate=(100, 0), used=(100, 20), answer_s=0.3, slots=64, lag_s=0.02
+        self,
+        provider,
+        *,
+        estimate=(100, 0),
+        used=(100, 20),
+        answer_s=0.3,
+        slots=64,
+        lag_s=0.02,
+        seed=1,
     ):
         self.refused, self.taken_at, self._lag_s = 0, [], lag_s
         self._provider, self._answer_s, self._slots = provider, answer_s, {"1": slots}
         self._estimate, self._used = Tokens(*estimate), Tokens(*used)
-        self._events, self._numbers, self._random = [], itertools.count(), random.Random(1)
+        self._events, self._numbers, self._random = [], itertools.count(), random.Random(seed)
         self._packed, self._now, self._left = b"", START, 0
 
     def run(self, requests):

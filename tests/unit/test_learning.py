@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from resay.engine.limits.probed_rate import ProbedRate
 from tests.support.limited import FixedWindow, SlidingWindow, TokenBucket, openai_headers
 from tests.support.simulation import Reply, Simulation
 
@@ -124,3 +125,23 @@ def test_429s_that_are_slow_to_come_back_start_no_flood(limiter, requests, lag_s
     done = Simulation(provider, lag_s=lag_s).run(requests)
     assert requests / (true.per_second * done.taken_at[-1]) > 0.85
     assert len(needless) < 0.2 * requests
+
+
+def test_only_a_refused_probe_lengthens_the_wait_for_a_windows_end():
+    rate = ProbedRate.starting(0, 400, lag_s=0.01, guessed=True)
+    for _ in range(12):  # one burst, which is admitted at one instant
+        rate.take(1, math.inf)
+    for _ in range(12):
+        rate.refuse(1.01, admitted_at=1)
+    first_s = rate.probe_s
+    assert 0 < first_s < 0.2
+    rate.take(1.2, math.inf)
+    rate.refuse(1.21, admitted_at=1.2)
+    assert rate.probe_s == 2 * first_s
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_slow_rate_does_not_swing_between_too_fast_and_half(seed):
+    provider, _ = bare(TokenBucket(1))
+    done = Simulation(provider, answer_s=0.2, lag_s=0.08, seed=seed).run(400)
+    assert 400 / done.taken_at[-1] > 0.9

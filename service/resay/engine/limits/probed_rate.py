@@ -108,6 +108,7 @@ class ProbedRate(Struct, omit_defaults=True):
         self.sent, self.sent_at = self.sent + 1, now
 
     def refuse(self, now: float, admitted_at: float) -> None:
+        is_news = self.needed_at < admitted_at  # no other 429 has come since it was sent
         self.needed_at = now
         self.lag_s += (min(now - admitted_at, _MOST_LAG_S) - self.lag_s) / 4
         if admitted_at < self.cut_at + _SETTLING_S * self.testing:
@@ -119,7 +120,7 @@ class ProbedRate(Struct, omit_defaults=True):
         if is_limit and (self.chance <= _SUSPECT or heard > _TEST_CALLS):
             self.quiet_s = 0
         if self.probe_s:
-            if admitted_at >= self.sent_at:
+            if is_news:
                 self.probe_s = max(min(self.probe_s * 2, _LAST_PROBE_S), 2 * self.lag_s)
         elif is_limit and self._span_tells(heard):
             self._end_span(now, self.refused / heard)
@@ -179,7 +180,7 @@ class ProbedRate(Struct, omit_defaults=True):
         self.suspect = self.suspect + 1 if is_suspect else self.suspect - (self.suspect > 0) / 2
         if self.chance > _SUSPECT:  # one span may just have been unlucky
             taken = max(taken, _STEEPEST_CUT * self.best_taken)
-        elif self.refused == 1 and before < _ROUND_CALLS:  # a small bucket may have overflowed
+        elif self.refused <= 2 and before < _ROUND_CALLS:  # a small bucket may have overflowed
             taken = max(taken, _STEEPEST_CUT * before)
         allowed = taken / (1 - self.chance)
         if self.climbing:
