@@ -145,3 +145,9 @@ def test_a_slow_rate_does_not_swing_between_too_fast_and_half(seed):
     provider, _ = bare(TokenBucket(1))
     done = Simulation(provider, answer_s=0.2, lag_s=0.08, seed=seed).run(400)
     assert 400 / done.taken_at[-1] > 0.9
+
+
+def test_a_first_span_with_no_call_known_to_be_taken_sets_no_rate():
+    provider, _ = bare(TokenBucket(3))
+    done = Simulation(provider, answer_s=0.2, lag_s=0.3, seed=0).run(600)
+    assert 600 / (3 * done.taken_at[-1]) > 0.9

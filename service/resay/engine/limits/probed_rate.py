@@ -151,7 +151,8 @@ class ProbedRate(Struct, omit_defaults=True):
         least_s = self._round_s() if self.climbing else _ROUND_S
         is_far_over = self.refused >= max(_PLENTY / 2, (self.chance + _FAR) * heard)
         is_far_over &= self.per_second > (1 + _FAR) * self.best_taken or self.refused > 2 * _PLENTY
-        return heard > self.refused and self._heard_s >= (_CLIMBING_S if is_far_over else least_s)
+        one_was_taken = heard >= self.refused + 1
+        return one_was_taken and self._heard_s >= (_CLIMBING_S if is_far_over else least_s)
 
     def _round_s(self) -> float:
         if self.climbing:
