@@ -262,7 +262,9 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
     async with AsyncExitStack() as stack:
         redis = await start_redis(stack, tmp_path, "appendonly yes")
         nodes = await start_nodes(stack, tmp_path, node_count)
-        lab = await stack.enter_async_context(Lab(nodes[-1].url, redis.url, tmp_path))
+        # A cluster that has lost a node takes five seconds to delete each queue.
+        lab = Lab(nodes[-1].url, redis.url, tmp_path, tidies_up=False)
+        await stack.enter_async_context(lab)
         lab.configure(quick(), on_cache_down=on_cache_down)
         run = Run(lab, redis, nodes)
         verdict = await run.go(faults)

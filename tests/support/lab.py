@@ -147,7 +147,8 @@ class Service:
 
 
 class Lab:
-    def __init__(self, amqp_url, redis_url, folder):
+    def __init__(self, amqp_url, redis_url, folder, *, tidies_up=True):
+        self._tidies_up = tidies_up
         self.prefix = f"t{secrets.token_hex(4)}"
         self.folder = folder
         self.provider = ScriptedProvider()
@@ -359,6 +360,6 @@ class Lab:
         fixed = (*queues.consumed(self._providers), queues.results, queues.dead, queues.control)
         with suppress(aio_pika.AMQPException, OSError):  # the test may have stopped the broker
             channel = await self.channel()
-            for queue in (*fixed, *self._slots_and_flex(queues)):
+            for queue in (*fixed, *self._slots_and_flex(queues)) if self._tidies_up else ():
                 await channel.queue_delete(queue.name)
             await self._connection.close()
