@@ -113,7 +113,7 @@ async def accept_twelve(lab, provider, queue, **fields):
         return lab.name(queue) in await lab.store().boards.read("queues")
 
     await eventually(listed)
-    await worker.stop()
+    await worker.kill()
     provider.release()
 
 

@@ -85,8 +85,6 @@ async def test_thirty_looks_lose_nothing_and_a_retry_has_no_old_count(lab, worke
     await lab.until_depth("dead", 3)
     await worker.stop()
     await lab.until_consumers("requests", 0)
-    # It may have stopped between a dead letter and its ack, and that request is back.
-    await (await (await lab.channel()).get_queue(lab.name("requests"))).purge()
     before, queue = await listed(lab), DeadQueue(lab.broker(), Queues(lab.prefix))
     for _ in range(30):  # what each command does, without the cost of starting it
         await lab.until_depth("dead", 3)

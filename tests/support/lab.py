@@ -236,16 +236,21 @@ class Lab:
         return await self._run(Gateway(settings, environ=os.environ | env), port)
 
     async def _run(self, server, port):
-        task = asyncio.create_task(server.run(asyncio.Event()))
+        """Its `stop` drains it. After `kill`, what it had not yet acked is delivered again."""
+        task = asyncio.create_task(server.run(stopping := asyncio.Event()))
 
         async def stop():
+            stopping.set()
+            await task
+
+        async def kill():
             if task.cancel():
                 with suppress(asyncio.CancelledError):
                     await task
 
-        self.stack.push_async_callback(stop)
+        self.stack.push_async_callback(kill)
         service = Service(self.http, port)
-        service.stop = stop
+        service.stop, service.kill = stop, kill
         await eventually(lambda: task.result() if task.done() else service.ready())
         return service
 
