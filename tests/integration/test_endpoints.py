@@ -204,12 +204,14 @@ async def test_a_backlog_waits_for_a_key_that_works(lab, provider, key_file):
     assert "key_refused" in failure and "Incorrect API key" in failure
     assert "key refused" in (await lab.cli("stats")).out
     assert not backlog.done()
+    # Each worker may fill its 64 slots before it hears the first refusal. Then only probes go.
+    assert (refused := provider.calls) < 2 * 64 + 20
 
     key_file.write_bytes("sk-good\r\n".encode("utf-16"))
     errors = [each.error for each in await backlog if each.error]
     assert [(each.code, each.http_status) for each in errors] == [("provider_rejected", 401)] * 3
     assert await lab.depth("dead") == 3
-    assert provider.calls < 500 + 50
+    assert provider.calls - refused < 500 + 5
     assert await lab.doctor() == (0, [])
     assert not any(key in each.logs() for key in ("sk-good", "sk-revoked") for each in workers)
 
