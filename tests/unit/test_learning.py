@@ -151,3 +151,15 @@ def test_a_first_span_with_no_call_known_to_be_taken_sets_no_rate():
     provider, _ = bare(TokenBucket(3))
     done = Simulation(provider, answer_s=0.2, lag_s=0.3, seed=0).run(600)
     assert 600 / (3 * done.taken_at[-1]) > 0.9
+
+
+def test_429s_of_calls_that_were_never_paced_do_not_hide_the_rate():
+    """A worker that has not yet heard of the limit admits its calls by itself."""
+    true, rate, now = TokenBucket(1), ProbedRate.starting(0, 20, lag_s=0.01, guessed=True), 0.1
+    for _ in range(12):
+        rate.refuse(now, admitted_at=0.09)
+    while (now := now + rate.wait_s(now) + 0.002) < 20:
+        rate.take(now, math.inf)
+        if true.take(now):
+            rate.refuse(now + 0.001, admitted_at=now)
+    assert 0.8 < rate.per_second < 1.1

@@ -114,6 +114,7 @@ class ProbedRate(Struct, omit_defaults=True):
         if admitted_at < self.cut_at + _SETTLING_S * self.testing:
             return
         self.refused += 1
+        self.sent = max(self.sent, self.refused)  # a worker may not yet have known of this rate
         heard = self._heard(self.sent_at - admitted_at)
         by_chance = (self.chance + _UNSURE * (self.chance > _SUSPECT)) * heard
         is_limit = self.refused > by_chance + _LUCK * by_chance**0.5 and not self.testing
