@@ -163,3 +163,12 @@ def test_429s_of_calls_that_were_never_paced_do_not_hide_the_rate():
         if true.take(now):
             rate.refuse(now + 0.001, admitted_at=now)
     assert 0.8 < rate.per_second < 1.1
+
+
+def test_a_few_429s_in_a_short_span_cut_a_slow_rate_only_a_little():
+    rate = ProbedRate.starting(0, 1.2, lag_s=0.01, guessed=False)
+    for now, refused in ((0.01, True), (0.1, True), (0.9, False), (1.8, True)):
+        rate.take(now, math.inf)
+        if refused:
+            rate.refuse(now + 0.01, admitted_at=now)
+    assert 0.8 < rate.per_second < 1.2

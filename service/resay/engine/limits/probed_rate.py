@@ -182,8 +182,8 @@ class ProbedRate(Struct, omit_defaults=True):
         self.suspect = self.suspect + 1 if is_suspect else self.suspect - (self.suspect > 0) / 2
         if self.chance > _SUSPECT:  # one span may just have been unlucky
             taken = max(taken, _STEEPEST_CUT * self.best_taken)
-        elif self.refused <= 2 and before < _ROUND_CALLS:  # a small bucket may have overflowed
-            taken = max(taken, _STEEPEST_CUT * before)
+        elif before < _ROUND_CALLS:  # a small bucket may have overflowed
+            taken = max(taken, before * _STEEPEST_CUT ** max(self.refused - 1, 1))
         allowed = taken / (1 - self.chance)
         if self.climbing:
             self.per_second = _CLIMB * min(self.per_second, self.sent / self.busy_s)
