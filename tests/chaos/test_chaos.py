@@ -102,6 +102,12 @@ class Run:
         calls = [call for call in self.paid if call.prompt in prompts]
         return "\n".join(map(str, (*calls, f"faults: {self.faults}", f"killed: {self.killed}")))
 
+    async def queue_counts(self):
+        """Whether requests with no result wait in a queue, are held by a worker, or are gone."""
+        node = self.nodes[-1]
+        columns = ("name", "messages_ready", "messages_unacknowledged", "consumers", "leader")
+        return (await rabbitmqctl(node, "list_queues", *columns)).out
+
     async def answer(self, asked):
         await asyncio.sleep(self.rng.uniform(0, 0.2))
         luck = self.rng.random()
@@ -224,6 +230,13 @@ class Run:
         self.outage = False
 
 
+async def rabbitmqctl(node, *arguments):
+    program = (await find_programs()).rabbitmq.with_name("rabbitmqctl")
+    ran = await run_program(program, *arguments, env=node.environment())
+    assert ran.code == 0, ran
+    return ran
+
+
 async def start_nodes(stack, folder, count):
     programs, nodes = await find_programs(), []
     for number in range(count):
@@ -237,9 +250,7 @@ async def start_nodes(stack, folder, count):
         stack.push_async_callback(node.stop, 0)
         await node.start()
         if nodes:
-            join = (programs.rabbitmq.with_name("rabbitmqctl"), "join_cluster", nodes[0].node)
-            ran = await run_program(*join, env=node.environment())
-            assert ran.code == 0, ran
+            await rabbitmqctl(node, "join_cluster", nodes[0].node)
         nodes.append(node)
     return nodes
 
@@ -268,6 +279,7 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
         lab.configure(quick(), on_cache_down=on_cache_down)
         run = Run(lab, redis, nodes)
         verdict = await run.go(faults)
+        assert verdict.without_result == [], await run.queue_counts()
         assert [worker.process.exit_code for worker in run.workers] == [None] * 3
     print(
         f"\nseed {SEED}, {node_count} node(s), {on_cache_down}: {len(run.sent)} requests"
@@ -277,7 +289,8 @@ async def test_nothing_is_lost_misdelivered_or_given_anothers_id(
         f"{len(verdict.unexcused)} of those not on a killed worker; "
         f"{verdict.duplicates} duplicate results; error results {dict(verdict.errors)}"
     )
-    assert (verdict.without_result, verdict.wrong_answers, verdict.shared_ids) == ([], [], [])
+    assert verdict.wrong_answers == []
+    assert verdict.shared_ids == []
     assert len(run.sent) == REQUESTS
     assert lab.provider.calls_by_tier["batch"] > REQUESTS / 40
     assert not verdict.unexcused or on_cache_down == "call", run.story_of(verdict.unexcused)
