@@ -13,6 +13,8 @@ import pytest
 from aio_pika import Message
 
 import resay
+from resay.backends.broker.base import Outgoing
+from resay.backends.broker.queues import Queues
 from resay.backends.broker.rabbitmq.consumer import RabbitConsumer
 from resay.cli.servers import Programs, RabbitMQ, find_programs
 from resay.cli.servers.install import install
@@ -330,6 +332,58 @@ async def test_no_request_is_parked_in_a_queue_with_no_leader(lab, broker):
     async with without_leader(lab, broker, "deferred.openai.1"):
         _, client = await lab.worker(), await lab.client()
         assert tiers(await defer(client, 3)) == ["batch"] * 3
+
+
+async def backlog_in_lane(lab, client, number):
+    """Wait until some of 40 requests are in that lane, and give a future of their results."""
+    lab.provider.then(*[Http({"error": {"message": "slow down"}}, 429, {"retry-after": "8"})] * 2)
+    results = asyncio.gather(*(client.request(ask(str(n))) for n in range(40)))
+    lane, broker = Queues(lab.prefix).lane("openai", number), lab.broker()
+
+    async def has_some():
+        return (state := await broker.depth(lane)) and state.messages
+
+    await eventually(has_some, 30)
+    return results
+
+
+async def test_a_lane_with_no_leader_is_passed_over(lab, broker):
+    lab.configure("providers.openai.concurrency = 2")
+    async with without_leader(lab, broker, "waiting.openai.1"):
+        _, client = await lab.worker(), await lab.client()
+        results = await backlog_in_lane(lab, client, 2)
+        assert await (await lab.worker()).ready()
+        assert outcomes(await results) == ["miss"] * 40
+
+
+async def test_a_team_whose_queue_has_no_leader_uses_the_shared_one(lab, broker):
+    lab.configure("".join(f"namespaces.team{n}.share = 2\n" for n in range(20)))
+    async with without_leader(lab, broker, "dispatch.openai@team1"):
+        _, client = await lab.worker(), await lab.client()
+        assert (await client.request(ask(), namespace="team1", timeout=30)).status == "ok"
+
+
+async def test_flex_requests_whose_queue_has_no_leader_use_a_lane(lab, broker):
+    async with without_leader(lab, broker, "flex.openai"):
+        _, client = await lab.worker(), await lab.client()
+        result = await client.request(ask(service_tier="flex"), timeout=30)
+        assert result.status == "ok"
+
+
+async def test_a_backlog_outlives_a_broker_that_is_killed_as_its_lane_is_made(lab, broker):
+    lab.configure("providers.openai.concurrency = 2")
+    _, client = await lab.worker(), await lab.client()
+    results = await backlog_in_lane(lab, client, 1)
+    await broker.process.stop(0)
+    await broker.start()
+    assert {result.status for result in await results} == {"ok"}
+
+
+async def test_a_request_outlives_a_broker_that_is_killed_as_the_first_queue_is_made(lab, broker):
+    await lab.broker().put(Queues(lab.prefix).requests, Outgoing(b"{}"))
+    await broker.process.stop(0)
+    await broker.start()
+    await lab.until_depth("requests", 1)
 
 
 async def test_a_request_outlives_a_broker_that_is_killed_as_it_is_parked(lab, broker, provider):

@@ -58,7 +58,9 @@ _Handle = Callable[[Delivery, bytes, ByteReservation], Awaitable[_Action]]
 class RequestHandler:
     """Handles the messages of all of a worker's request queues."""
 
-    queue_for: Callable[[Route], Awaitable[Queue]]  # the worker sets it
+    # The worker sets these.
+    queue_for: Callable[[Route], Awaitable[Queue]]
+    lane: Callable[[str, int], Awaitable[Queue]]
 
     def __init__(self, engine: Engine, broker: Broker, queues: Queues, outbox: Outbox) -> None:
         self._engine = engine
@@ -83,7 +85,7 @@ class RequestHandler:
             return failed
         lane = engine.lane_for(plan, _priority(delivery))
         route = Route(plan.provider, plan.team)
-        queue = self._queues.lane(plan.provider, lane) if lane else await self.queue_for(route)
+        queue = await (self.lane(plan.provider, lane) if lane else self.queue_for(route))
         return Forward(queue, arrived_at, plan.sample)
 
     def dispatch(
@@ -122,7 +124,7 @@ class RequestHandler:
                 case MoveToLane(ways.FLEX_LANE):
                     return Forward(await self.queue_for(Route(provider, FLEX)))
                 case MoveToLane(lane):
-                    return Forward(self._queues.lane(provider, lane))
+                    return Forward(await self.lane(provider, lane))
                 case Requeue(to_back=True):
                     return Forward(source, self._now())
                 case outcome:

@@ -48,6 +48,9 @@ class DispatchQueues:
         self._unserved_since: dict[str, float] = {}
         self._orphans: dict[str, dict[Queue, Stage]] = defaultdict(dict)  # by provider
         self._consume_routes(Route(p, t) for p in engine.providers for t in queues.teams_at_start)
+        self.stages_at_start = list(self.stages.values())  # the worker can do without the others
+        self._had_leader = dict.fromkeys(self.stages, True)
+        self._making: dict[Queue, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @property
     def all_stages(self) -> list[Stage]:
@@ -60,7 +63,29 @@ class DispatchQueues:
             if not listed and route.team != FLEX:
                 return self._queues.dispatch(route.provider)
             self._consume_routes([route])
+        if await self._has_leader(queue):
+            return queue
+        if route.team == FLEX:
+            return await self.lane(route.provider, 1)
+        return self._queues.dispatch(route.provider)
+
+    async def lane(self, provider: str, number: int) -> Queue:
+        """Give a lane, or the next one while that has no leader."""
+        throttle = self._engine.providers[provider].throttle
+        for each in (number, number + 1):
+            throttle.lanes_made = max(throttle.lanes_made, each)
+            self.adjust(provider)
+            if await self._has_leader(queue := self._queues.lane(provider, each)):
+                break
         return queue
+
+    async def _has_leader(self, queue: Queue) -> bool:
+        """The broker is asked before a queue's first message. Later its consumer shows."""
+        if queue not in self._had_leader:
+            async with self._making[queue]:
+                if queue not in self._had_leader:
+                    self._had_leader[queue] = await self._broker.make_ready(queue)
+        return self._had_leader[queue] or self.stages[queue].consumer.connected
 
     def adjust(self, name: str) -> None:
         provider = self._engine.providers[name]

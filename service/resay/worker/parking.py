@@ -35,15 +35,10 @@ class QueueParking:
         return bool(state and state.messages)
 
     async def make_ready(self, provider: str, slot: int) -> bool:
-        """The slot after it is declared too, so that no request is parked in the newest queue.
-
-        If RabbitMQ is killed within a second of making a quorum queue, and has made no other
-        since, that queue loses its messages and never has a leader again.
-        """
-        *earlier, own, spare = (self._queues.slot(provider, n + 1) for n in range(slot + 1))
-        if await self._broker.depth(spare) is None:
-            await self._broker.declare(*earlier, own, spare)  # `slots` stops at the first gap
-        return not await self.holds_any(provider, slot) and await self._broker.has_leader(own)
+        own = self._queues.slot(provider, slot)
+        if await self._broker.depth(own) is None:  # `slots` stops at the first gap
+            await self._broker.declare(*(self._queues.slot(provider, n + 1) for n in range(slot)))
+        return not await self.holds_any(provider, slot) and await self._broker.make_ready(own)
 
     async def release(self, provider: str, slot: int, collected: Collected) -> None:
         queue = self._queues.slot(provider, slot)

@@ -58,7 +58,7 @@ class Worker:
         outbox = Outbox(engine, broker, queues)
         handler = RequestHandler(engine, broker, queues, outbox)
         self._dispatch = dispatch = DispatchQueues(engine, broker, queues, handler)
-        handler.queue_for = dispatch.queue_for
+        handler.queue_for, handler.lane = dispatch.queue_for, dispatch.lane
         self._parking = QueueParking(engine, broker, queues, handler)
         self._intake = handler.stage(
             queues.requests, handler.intake, _INTAKE_PREFETCH, engine.pools.arriving
@@ -77,7 +77,7 @@ class Worker:
             return "draining"
         if problem := self._broker.alarm or self._cannot_publish:
             return problem
-        for stage in self._stages:
+        for stage in (self._intake, *self._dispatch.stages_at_start):
             if not stage.consumer.connected:
                 cause = self._broker.outage or self._broker.problems().get("permission")
                 return cause or f"not consuming {stage.consumer.queue.name}"
@@ -112,7 +112,8 @@ class Worker:
 
     async def _consume(self) -> None:
         queues = self._queues
-        await self._broker.declare(queues.results, queues.dead, queues.tool_calls)
+        others = (queues.control, queues.results, queues.dead, queues.tool_calls)
+        await self._broker.declare(*queues.consumed(self._engine.providers), *others)
         # Take no request before it can be answered, since another worker may be able to.
         while not await self._can_publish():
             await base.pause_before_retry()

@@ -171,13 +171,13 @@ class Broker(Protocol):
     async def declare(self, *places: Queue | Topic) -> None:
         """Make those that do not exist, waiting for the broker if it is away."""
 
+    async def make_ready(self, queue: Queue) -> bool:
+        """Declare a queue. False if it has no leader, so that nothing may be put there."""
+
     async def delete(self, queue: Queue) -> None: ...
 
     async def depth(self, queue: Queue) -> QueueState | None:
         """None if there is no such queue."""
-
-    async def has_leader(self, queue: Queue) -> bool:
-        """Whether a queue answers in time. It may requeue the message at its head."""
 
     async def may_have_queue(self, reply_to: str) -> bool:
         """False if a caller's queue is known to be gone."""

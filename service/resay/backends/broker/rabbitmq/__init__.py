@@ -80,15 +80,15 @@ class RabbitBroker(Broker):
     async def declare(self, *places: Queue | Topic) -> None:
         await self._publisher.declare(*places)
 
+    async def make_ready(self, queue: Queue) -> bool:
+        return await self._publisher.make_ready(queue)
+
     async def delete(self, queue: Queue) -> None:
         async with self._consuming.own_channel() as channel:
             await channel.queue_delete(queue.name, timeout=5)
 
     async def depth(self, queue: Queue) -> QueueState | None:
         return await self._consuming.queue_state(queue.name)
-
-    async def has_leader(self, queue: Queue) -> bool:
-        return await self._consuming.has_leader(queue.name)
 
     async def may_have_queue(self, reply_to: str) -> bool:
         return await self._publishing.may_have_queue(reply_to)

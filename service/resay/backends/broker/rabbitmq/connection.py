@@ -230,7 +230,9 @@ class AmqpConnection:
         return QueueState(found.message_count or 0, found.consumer_count or 0)
 
     async def has_leader(self, name: str) -> bool:
-        """Only a command that the queue must answer tells. A passive declare calls it empty."""
+        """A queue with no leader looks empty and unused, and answers no get."""
+        if (state := await self.queue_state(name)) and (state.messages or state.consumers):
+            return True
         async with self.own_channel() as channel:
             with suppress(TimeoutError):
                 return bool(await channel.basic_get(name, timeout=_LEADER_TIMEOUT_S))

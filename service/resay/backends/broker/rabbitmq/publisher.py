@@ -89,6 +89,7 @@ class Publisher:
         self._shared: dict[str, Confirms] = {}
         self._opening = asyncio.Lock()
         self._trials: dict[str, asyncio.Future[bool]] = {}  # by queue. False if it took nothing
+        self._safe: set[Queue] = set()  # the queues that are known to be on the broker's disk
         self._refusal: str | None = None  # why it uses the inbox, if it does
 
     async def put(self, queue: Queue, message: Outgoing) -> None:
@@ -193,7 +194,19 @@ class Publisher:
                 async with self._opening, self.amqp.own_channel() as channel:
                     for place in places:
                         await topology.declare(channel, place)
+                    if new := [p for p in places if isinstance(p, Queue) and p not in self._safe]:
+                        await topology.flush_to_disk(channel, new[-1])
+                        self._safe.update(new)
                 return
+            except BrokerDown as down:
+                await self._pause_after(down)
+
+    async def make_ready(self, queue: Queue) -> bool:
+        """Declare a queue and say whether it has a leader, waiting for the broker if it is away."""
+        while True:
+            await self.declare(queue)
+            try:
+                return await self.amqp.has_leader(queue.name)
             except BrokerDown as down:
                 await self._pause_after(down)
 

@@ -1,6 +1,8 @@
 """How each queue and topic is declared."""
 
+import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from aiormq import Channel
@@ -31,6 +33,16 @@ async def declare(channel: Channel, place: Queue | Topic) -> None:
             f"The user in RESAY_AMQP_URL may not declare the queue {place.name}. "
             "Give it configure, write and read permission"
         ) from None
+
+
+async def flush_to_disk(channel: Channel, newest: Queue) -> None:
+    """Make RabbitMQ write down the queues that it has made, by making one that soon expires.
+
+    It records a quorum queue about a second late, or when it makes the next. If it is killed
+    before that, the queue loses its messages and never has a leader again.
+    """
+    with suppress(ConfigError):  # this user may make only the queues that it needs
+        await declare(channel, Queue(f"{newest.name}.flush-{secrets.token_hex(4)}", idle_s=1))
 
 
 async def bind(channel: Channel, inbox: Topic, queues: Iterable[Queue]) -> None:
