@@ -64,6 +64,19 @@ async def test_twins_of_other_end_users_each_get_a_call_and_do_not_queue(client,
     assert provider.calls == 4
 
 
+async def test_nor_do_those_that_come_after_the_first_users_answer(client, provider):
+    provider.script = lambda asked: Say(asked.body["safety_identifier"])
+    await client.request(as_user("ann", **REASONING), api=RESPONSES)
+    provider.hold()
+    names = ["bob", "cy", "di"] * 2
+    asking = (client.request(as_user(name, **REASONING), api=RESPONSES) for name in names)
+    results = asyncio.gather(*asking)
+    await provider.wait_for_calls(4)
+    provider.release()
+    assert [text_of(result) for result in await results] == names
+    assert provider.calls == 4
+
+
 async def test_an_end_users_answer_is_refreshed_exported_and_purged(lab, client, provider):
     ann, bob = as_user("ann", **REASONING), as_user("bob", **REASONING)
     provider.then(Say("old"), Say("bob's"), Say("new"))

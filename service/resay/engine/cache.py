@@ -349,8 +349,8 @@ def lease_of(plan: Plan, *, personal: bool = False, flex: bool = False) -> Addre
     A `personal` lease is shared only by the twins of one end user, and a `flex` one only by
     those that can wait.
     """
-    among = plan.id if plan.bypass else f"user {plan.end_user}" if personal else "flex" * flex
-    return Address("lease", plan.namespace, plan.key, among)
+    among = ("flex" if flex else "") + (f"user {plan.end_user}" if personal else "")
+    return Address("lease", plan.namespace, plan.key, plan.id if plan.bypass else among)
 
 
 async def _open(raw: bytes | None, memory: ByteReservation) -> StoredValue:

@@ -17,7 +17,7 @@ from resay.core.settings import Settings
 from resay.core.tasks import Interruptible
 from resay.engine import results
 from resay.engine.cache import AnswerCache
-from resay.engine.decide import CacheLookup, Hit, Rejected, decide
+from resay.engine.decide import CacheLookup, Hit, Miss, Rejected, decide
 from resay.engine.explain.nearest import nearest_entry
 from resay.engine.plan import Plan, make_keyed_plan, make_plan
 from resay.engine.results import Answered, ResultMaker
@@ -39,6 +39,7 @@ class Missed:
 
     plan: Plan  # with its sample
     looked: bool = True  # False if a tier was away, and the caller could not wait for it
+    reason: str = "absent"
 
 
 class Lookup:
@@ -117,8 +118,9 @@ class Lookup:
                 return results.refused(plan, told, arrived_at)
             case Rejected(_, error):
                 return results.refused(plan, error, arrived_at)
-        memory.release()
-        return Missed(plan)
+            case Miss(reason):
+                memory.release()
+                return Missed(plan, reason=reason)
 
     async def _read_bucket_if_quick(
         self, plan: Plan, memory: ByteReservation

@@ -20,7 +20,7 @@ from resay.core.settings import BUILT_IN, Fallback, Settings, matches
 from resay.core.tasks import Interrupted
 from resay.engine import by_input, results
 from resay.engine.affinity import holder_of
-from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, lease_of, places_of
+from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, places_of
 from resay.engine.call import CallOutcome, NotCalled, ProviderCaller
 from resay.engine.cancels import Cancellation, Cancellations
 from resay.engine.collected import Collected, LookAgain, Parked, Released, line_of
@@ -221,7 +221,10 @@ class MissResolver:
         found = await self.lookup.find(
             plan, requester.arrived_at, request.memory, requester.begin_by, bucket=look
         )
-        return found if isinstance(found, Answered) else None
+        if isinstance(found, Answered):
+            return found
+        request.is_personal |= found.reason == "other_end_user"
+        return None
 
     async def _lead(
         self, request: PendingRequest, twins: Twins, vacant: Sequence[Address] = ()
@@ -252,6 +255,8 @@ class MissResolver:
             must_look = request.degraded or not vacant or self.store.bucket
             if must_look and (answered := await self._from_cache(request, "full")):
                 return answered
+            if request.lease != lease.address:  # that twin's answer is for its own end user
+                return None
             request.stream.outcome = request.own_outcome
             if not isinstance(own := await self._call(request), Entry | FailedCall):
                 return None if isinstance(own, LookAgain) else own
@@ -268,7 +273,7 @@ class MissResolver:
         plan, arrived_at = request.plan, request.requester.arrived_at
         hit = decide(plan, CacheLookup(twin=outcome), arrived_at, self.clock.now())
         if hit == Miss("other_end_user"):  # so each end user needs a call, and none need wait
-            request.lease = lease_of(plan, personal=True)
+            request.is_personal = True
         if not isinstance(hit, Hit):
             return None
         if isinstance(hit.given, Entry):

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from resay.backends.providers.auth import Caller
+from resay.backends.store.base import Address
 from resay.core.jsontext import Json
 from resay.core.memory import ByteReservation
 from resay.engine.by_input import Split
@@ -215,11 +216,15 @@ class PendingRequest:
         self.marks: tuple[int, ...] = ()  # the blocks of its prompt that are to be marked
         self.stops_waiting_at = math.inf  # for a twin's flex call
         self.ids = id_maker(self.plan, self.answer_id)
-        self.lease = lease_of(self.plan)
+        self.is_personal = self.is_flex = False  # each narrows the twins that share its lease
         self.degraded = False  # whether it goes on without the store
         self.begun = 0.0  # when its first try began, by the monotonic clock
         self.split: Split | None = None  # once it has an answer, if it is cached by input
         self.stream = LiveStream(terms, self.ids)
+
+    @property
+    def lease(self) -> Address:
+        return lease_of(self.plan, personal=self.is_personal, flex=self.is_flex)
 
     def patience_s(self, now: float) -> float:
         """How much longer it may wait to begin."""

@@ -12,7 +12,6 @@ from resay.core.errors import BrokerDown, CacheCommandError, CacheDown, Code
 from resay.core.settings import BUILT_IN, Settings
 from resay.core.tasks import Tasks
 from resay.engine import prompt_cache
-from resay.engine.cache import lease_of
 from resay.engine.call import CallOutcome, CallServices, ProviderCaller
 from resay.engine.collected import LookAgain, Parked
 from resay.engine.deferred.book import SharedBook, has_time
@@ -90,10 +89,8 @@ class Ways:
         """Raises Interrupted if a wait ends early."""
         plan, requester, flex_until = request.plan, request.requester, self._flex_until(request)
         # Twins that can wait choose their way under a lease for which no urgent twin waits.
-        if flex_until > self._now() and request.lease == lease_of(plan) != lease_of(
-            plan, flex=True
-        ):
-            request.lease, request.stops_waiting_at = lease_of(plan, flex=True), flex_until
+        if flex_until > self._now() and not (request.is_flex or plan.bypass):
+            request.is_flex, request.stops_waiting_at = True, flex_until
             return LookAgain()
         if plan.within_s and self._may_batch(request) and (parked := await self._defer(request)):
             return parked
