@@ -51,7 +51,8 @@ class Gathering:
         self.refusals = 0
         self._limits = limits
         self._clock = asyncio.get_running_loop().time
-        self._times, self._shortest = times, times()
+        self._times = times
+        self._quiet_s, self._longest_s = times()
         self._opened_at = self._added_at = self._clock()
         self._inputs = self._bytes = self._coming = 0
         self._ended = asyncio.Event()
@@ -98,8 +99,11 @@ class Gathering:
             await asyncio.sleep(0.01)
 
     def _left_s(self) -> float:
-        quiet_s, longest_s = self._shortest = min(self._shortest, self._times())
-        return min(self._added_at + quiet_s, self._opened_at + longest_s) - self._clock()
+        quiet_s, longest_s = self._times()
+        self._quiet_s = min(self._quiet_s, quiet_s)
+        self._longest_s = min(self._longest_s, longest_s)
+        ends_at = min(self._added_at + self._quiet_s, self._opened_at + self._longest_s)
+        return ends_at - self._clock()
 
     def body_of(self, line: Line, api: Api, mark: tuple[Prefix, bool] | None) -> Json:
         """A line's body. `mark` says which prefix is to be marked, and whether for an hour."""
