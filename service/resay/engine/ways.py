@@ -71,9 +71,9 @@ class Ways:
         self._standard, self._services, self._warming = standard, services, warming
         self._now = services.clock.now
         book = SharedBook(services.store.limits, name)
-        self.workplace = Workplace(name, settings, standard, services, warming, book)
+        budgets = BatchBudgets(settings, services.store.limits, services.clock)
+        self.workplace = Workplace(name, settings, standard, services, warming, book, budgets)
         self.deferrer = Deferrer(self.workplace)
-        self._holds = BatchBudgets(settings, services.store.limits, services.clock)
         self._sightings = Sightings()
         self._flex: ProviderCaller | None = None
         self._no_flex_until: dict[str, float] = {}  # by model
@@ -133,7 +133,7 @@ class Ways:
     async def _price_in_batch(self, request: PendingRequest) -> tuple[float, float] | None:
         """What it is likely to cost, and the most. None if it should not go into a batch."""
         plan, dollars = request.plan, (0.0, 0.0)
-        if self._holds.apply_to(plan.team, request.requester.job):
+        if self.workplace.budgets.apply_to(plan.team, request.requester.job):
             need = await self._standard.need_of(plan, priced=True, tier="batch")
             if need.price is None:
                 return None

@@ -19,7 +19,6 @@ from resay.engine.deferred import book as rules
 from resay.engine.deferred.book import KEPT_S, Batch, Book, State
 from resay.engine.deferred.gathering import Gathering, Line, shared_prefixes, within_quota
 from resay.engine.deferred.workplace import Workplace, is_cancelled, members_at
-from resay.engine.limits.holds import BatchBudgets
 from resay.engine.prompt_cache import LONG_LIFE_S, Prefix
 from resay.protocol.apis import APIS
 from resay.protocol.messages import Tier
@@ -52,9 +51,6 @@ class BatchDriver:
         self._gathering = gathering
         self._store = place.services.store
         self._now = place.services.clock.now
-        self._holds = BatchBudgets(
-            place.settings, place.services.store.limits, place.services.clock
-        )
         self._unsure_since = self._now()
         self._cancels_seen: Cancels = {}
         self._cancelled = self._ending = False
@@ -100,7 +96,7 @@ class BatchDriver:
         if not (lines := within_quota(lines, room, alone=not enqueued)):
             return None
         costs = [each.dollars for each in lines]
-        count = await self._holds.take(batch.id, batch.group.team, batch.group.job, costs)
+        count = await self._place.budgets.take(batch.id, batch.group.team, batch.group.job, costs)
         if count is None:
             return await self._go_on("collecting", "flex")  # each then gets the budget's error
         return await self._create(gathering, lines[:count]) if count else None
@@ -257,7 +253,7 @@ class BatchDriver:
             batch.released = True
             await self._go_on(batch.state, "standard")
         if batch.released and await self._parking.holds_any(place.name, batch.slot):
-            await self._holds.settle(batch.id, batch.group.team, batch.group.job, None)
+            await self._place.budgets.settle(batch.id, batch.group.team, batch.group.job, None)
             with closing(Collected(batch.as_ended(), {}, await self._cancels())) as collected:
                 await self._parking.release(place.name, batch.slot, collected)
         if batch.released and self._now() - batch.begun_at > KEPT_S:
@@ -274,7 +270,9 @@ class BatchDriver:
     async def _collect(self) -> None:
         batch, place, status = self.batch, self._place, await self._status()
         members, spent = await place.members_of(batch), defaultdict[str, float](float)
-        is_priced = batch.released or self._holds.apply_to(batch.group.team, batch.group.job)
+        is_priced = batch.released or self._place.budgets.apply_to(
+            batch.group.team, batch.group.job
+        )
         with closing(Collected(batch.as_ended(), members, await self._cancels())) as collected:
             if status:
                 bad = set(status.bad_lines)
@@ -289,7 +287,7 @@ class BatchDriver:
                                 spent[whose] += await self._cost_of(answer.body, "batch")
                             await asyncio.sleep(0)
             dollars = sum(spent.values()) + batch.warming_usd
-            await self._holds.settle(batch.id, batch.group.team, batch.group.job, dollars)
+            await self._place.budgets.settle(batch.id, batch.group.team, batch.group.job, dollars)
             await self._parking.release(place.name, batch.slot, collected)
         await self._go_on("deleting")
         if batch.released:

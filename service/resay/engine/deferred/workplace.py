@@ -16,6 +16,7 @@ from resay.engine.affinity import Placement
 from resay.engine.call import CallServices, ProviderCaller, entry_of
 from resay.engine.collected import Cancels, Member, Prepaid
 from resay.engine.deferred.book import Batch, SharedBook
+from resay.engine.limits.holds import BatchBudgets
 from resay.engine.pending import PendingRequest
 from resay.engine.plan import Plan
 from resay.engine.prompt_cache import Warming
@@ -35,6 +36,7 @@ class Workplace:
     services: CallServices
     warming: Warming
     book: SharedBook
+    budgets: BatchBudgets
     owner: str = field(default_factory=lambda: secrets.token_hex(6))
 
     @property
