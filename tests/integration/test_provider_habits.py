@@ -46,7 +46,7 @@ async def test_an_answer_without_reasoning_is_shared_by_all_end_users(client):
     assert outcomes(results) == ["miss", "hit", "hit"]
 
 
-async def test_twins_of_other_end_users_each_get_a_call_and_do_not_queue(client, provider):
+async def test_twins_of_other_end_users_each_get_a_call_and_do_not_queue(worker, client, provider):
     second_round = asyncio.Barrier(3)
 
     async def script(asked):
@@ -58,15 +58,39 @@ async def test_twins_of_other_end_users_each_get_a_call_and_do_not_queue(client,
     provider.hold()
     asking = (client.request(as_user(name, **REASONING), api=RESPONSES) for name in names)
     results = asyncio.gather(*asking)
+    await worker.until("resay_held_requests", 7, state="waiting")
     await provider.wait_for_calls(1)
     provider.release()
     assert [text_of(result) for result in await results] == names
     assert provider.calls == 4
 
 
-async def test_nor_do_those_that_come_after_the_first_users_answer(client, provider):
-    provider.script = lambda asked: Say(asked.body["safety_identifier"])
-    await client.request(as_user("ann", **REASONING), api=RESPONSES)
+async def test_a_late_twin_joins_the_call_of_its_own_end_user(worker, client, provider):
+    ends = {"ann": asyncio.Event(), "bob": asyncio.Event()}
+
+    async def script(asked):
+        await ends[name := asked.body["safety_identifier"]].wait()
+        return Say(name)
+
+    async def send(name, held):
+        result = asyncio.create_task(client.request(as_user(name, **REASONING), api=RESPONSES))
+        await worker.until("resay_held_requests", held)
+        return result
+
+    provider.script = script
+    ann, bob = await send("ann", 1), await send("bob", 2)
+    ends["ann"].set()
+    await ann
+    await provider.wait_for_calls(2)
+    late = await send("bob", 2)
+    ends["bob"].set()
+    assert outcomes([await bob, await late]) == ["miss", "shared"]
+    assert provider.calls == 2
+
+
+async def test_nor_do_those_that_come_after_an_answer_for_no_end_user(client, provider):
+    provider.script = lambda asked: Say(asked.body.get("safety_identifier", "nobody"))
+    await client.request(as_user(None, **REASONING), api=RESPONSES)
     provider.hold()
     names = ["bob", "cy", "di"] * 2
     asking = (client.request(as_user(name, **REASONING), api=RESPONSES) for name in names)

@@ -20,7 +20,7 @@ from resay.core.settings import BUILT_IN, Fallback, Settings, matches
 from resay.core.tasks import Interrupted
 from resay.engine import by_input, results
 from resay.engine.affinity import holder_of
-from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, places_of
+from resay.engine.cache import AnswerCache, FinishedCall, WriteOutcome, lease_of, places_of
 from resay.engine.call import CallOutcome, NotCalled, ProviderCaller
 from resay.engine.cancels import Cancellation, Cancellations
 from resay.engine.collected import Collected, LookAgain, Parked, Released, line_of
@@ -191,6 +191,8 @@ class MissResolver:
         plan, arrived_at = request.plan, request.requester.arrived_at
         twins = self.providers[plan.provider].twins
         outcome: _Asked | None = None
+        if plan.end_user:  # a twin of the same end user may have found that answers are personal
+            request.is_personal = twins.in_flight(lease_of(plan, personal=True))
         # The lookup has just missed, so take the lease and check the cache in one round trip.
         if self._may_lead_at_once(request, twins):
             outcome = await self._lead(request, twins, vacant=list(places_of(plan).values()))
