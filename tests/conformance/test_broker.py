@@ -1,6 +1,7 @@
 """What a Broker must do."""
 
 import asyncio
+import random
 
 import pytest
 
@@ -225,3 +226,20 @@ async def test_the_checks_pass_once_the_queues_are_consumed(broker, queues, cons
     for source in queues.consumed(["openai"]):
         await consume(source=source)
     assert {finding.level for finding in await broker.examine(queues, ["openai"])} == {"ok"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_bursts_of_large_messages_leave_none_behind(lab, broker, queue, seed):
+    rng, taken, loop = random.Random(seed), set(), asyncio.get_running_loop()
+
+    def receive(delivery):
+        taken.add(delivery.correlation_id)
+        loop.call_later(0, delivery.ack)
+
+    sizes = [size for _ in range(4) for size in [3000] * rng.randint(3, 9) + [1] * 300]
+    messages = [Outgoing(b"x" * size, str(number)) for number, size in enumerate(sizes)]
+    await asyncio.gather(*(broker.put(queue, each) for each in messages))
+    for _ in range(2):
+        consumer = lab.broker().consume(queue, receive, 256, BytePool(6000))
+        lab.stack.push_async_callback(cancel_all, [asyncio.create_task(consumer.run())])
+    await eventually(lambda: len(taken) == len(sizes))

@@ -101,29 +101,26 @@ class RabbitConsumer:
             if deleted.is_set():
                 raise BrokerDown("The queue was deleted")
             self._changed.clear()
-            if not await self._adjust(channel, inbox, tags):
-                self.attached.set()
-                if not tags:
-                    self._idle.set()
-                await self._changed.wait()
+            await self._subscribe(channel, inbox, tags)
+            inbox.requeue_dropped(set(tags.values()))
+            self.attached.set()
+            if not tags:
+                self._idle.set()
+            await self._changed.wait()
         closing.result()
 
-    async def _adjust(
+    async def _subscribe(
         self, channel: Channel, inbox: "_Inbox", tags: dict[Subscription, str]
-    ) -> bool:
-        """Take one step toward the subscriptions that are wanted. False if none is left."""
+    ) -> None:
+        """Start the subscriptions that are wanted now, and then cancel the others."""
         wanted = self._window.subscriptions()
-        if missing := [each for each in wanted if each not in tags]:
+        for missing in [each for each in wanted if each not in tags]:
             self._idle.clear()
-            await channel.basic_qos(prefetch_count=missing[0].prefetch)
+            await channel.basic_qos(prefetch_count=missing.prefetch)
             subscribing = channel.basic_consume(self.queue.name, _never_called)
-            tags[missing[0]] = (await self._unless_stuck(subscribing, inbox)).consumer_tag or ""
-        elif unwanted := [each for each in tags if each not in wanted]:
-            await channel.basic_cancel(tags.pop(unwanted[0]))
-        else:
-            inbox.requeue_dropped(set(tags.values()))
-            return False
-        return True
+            tags[missing] = (await self._unless_stuck(subscribing, inbox)).consumer_tag or ""
+        for unwanted in [each for each in tags if each not in wanted]:
+            await channel.basic_cancel(tags.pop(unwanted))
 
     async def _unless_stuck(self, command: Awaitable[_T], inbox: "_Inbox") -> _T:
         """Await a command with a timeout, since a quorum queue with no leader never answers."""

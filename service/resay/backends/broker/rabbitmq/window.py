@@ -19,6 +19,8 @@ _LEAST_WIDE = 8
 class Subscription(NamedTuple):
     """One AMQP consumer. Its prefetch is fixed, and counts only its own messages."""
 
+    # No subscription outlives its step. What was dropped from it is requeued once it is cancelled.
+    step: int
     number: int
     prefetch: int
 
@@ -35,7 +37,7 @@ class Window:
         self.budget = budget
         self._bytes = self._messages = 0
         self._cap = float("inf")  # on the prefetch
-        self._step = 0  # numbers the capped subscriptions, downwards
+        self._step = 0  # counts the changes of the cap
         self._step_used = False
         self._sizes: list[int] = []
 
@@ -46,11 +48,11 @@ class Window:
     def subscriptions(self) -> list[Subscription]:
         whole = sum(self.prefetches)
         if whole < self._cap:
-            return [Subscription(*each) for each in enumerate(self.prefetches, 1)]
+            return [Subscription(self._step, *each) for each in enumerate(self.prefetches, 1)]
         # It stays subscribed even when it is full: a queue with no consumer looks abandoned.
         if self._cap == 1 and self._step_used and self.has_room and self._messages < whole:
             self._set_cap(1)
-        return [Subscription(self._step, int(self._cap))]
+        return [Subscription(self._step, 1, int(self._cap))]
 
     def admits(self, size: int) -> bool:
         """Whether to take a message. If so, it counts until `settled`."""
@@ -91,7 +93,7 @@ class Window:
         self.on_change()
 
     def _set_cap(self, prefetch: float) -> None:
-        self._cap, self._step, self._step_used = prefetch, self._step - 1, False
+        self._cap, self._step, self._step_used = prefetch, self._step + 1, False
 
 
 class ReplyWindow(Window):
