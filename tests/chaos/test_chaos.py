@@ -152,7 +152,12 @@ class Run:
                 part = list(itertools.islice(requests, share))
                 sending = self.send(part, Publisher(connections[1]), queues.requests, replies.name)
                 await asyncio.gather(sending, self.strike(fault, len(self.sent) + len(part) // 2))
-            await self.settle()
+            await self.settle(30)
+            if len(self.answered) < len(self.sent) and self.nodes[0].process.exit_code is not None:
+                # Before 4.3, RabbitMQ keeps a cancelled consumer's messages until its node is back.
+                print(f"\n{len(self.sent) - len(self.answered)} waited for the lost node")
+                await self.nodes[0].start()
+            await self.settle(120)
         finally:
             await cancel_all([consuming])
             for amqp in connections:
@@ -171,10 +176,10 @@ class Run:
                     group.create_task(publisher.put(queue, outgoing))
                 await asyncio.sleep(0.001)
 
-    async def settle(self):
-        """Wait for the results, until none has come for two minutes."""
+    async def settle(self, silence_s):
+        """Wait for the results, until none has come for that long."""
         count, since = 0, time.monotonic()
-        while len(self.answered) < len(self.sent) and time.monotonic() - since < 120:
+        while len(self.answered) < len(self.sent) and time.monotonic() - since < silence_s:
             if len(self.answered) > count:
                 count, since = len(self.answered), time.monotonic()
             await asyncio.sleep(0.1)
