@@ -45,10 +45,11 @@ class Settled(Struct, frozen=True):
         result, paid, cache = answered.result, answered.paid, answered.result.cache
         outcome = "error" if result.error or cache is None else cache.outcome
         seconds = max(ready_at - answered.arrived_at, 0)
-        queued_s, total_s = (
-            None if published_at is None or at is None else max(at - published_at, 0)
-            for at in (answered.begun_at, ready_at)
-        )
+        queued_s = total_s = None
+        if published_at is not None:
+            total_s = max(ready_at - published_at, 0)
+            if answered.begun_at is not None:
+                queued_s = max(answered.begun_at - published_at, 0)
         return cls(
             plan=answered.plan,
             result=result,
@@ -125,9 +126,10 @@ class TeamCounters:
 
     def count(self, event: Settled) -> None:
         self._requests[event.outcome].inc()
-        for usage, dollars in ((event.spent, self._spent), (event.saved, self._saved)):
-            if usage and usage.cost_usd:
-                dollars.inc(usage.cost_usd)
+        if (spent := event.spent) and spent.cost_usd:
+            self._spent.inc(spent.cost_usd)
+        if (saved := event.saved) and saved.cost_usd:
+            self._saved.inc(saved.cost_usd)
         if event.queued_s is not None:
             self._queued.observe(event.queued_s)
         if event.total_s is not None:

@@ -163,7 +163,7 @@ def behind(masks: Sequence[str], request: bytes) -> dict[bytes, bytes]:
 
 
 def unmask(answer: bytes, masks: Sequence[str], request: bytes) -> bytes:
-    return replace_each(answer, behind(masks, request))
+    return replace_each(answer, behind(masks, request)) if masks else answer
 
 
 def placeholders(body: Json, tokens: Iterable[bytes]) -> dict[bytes, bytes]:

@@ -287,10 +287,15 @@ class Settings(Struct, frozen=True):
 
     def provider_for(self, model: str, default: str) -> str:
         """It is empty for a model that has no provider."""
+        is_routed = False
         for name, provider in self.providers.items():
-            if matches(model, provider.models):
-                return name
-        return "" if self.strict_routing or self._is_meant_elsewhere(model, default) else default
+            if provider.models:
+                if matches(model, provider.models):
+                    return name
+                is_routed = True
+        if self.strict_routing or (is_routed and self._is_meant_elsewhere(model, default)):
+            return ""
+        return default
 
     def provider_at(self, cloud: Cloud, model: str) -> str:
         """The same for a request on a cloud's own path, which must not leave that cloud."""
@@ -300,9 +305,7 @@ class Settings(Struct, frozen=True):
 
     def _is_meant_elsewhere(self, model: str, default: str) -> bool:
         """Where models are routed, a typing error must not send a private prompt to a maker."""
-        if not (model and any(each.models for each in self.providers.values())):
-            return False
-        if _OWN_MODELS[default].match(model):
+        if not model or _OWN_MODELS[default].match(model):
             return False
         host = urlsplit(self.providers[default].base_url).hostname or ""
         return host.endswith(urlsplit(BUILT_IN[default]["base_url"]).netloc)
