@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import shutil
 import signal
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -52,14 +53,16 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # What RabbitMQ 4.3 refuses.
 STRICT = ["deprecated_features.permit.transient_nonexcl_queues = false"]
-
+SHM = "/dev/shm"
 
 _SHARED_BROKER = pytest.StashKey[int]()
 
 
 @asynccontextmanager
 async def run_broker(port):
-    with tempfile.TemporaryDirectory() as folder:
+    # Each test makes and deletes nine queues, which costs a fifth less with no disk.
+    in_memory = os.path.isdir(SHM) and shutil.disk_usage(SHM).free > 4 << 30
+    with tempfile.TemporaryDirectory(dir=SHM if in_memory else None) as folder:
         broker = RabbitMQ(await find_programs(), Path(folder), port, STRICT)
         try:
             await broker.start()

@@ -69,6 +69,8 @@ async def run_program(*command, env=None, cwd=None, stdin=b"", timeout=120):
 async def run_resay(*arguments, env, cwd, stdin=b"", timeout=120):
     """As `run_program`, but in a fork of a process that has resay loaded, which starts at once."""
     changed = {name for name, value in env.items() if value not in (os.getenv(name), os.devnull)}
+    if arguments[0] == "run" or Path(env.get("SSL_CERT_FILE", "")).name.startswith("nobody"):
+        changed.discard("SSL_CERT_FILE")  # `run` reads it late, and a fork trusts nobody either
     if any(name.startswith(("PYTHON", "SSL_", "LC_", "LANG", "TZ")) for name in changed):
         return await run_program(*RESAY, *arguments, env=env, cwd=cwd, stdin=stdin, timeout=timeout)
     with tempfile.TemporaryDirectory() as folder:
