@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from resay.engine.limits.learning import Ramp
 from resay.engine.limits.probed_rate import ProbedRate
 from tests.support.limited import FixedWindow, SlidingWindow, TokenBucket, openai_headers
 from tests.support.simulation import Reply, Simulation
@@ -172,3 +173,10 @@ def test_a_few_429s_in_a_short_span_cut_a_slow_rate_only_a_little():
         if refused:
             rate.refuse(now + 0.01, admitted_at=now)
     assert 0.8 < rate.per_second < 1.2
+
+
+def test_a_store_whose_clock_steps_back_does_not_stop_a_slow_start():
+    ramp = Ramp()
+    ramp.take(ramp.room(1000))
+    assert ramp.room(1000) == 0
+    assert ramp.room(1000 - 45) > 0

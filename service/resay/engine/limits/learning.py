@@ -175,7 +175,7 @@ class Ramp:
         self._started = self._peak = 0
 
     def room(self, now: float) -> int:
-        if now >= self._slice_ends:
+        if not 0 < self._slice_ends - now < 2 * _SLICE_S:  # the store's clock can also step back
             if self._started >= self._peak / 2:
                 self._peak, self._peak_at = max(self._peak, self._started), self._slice_ends
             if now - self._peak_at > _PEAK_KEPT_S:
