@@ -123,7 +123,12 @@ async def test_many_requests_at_once_pass_a_budget_by_at_most_one_call(lab, prov
     assert [(each["spent_usd"], each["left_usd"]) for each in budgets] == [(21, 0), (1, 8)]
     assert "$21.00" in (await lab.cli("stats")).out
     assert "warn budget of default: $0.00 is left" in (await lab.cli("doctor")).out
-    await workers[0].until("resay_budget_left_dollars", 8, resay_namespace="other")
+
+    async def is_shown():  # by the worker that spent it. The others look only twice a minute
+        left = (w.metric("resay_budget_left_dollars", resay_namespace="other") for w in workers)
+        return 8 in await asyncio.gather(*left)
+
+    await eventually(is_shown)
     spent = [
         await each.metric("resay_namespace_dollars_spent_total", resay_namespace="default")
         for each in workers
