@@ -49,6 +49,7 @@ SAVED = {
     "a padded title": "Tickets of May,\n,\n" + CLEAN,
     "padded rows": "id, text ,,\n007,\"one, two\nthree\",,\n#8,'é',,\n009,,,",
     "a margin": ",,id,text\n,,007,\"one, two\nthree\"\n,,#8,'é'\n,,009,",
+    "a Markdown fence": "```csv\n" + CLEAN + "\n```\n",
     "zipped": gzip.compress(CLEAN.encode()),
     "Excel": workbook(notes=[["x"]], tickets=[["May"], [], ["id", "text"], *ROWS[:2], [], ROWS[2]]),
 }

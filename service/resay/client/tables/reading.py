@@ -22,6 +22,7 @@ from resay.core.jsontext import Json
 
 ROWS_AT_ONCE = 2048
 _SEPARATORS = ",\t;|"
+_FENCE = "```"  # around a table that was copied from Markdown
 _MOST_ABOVE = 30  # the header is looked for in this many rows, since a title may come first
 
 _Lines = Generator[tuple[int, list[str]]]  # each row's cells, with the line on which it starts
@@ -90,6 +91,7 @@ class _Grid(Table):
         self.names = [each.strip() for each in header]
         if any(_filled(each) >= max(_filled(header), 2) for each in title):
             raise unknown_column(wanted, [each.strip() for each in max(title, key=_filled)])
+        self._is_fenced = any(each[0].startswith(_FENCE) for each in title)
         self._width, self._margins = len(header), {n for n, e in enumerate(self.names) if not e}
         for _, cells in self._below() if self._margins else ():  # a margin has no name and no cell
             self._margins -= {number for number, each in enumerate(cells) if each}
@@ -115,7 +117,8 @@ class _Grid(Table):
         for line, cells in itertools.islice(filled, self.above + 1, None):
             while not cells[-1]:
                 cells.pop()
-            yield line, cells
+            if not (self._is_fenced and cells == [_FENCE]):
+                yield line, cells
 
     def _inside(self, cells: list[str]) -> list[str]:
         return [each for number, each in enumerate(cells) if number not in self._margins]
