@@ -342,14 +342,15 @@ class Lab:
         return (await self.state(queue)).message_count
 
     async def until_consumers(self, queue, count):
-        async def reached():
-            return (await self.state(queue)).consumer_count == count
-
-        await eventually(reached)
+        await self._until_state(queue, lambda state: state.consumer_count == count)
 
     async def until_depth(self, queue, count):
+        await self._until_state(queue, lambda state: state.message_count == count)
+
+    async def _until_state(self, queue, is_wanted):
         async def reached():
-            return await self.depth(queue) == count
+            with suppress(aio_pika.exceptions.ChannelNotFoundEntity):  # it may be made on demand
+                return is_wanted(await self.state(queue))
 
         await eventually(reached)
 
